@@ -1,0 +1,1 @@
+//! The gRPC services, the store and the event loop.

@@ -1,0 +1,1 @@
+//! The versioned gRPC contract and how to connect.

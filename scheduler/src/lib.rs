@@ -1,0 +1,1 @@
+//! Every decision that Ebbtide makes, free of I/O and clocks.

@@ -1,0 +1,1 @@
+//! Turns a provider's bytes into a price or carbon signal.

@@ -1,0 +1,1 @@
+//! A virtual clock around the scheduler, with baselines and reports.

@@ -1,0 +1,1 @@
+//! All that Ebbtide knows about Slurm.
