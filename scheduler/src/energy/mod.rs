@@ -1,0 +1,1 @@
+//! What electricity costs, what the site allows, and what was used.

@@ -1,0 +1,1 @@
+//! Which devices on which nodes.

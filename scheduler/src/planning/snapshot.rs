@@ -1,0 +1,123 @@
+//! All that a plan may depend on.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::Plan;
+use crate::{GpuType, Gpus, Instant, JobId, Span, Steps, Watts};
+
+/// The cluster as the planner sees it at one instant.
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    pub now: Instant,
+    pub pools: Vec<Pool>,
+    /// Never exceeded, not even for a deadline.
+    pub restrictions: Limits,
+    /// The admin's rules: exceeded only to keep a promise, by as little as possible.
+    pub ceiling: Limits,
+    /// What a MWh costs, carbon included. `None` without a signal.
+    pub rate: Option<Arc<Steps<f64>>>,
+    /// From here on the rate is an estimate.
+    pub rate_known_until: Instant,
+    /// The jobs that have work left, in the order of their ids.
+    pub tasks: Vec<Task>,
+    /// Recent submissions, oldest first, to judge how much room to keep.
+    pub arrivals: Arc<Vec<Arrival>>,
+    /// The plan in force. It may be out of date in any way.
+    pub plan: Arc<Plan>,
+}
+
+/// The devices of one type. Any of them may work together.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pool {
+    pub gpu_type: GpuType,
+    pub capacity: Steps<Gpus>,
+    /// What one device draws while it does nothing.
+    pub idle: Watts,
+}
+
+/// Bounds on the whole cluster; `None` is no bound.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Limits {
+    pub gpus: Steps<Option<Gpus>>,
+    /// For all devices, idle ones too.
+    pub power: Steps<Option<Watts>>,
+}
+
+/// A job, reduced to what planning needs.
+#[derive(Clone, Debug)]
+pub struct Task {
+    pub id: JobId,
+    pub submitted: Instant,
+    pub deadline: Option<Instant>,
+    /// Whether the deadline was promised.
+    pub promised: bool,
+    /// Higher goes first; the default is 0.
+    pub priority: i32,
+    /// Runs in one stretch. Once it runs, only a restriction or lost capacity moves it.
+    pub rigid: bool,
+    pub forecast: Arc<Forecast>,
+    /// Counted from the start of the forecast's first phase.
+    pub steps_done: f64,
+    /// The earliest start of a new stretch, as when the last workers have yet to stop.
+    pub not_before: Instant,
+    /// How long before its deadline a promised job must be planned to end, to survive a failure.
+    pub slack: Span,
+    pub running: Option<Running>,
+}
+
+/// What a job holds now.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Running {
+    pub allotment: Allotment,
+    /// When its restart is over. Carrying on with this allotment costs no other.
+    pub working_from: Instant,
+}
+
+/// A number of ranks on one type of device.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Allotment {
+    pub gpu_type: GpuType,
+    pub size: u32,
+}
+
+/// A job's work and the ways to do it. Step times already include the margin for doubt.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Forecast {
+    /// One, or several in order for a job that has announced how it will evolve.
+    pub phases: Vec<Phase>,
+    /// False if nothing says how long the job is: its steps are then only a placeholder, and with
+    /// a deadline it runs at once.
+    pub length_known: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Phase {
+    pub steps: f64,
+    /// Empty while the cluster has nothing that this phase could run on.
+    pub ways: Vec<Way>,
+}
+
+/// One way to run a phase.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Way {
+    pub allotment: Allotment,
+    /// The capacity taken: less than the size for a job that shares devices, zero for one without.
+    pub gpus: Gpus,
+    pub step_s: f64,
+    /// What that capacity draws, its idle part included.
+    pub watts: Watts,
+    /// Each stretch begins with this long at full power and without progress.
+    pub restart: Span,
+}
+
+/// A past submission.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Arrival {
+    pub at: Instant,
+    /// Its work, done in the way that takes the least.
+    pub gpu_hours: f64,
+    /// How long it had until its deadline.
+    pub window: Option<Span>,
+}

@@ -1,0 +1,1 @@
+//! How fast a job runs and how much is left of it: declared, then learned.
