@@ -1,0 +1,132 @@
+//! One node's capacity, and what is booked of it.
+
+use crate::{Cpus, Demand, GpuNeed, GpuType, Gpus, Mib};
+
+/// A GPU, or a MIG slice of one.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Device {
+    pub gpu_type: GpuType,
+    /// A device whose memory is unknown takes no request for memory.
+    pub memory: Option<Mib>,
+    /// An unusable device keeps its bookings and takes no new one.
+    pub usable: bool,
+    booked: Gpus,
+}
+
+impl Device {
+    pub fn new(gpu_type: GpuType, memory: Option<Mib>) -> Self {
+        Self { gpu_type, memory, usable: true, booked: Gpus::ZERO }
+    }
+
+    pub fn booked(&self) -> Gpus {
+        self.booked
+    }
+
+    /// What a new rank could still take.
+    pub fn free(&self) -> Gpus {
+        if self.usable { (Gpus::ONE - self.booked).max(Gpus::ZERO) } else { Gpus::ZERO }
+    }
+
+    fn share_for(&self, need: GpuNeed) -> Gpus {
+        // A rank that is known to run here has the whole device if its part cannot be told.
+        need.share_of(self.memory).unwrap_or(Gpus::ONE)
+    }
+
+    pub(super) fn has_room_for(&self, need: GpuNeed) -> bool {
+        self.usable && need.share_of(self.memory).is_some_and(|share| share <= self.free())
+    }
+}
+
+/// A node, as far as Slurm granted it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Host {
+    pub cpus: Cpus,
+    pub memory: Mib,
+    pub devices: Vec<Device>,
+    /// A closed host, such as one that is draining or silent, takes nothing new.
+    pub open: bool,
+    booked_cpus: Cpus,
+    booked_memory: Mib,
+    ranks: u32,
+}
+
+impl Host {
+    pub fn new(cpus: Cpus, memory: Mib, devices: Vec<Device>) -> Self {
+        let (booked_cpus, booked_memory) = Default::default();
+        Self { cpus, memory, devices, open: true, booked_cpus, booked_memory, ranks: 0 }
+    }
+
+    /// The same hardware, open and sound, with nothing booked.
+    pub(super) fn idle(&self) -> Self {
+        let devices = self.devices.iter().map(|d| Device::new(d.gpu_type.clone(), d.memory));
+        Self::new(self.cpus, self.memory, devices.collect())
+    }
+
+    pub fn booked_cpus(&self) -> Cpus {
+        self.booked_cpus
+    }
+
+    pub fn booked_memory(&self) -> Mib {
+        self.booked_memory
+    }
+
+    pub fn booked_gpus(&self) -> Gpus {
+        self.devices.iter().map(Device::booked).sum()
+    }
+
+    pub fn free_cpus(&self) -> Cpus {
+        (self.cpus - self.booked_cpus).max(Cpus::ZERO)
+    }
+
+    pub fn free_memory(&self) -> Mib {
+        self.memory - self.booked_memory
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.ranks == 0
+    }
+
+    pub(super) fn ranks(&self) -> usize {
+        self.ranks as usize
+    }
+
+    /// Records one rank, whether or not it fits: what already runs is a fact.
+    pub fn book(&mut self, demand: &Demand, device: Option<usize>) {
+        self.ranks += 1;
+        self.booked_cpus += demand.cpus;
+        self.booked_memory += demand.memory;
+        if let Some(device) = device.and_then(|index| self.devices.get_mut(index)) {
+            device.booked += device.share_for(demand.gpu);
+        }
+    }
+
+    /// Undoes [`Self::book`].
+    pub fn release(&mut self, demand: &Demand, device: Option<usize>) {
+        self.ranks = self.ranks.saturating_sub(1);
+        self.booked_cpus = (self.booked_cpus - demand.cpus).max(Cpus::ZERO);
+        self.booked_memory -= demand.memory;
+        if let Some(device) = device.and_then(|index| self.devices.get_mut(index)) {
+            device.booked = (device.booked - device.share_for(demand.gpu)).max(Gpus::ZERO);
+        }
+    }
+
+    /// How many ranks of one new job fit here. The type means nothing to a rank without a GPU,
+    /// and one that asks for nothing at all fits `u32::MAX` times.
+    pub fn room_for(&self, demand: &Demand, gpu_type: &GpuType) -> u32 {
+        let suits = |d: &&Device| d.gpu_type == *gpu_type && d.has_room_for(demand.gpu);
+        let devices = match demand.gpu {
+            _ if !self.open => 0,
+            GpuNeed::None => u32::MAX,
+            _ if !demand.allows(gpu_type) => 0,
+            _ => self.devices.iter().filter(suits).count() as u32,
+        };
+        devices.min(self.room_beside_devices(demand))
+    }
+
+    pub(super) fn room_beside_devices(&self, demand: &Demand) -> u32 {
+        let times = |free: u64, each: u64| free.checked_div(each).unwrap_or(u64::MAX);
+        let cpus = times(self.free_cpus().milli() as u64, demand.cpus.milli().max(0) as u64);
+        let memory = times(self.free_memory().0, demand.memory.0);
+        u32::try_from(cpus.min(memory)).unwrap_or(u32::MAX)
+    }
+}

@@ -1,0 +1,85 @@
+//! Why a request was not placed.
+
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use super::{Host, Layout, Request};
+use crate::{Cpus, GpuNeed, GpuType, Mib};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[serde(tag = "reason", rename_all = "snake_case")]
+pub enum Refusal {
+    #[error("no node has a GPU")]
+    NoGpus,
+    #[error("no GPU is of type {}; the cluster offers {}", .asked.iter().join(" or "), .offered.iter().join(", "))]
+    UnknownGpuType { asked: Vec<GpuType>, offered: Vec<GpuType> },
+    #[error("it needs {asked} of GPU memory, but the largest suitable GPU has {largest}")]
+    GpuMemory { asked: Mib, largest: Mib },
+    #[error("no suitable GPU reports how much memory it has; ask for a share of a GPU instead")]
+    GpuMemoryUnknown,
+    #[error("it needs {asked} CPUs on one node, but the largest suitable node has {largest}")]
+    Cpus { asked: Cpus, largest: Cpus },
+    #[error("it needs {asked} of RAM on one node, but no node with enough CPUs has over {largest}")]
+    Memory { asked: Mib, largest: Mib },
+    #[error("it needs room for {asked} ranks, but even the idle cluster has room for only {most}")]
+    TooManyRanks { asked: u32, most: u32 },
+    /// The only refusal that waiting can cure.
+    #[error("it needs room for {asked} ranks, and there is room for {room} now")]
+    NoRoom { asked: u32, room: u32 },
+}
+
+impl Refusal {
+    /// Why `request` would not fit even if every host were open, sound and idle.
+    pub fn for_good(hosts: &[Host], request: &Request) -> Option<Self> {
+        let Request { demand, ranks, .. } = request;
+        let needs_gpu = demand.gpu != GpuNeed::None;
+        let devices = || hosts.iter().flat_map(|host| &host.devices);
+        let accepted = || devices().filter(|device| request.accepts(&device.gpu_type));
+        if needs_gpu && accepted().next().is_none() {
+            let offered = devices().map(|d| d.gpu_type.clone()).sorted().dedup().collect_vec();
+            let asked = request.gpu_type.clone().map_or(demand.gpu_types.clone(), |t| vec![t]);
+            let unknown = !offered.is_empty();
+            return Some(if unknown {
+                Self::UnknownGpuType { asked, offered }
+            } else {
+                Self::NoGpus
+            });
+        }
+        if let GpuNeed::Memory(asked) = demand.gpu {
+            match accepted().filter_map(|device| device.memory).max() {
+                None => return Some(Self::GpuMemoryUnknown),
+                Some(largest) if largest < asked => {
+                    return Some(Self::GpuMemory { asked, largest });
+                }
+                Some(_) => {}
+            }
+        }
+
+        let (cpus, memory) = match request.layout {
+            Layout::AnyNodes => (demand.cpus, demand.memory),
+            Layout::OneNode { cpus, memory } => (
+                cpus + demand.cpus * *ranks,
+                memory + Mib(demand.memory.0.saturating_mul((*ranks).into())),
+            ),
+        };
+        let suits = |host: &&Host| {
+            let mut devices = host.devices.iter();
+            !needs_gpu
+                || devices.any(|d| {
+                    request.accepts(&d.gpu_type) && demand.gpu.share_of(d.memory).is_some()
+                })
+        };
+        let suitable = || hosts.iter().filter(suits);
+        if let Some(largest) = suitable().map(|host| host.cpus).max().filter(|&most| most < cpus) {
+            return Some(Self::Cpus { asked: cpus, largest });
+        }
+        let largest = suitable().filter(|host| host.cpus >= cpus).map(|host| host.memory).max();
+        if let Some(largest) = largest.filter(|&most| most < memory) {
+            return Some(Self::Memory { asked: memory, largest });
+        }
+
+        let idle = suitable().map(Host::idle).collect_vec();
+        let most = super::room(&idle, &Request { held: vec![], ..request.clone() });
+        (most < *ranks).then_some(Self::TooManyRanks { asked: *ranks, most })
+    }
+}

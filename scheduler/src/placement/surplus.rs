@@ -1,0 +1,36 @@
+//! Which ranks a shrinking job gives up.
+
+use std::cmp::Reverse;
+
+use itertools::Itertools;
+
+use super::{Host, Seat};
+
+/// Chooses `how_many` of a job's `seats`, as ascending indices, so that whole nodes come free.
+///
+/// Seats on closed hosts and unusable devices go first. Among equals the last ranks go, so that
+/// rank 0 stays.
+pub fn surplus(hosts: &[Host], seats: &[Seat], how_many: usize) -> Vec<usize> {
+    let is_doomed = |seat: &Seat| {
+        let usable =
+            |host: &Host, index| host.devices.get(index).is_some_and(|d: &super::Device| d.usable);
+        !hosts.get(seat.host).is_some_and(|h| h.open && seat.device.is_none_or(|d| usable(h, d)))
+    };
+    let (mut chosen, sound): (Vec<_>, Vec<_>) =
+        (0..seats.len()).rev().partition(|&rank| is_doomed(&seats[rank]));
+    chosen.truncate(how_many);
+
+    let mut by_host =
+        sound.into_iter().into_group_map_by(|&rank| seats[rank].host).into_values().collect_vec();
+    while chosen.len() < how_many {
+        let wanted = how_many - chosen.len();
+        let next = by_host.iter().position_min_by_key(|ranks| {
+            let shared = hosts[seats[ranks[0]].host].ranks() > ranks.len();
+            (ranks.len() > wanted, shared, ranks.len(), Reverse(ranks[0]))
+        });
+        let Some(next) = next else { break };
+        chosen.extend(by_host.swap_remove(next).into_iter().take(wanted));
+    }
+    chosen.sort_unstable();
+    chosen
+}
