@@ -1,0 +1,35 @@
+//! The names of the files in the state folder that more than one program uses.
+
+use std::path::{Path, PathBuf};
+
+/// A state folder, or a published folder that holds only the address and the certificate.
+#[derive(Clone, Debug)]
+pub struct StateDir(PathBuf);
+
+impl StateDir {
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self(path.into())
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// One line, `host:port`. It changes with each allocation, so read it before each connection.
+    pub fn address(&self) -> PathBuf {
+        self.0.join("address")
+    }
+
+    /// Self-signed, for [`SERVER_NAME`](crate::SERVER_NAME). Clients trust nothing else.
+    pub fn certificate(&self) -> PathBuf {
+        self.0.join("certificate.pem")
+    }
+
+    pub fn admin_token(&self) -> PathBuf {
+        self.0.join("admin.token")
+    }
+
+    pub fn agent_token(&self) -> PathBuf {
+        self.0.join("agent.token")
+    }
+}
