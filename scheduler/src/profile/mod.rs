@@ -1,1 +1,15 @@
-//! How fast a job runs and how much is left of it: declared, then learned.
+//! How long a job is, how fast it goes and what it draws: declared, then learned.
+
+mod declared;
+mod forecast;
+mod learned;
+mod power;
+mod progress;
+mod speed;
+mod workload;
+
+pub use declared::{Declared, Row, TablePhase};
+pub use forecast::Offer;
+pub use learned::Profile;
+pub use progress::{AnnouncedPhase, Progress};
+pub use workload::Workload;

@@ -1,0 +1,224 @@
+//! From what is known about a job to the ways in which the planner may run it.
+
+use super::declared::{Declared, Row, TablePhase};
+use super::learned::Length;
+use super::speed::{Curve, Estimate, Regime, extrapolation_margin, prior_slowdown};
+use super::workload::{Leg, Workload};
+use crate::planning::{Allotment, Forecast, Phase, Way};
+use crate::{GpuType, Gpus, Sizes, Span, Watts};
+
+/// The margin of a length that somebody guessed, or that another job had.
+const GUESS_MARGIN: f64 = 0.25;
+/// Stands in for the length of a job that nothing is known about.
+const PLACEHOLDER: (Span, u32) = (Span::from_hours(1), 1);
+
+/// What the cluster has of one GPU type for a job.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Offer {
+    pub gpu_type: GpuType,
+    pub most_ranks: u32,
+    /// The part of a device that each rank takes.
+    pub share: Gpus,
+    /// What a rank draws unless the job is known to differ.
+    pub watts: Watts,
+}
+
+impl Workload {
+    /// The job's phases and the ways to run each on what is offered.
+    pub fn forecast(&self, offers: &[Offer], sizes: Sizes, default_restart: Span) -> Forecast {
+        let pacer = Pacer::new(self);
+        let mut start = 0.0;
+        let phase = |(index, leg): (usize, &Leg)| {
+            let mut ways = Vec::new();
+            for offer in offers {
+                for size in self.sizes_on(offer, index, leg.sizes.unwrap_or(sizes)) {
+                    let allotment = Allotment { gpu_type: offer.gpu_type.clone(), size };
+                    ways.extend(pacer.step_s(leg.regime, &allotment).map(|step_s| Way {
+                        gpus: offer.share * size,
+                        step_s,
+                        watts: self.watts(index, &allotment, offer),
+                        restart: self.restart(index, &allotment, default_restart),
+                        allotment,
+                    }));
+                }
+            }
+            Phase { steps: leg.end - std::mem::replace(&mut start, leg.end), ways }
+        };
+        let phases = self.legs.iter().enumerate().map(phase).collect();
+        Forecast { phases, length_known: self.length_known() }
+    }
+
+    pub(super) fn length_known(&self) -> bool {
+        let timed = !self.learned.speeds.timings().is_empty();
+        self.declared != Declared::Unknown
+            || self.learned.length.is_some()
+            || (self.total_steps.is_some() && timed)
+    }
+
+    /// The job's steps, if they are a fact.
+    pub(super) fn counted_steps(&self) -> Option<f64> {
+        let of_table = |phases: &[TablePhase]| phases.iter().map(|phase| phase.steps).sum();
+        self.declared.table().map(of_table).or(self.total_steps)
+    }
+
+    pub(super) fn restart(&self, phase: usize, allotment: &Allotment, default: Span) -> Span {
+        let declared = self.row(phase, allotment).and_then(|row| row.restart);
+        declared.max(self.learned.restart).unwrap_or(default)
+    }
+
+    /// The phases as all that is known now would have them.
+    pub(super) fn draft_legs(&self) -> Vec<Leg> {
+        let mut legs = match self.declared.table() {
+            Some(phases) => table_legs(phases),
+            None => self.announced_legs(),
+        };
+        if let Some(last) = legs.last_mut() {
+            last.end += self.extra_steps;
+        }
+        self.paced(legs)
+    }
+
+    pub(super) fn paced(&self, mut legs: Vec<Leg>) -> Vec<Leg> {
+        if let Some(allotment) = self.allotment() {
+            let pacer = Pacer::new(self);
+            legs.iter_mut().for_each(|leg| leg.step_s = pacer.step_s(leg.regime, allotment));
+        }
+        legs
+    }
+
+    fn announced_legs(&self) -> Vec<Leg> {
+        let end = self.total_steps.unwrap_or_else(|| self.guessed_steps());
+        let mut leg = Leg { end, regime: Regime::Batch(self.batch), sizes: None, step_s: None };
+        let mut legs = Vec::new();
+        for phase in self.announced.iter().filter(|phase| (phase.from_step as f64) < end) {
+            legs.push(Leg { end: phase.from_step as f64, ..leg });
+            leg.sizes = phase.sizes.or(leg.sizes);
+            if phase.batch.is_some_and(|batch| batch > 0) {
+                leg.regime = Regime::Batch(phase.batch);
+            }
+        }
+        legs.push(leg);
+        legs
+    }
+
+    fn guessed_steps(&self) -> f64 {
+        if let (Declared::Unknown, Some(Length::Steps(steps))) =
+            (&self.declared, self.learned.length)
+        {
+            return steps;
+        }
+        let (length, size) = self.guessed_duration();
+        let speeds = &self.learned.speeds;
+        let measured = speeds.timings().first().and_then(|first| {
+            speeds.curve().estimate(first.regime, &Allotment { size, ..first.allotment.clone() })
+        });
+        measured
+            .map_or(length.secs(), |at_size| length.secs() * (1.0 + GUESS_MARGIN) / at_size.step_s)
+    }
+
+    fn guessed_duration(&self) -> (Span, u32) {
+        match (&self.declared, self.learned.length) {
+            (&Declared::Duration { length, size }, _)
+            | (_, Some(Length::Time { length, size })) => (length, size),
+            _ => PLACEHOLDER,
+        }
+    }
+
+    fn row(&self, phase: usize, allotment: &Allotment) -> Option<&Row> {
+        self.declared.table()?.get(phase)?.row(allotment)
+    }
+
+    fn watts(&self, phase: usize, allotment: &Allotment, offer: &Offer) -> Watts {
+        let per_rank = self.watts_per_gpu.map_or(offer.watts, |watts| watts * offer.share.as_f64());
+        self.learned.draws.estimate(allotment, |allotment| {
+            let declared = self.row(phase, allotment).and_then(|row| row.watts);
+            declared.unwrap_or(per_rank * f64::from(allotment.size))
+        })
+    }
+
+    /// A table's sizes, or else a choice that thins out as sizes grow, with those already tried.
+    fn sizes_on(&self, offer: &Offer, phase: usize, range: Sizes) -> Vec<u32> {
+        let most = range.max().min(offer.most_ranks);
+        let on_offer = |allotment: &Allotment| {
+            (allotment.gpu_type == offer.gpu_type).then_some(allotment.size)
+        };
+        let mut sizes: Vec<u32> = match self.declared.table() {
+            Some(table) => {
+                table[phase].rows.iter().filter_map(|r| on_offer(&r.allotment)).collect()
+            }
+            None => {
+                let tried = self.learned.speeds.timings().iter().map(|timing| &timing.allotment);
+                let tried = tried.chain(self.allotment()).filter_map(on_offer);
+                let large = (2..30).flat_map(|doublings| [2 << doublings, 3 << doublings]);
+                (1..8).chain(large).chain([range.min(), most]).chain(tried).collect()
+            }
+        };
+        sizes.retain(|size| (range.min()..=most).contains(size));
+        sizes.sort_unstable();
+        sizes.dedup();
+        sizes
+    }
+}
+
+fn table_legs(phases: &[TablePhase]) -> Vec<Leg> {
+    let mut end = 0.0;
+    let leg = |(index, phase): (usize, &TablePhase)| {
+        end += phase.steps;
+        Leg { end, regime: Regime::TablePhase(index), sizes: None, step_s: None }
+    };
+    phases.iter().enumerate().map(leg).collect()
+}
+
+/// The source of a job's step times.
+enum Pacer<'a> {
+    Table { workload: &'a Workload, error: f64 },
+    Measured(Curve<'a>),
+    Guessed { step_s: f64, size: u32 },
+}
+
+impl<'a> Pacer<'a> {
+    fn new(workload: &'a Workload) -> Self {
+        if let Declared::Table { error, .. } = workload.declared {
+            Self::Table { workload, error }
+        } else if workload.learned.speeds.timings().is_empty() {
+            let (length, size) = workload.guessed_duration();
+            Self::Guessed { step_s: workload.total_steps.map_or(1.0, |n| length.secs() / n), size }
+        } else {
+            Self::Measured(workload.learned.speeds.curve())
+        }
+    }
+
+    /// With the margin.
+    fn step_s(&self, regime: Regime, allotment: &Allotment) -> Option<f64> {
+        match *self {
+            Self::Table { workload, error } => table_step_s(workload, error, regime, allotment),
+            Self::Measured(ref curve) => curve.estimate(regime, allotment).map(Estimate::cautious),
+            Self::Guessed { step_s, size } => {
+                let growth = f64::from(allotment.size) / f64::from(size);
+                let margin = GUESS_MARGIN + extrapolation_margin(growth);
+                Some(step_s * prior_slowdown(allotment.size, size) * (1.0 + margin))
+            }
+        }
+    }
+}
+
+/// A row's measurement replaces its declared bound as soon as it is tighter or breaks it. One row
+/// that breaks its bound casts the same doubt on the rows not yet tried.
+fn table_step_s(workload: &Workload, error: f64, regime: Regime, on: &Allotment) -> Option<f64> {
+    let bound = |regime, allotment| {
+        let Regime::TablePhase(phase) = regime else { return None };
+        Some(workload.row(phase, allotment)?.step_s * (1.0 + error))
+    };
+    let declared = bound(regime, on)?;
+    let speeds = &workload.learned.speeds;
+    Some(match speeds.timing(regime, on).map(|timing| timing.estimate()) {
+        Some(measured) if measured.step_s > declared => measured.cautious(),
+        Some(measured) => measured.cautious().min(declared),
+        None => {
+            let excesses = speeds.timings().iter().filter_map(|timing| {
+                Some(timing.estimate().step_s / bound(timing.regime, &timing.allotment)?)
+            });
+            declared * excesses.fold(1.0, f64::max)
+        }
+    })
+}

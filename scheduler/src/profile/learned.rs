@@ -1,0 +1,45 @@
+//! What is kept from one job for the next of the same name.
+
+use serde::{Deserialize, Serialize};
+
+use super::power::Draws;
+use super::speed::Speeds;
+use crate::Span;
+
+/// What running a job has shown about it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Profile {
+    pub(super) speeds: Speeds,
+    pub(super) draws: Draws,
+    pub(super) restart: Option<Span>,
+    pub(super) length: Option<Length>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Length {
+    Steps(f64),
+    /// For a script that does not count its steps.
+    Time {
+        length: Span,
+        size: u32,
+    },
+}
+
+impl Profile {
+    /// Takes a longer pause at its word and a shorter one with caution. Returns whether the
+    /// estimate moved by enough to matter.
+    pub(super) fn restarted_in(&mut self, pause: Span) -> bool {
+        let pause = pause.clamp(Span::ZERO, Span::from_hours(24));
+        let Some(known) = self.restart.filter(|&known| pause <= known) else {
+            self.restart = Some(pause * 1.1);
+            return true;
+        };
+        let much_shorter = pause < known * 0.6;
+        if much_shorter {
+            self.restart = Some((known + pause) * 0.5);
+        }
+        much_shorter
+    }
+}

@@ -1,0 +1,211 @@
+//! Measured step times, and what they say about the sizes and GPU types not yet tried.
+
+use serde::{Deserialize, Serialize};
+
+use crate::planning::Allotment;
+
+/// The part of a step that more GPUs do not shorten, until measurements say otherwise.
+const PRIOR_SERIAL: f64 = 0.1;
+/// How firmly the fit holds on to that prior, against squared errors of log step times.
+const PRIOR_WEIGHT: f64 = 0.01;
+/// The margin of a step time that was measured for ever.
+const LEAST_MARGIN: f64 = 0.02;
+/// The margin that a single sample adds; it falls with the number of samples.
+const FIRST_SAMPLE_MARGIN: f64 = 0.1;
+/// Added for each doubling of the size or batch away from a measurement.
+const MARGIN_PER_DOUBLING: f64 = 0.1;
+const OTHER_TYPE_MARGIN: f64 = 0.5;
+/// The mean forgets at this number of samples, so that it follows a job that changes its pace.
+const MEMORY: f64 = 200.0;
+/// A first sample this many times off what another job left means that it was different work.
+const DIFFERENT_WORK: f64 = 1.5;
+/// Bounds what a script that changes its batch size with every step can make us store.
+const MOST_TIMINGS: usize = 128;
+
+/// Amdahl's law: the time of a step on `size` ranks with `load` times the work, relative to one
+/// rank with the usual work.
+fn amdahl(serial: f64, size: u32, load: f64) -> f64 {
+    serial + (1.0 - serial) * load / f64::from(size.max(1))
+}
+
+/// How much longer a step takes on `size` ranks than on `reference`, with nothing measured.
+pub(super) fn prior_slowdown(size: u32, reference: u32) -> f64 {
+    amdahl(PRIOR_SERIAL, size, 1.0) / amdahl(PRIOR_SERIAL, reference, 1.0)
+}
+
+/// The margin for carrying a step time from one amount to another, of ranks or of work.
+pub(super) fn extrapolation_margin(ratio: f64) -> f64 {
+    MARGIN_PER_DOUBLING * ratio.log2().abs()
+}
+
+/// A kind of step. Step times of different regimes are not mixed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Regime {
+    Batch(Option<u64>),
+    TablePhase(usize),
+}
+
+impl Regime {
+    fn load_relative_to(self, other: Self) -> f64 {
+        match (self, other) {
+            (Self::Batch(Some(own)), Self::Batch(Some(other))) => own as f64 / other as f64,
+            _ => 1.0,
+        }
+    }
+}
+
+/// A step time with the fraction by which it may be too short.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Estimate {
+    pub step_s: f64,
+    pub margin: f64,
+}
+
+impl Estimate {
+    pub fn cautious(self) -> f64 {
+        self.step_s * (1.0 + self.margin)
+    }
+}
+
+/// `steps` steps took `step_s` each.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Sample {
+    pub step_s: f64,
+    pub steps: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Timing {
+    pub regime: Regime,
+    pub allotment: Allotment,
+    step_s: f64,
+    steps: f64,
+    samples: f64,
+    /// Of the samples, relative to the mean.
+    variance: f64,
+    /// Measured on an earlier job.
+    inherited: bool,
+}
+
+impl Timing {
+    pub fn estimate(&self) -> Estimate {
+        let standard_error = (self.variance / self.samples).sqrt();
+        let margin = LEAST_MARGIN + FIRST_SAMPLE_MARGIN / self.samples + 2.0 * standard_error;
+        Estimate { step_s: self.step_s, margin }
+    }
+
+    fn add(&mut self, sample: Sample) {
+        if self.samples >= MEMORY {
+            self.steps *= 1.0 - 1.0 / MEMORY;
+        } else {
+            self.samples += 1.0;
+        }
+        let deviation = (sample.step_s / self.step_s - 1.0).min(1.0);
+        self.variance += (deviation * deviation - self.variance) / self.samples;
+        self.steps += sample.steps;
+        self.step_s += (sample.step_s - self.step_s) * sample.steps / self.steps;
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Speeds(Vec<Timing>);
+
+impl Speeds {
+    pub fn timings(&self) -> &[Timing] {
+        &self.0
+    }
+
+    pub fn timing(&self, regime: Regime, allotment: &Allotment) -> Option<&Timing> {
+        self.0.iter().find(|timing| timing.regime == regime && timing.allotment == *allotment)
+    }
+
+    /// Whether this very job has been timed, and more than in passing.
+    pub fn are_confirmed(&self) -> bool {
+        self.0.iter().filter(|timing| !timing.inherited).map(|t| t.samples).sum::<f64>() >= 3.0
+    }
+
+    /// Keeps another job's step times, with the certainty of a single sample.
+    pub fn inherit(&mut self) {
+        self.0.retain(|timing| matches!(timing.regime, Regime::Batch(_)));
+        for timing in &mut self.0 {
+            (timing.inherited, timing.samples, timing.variance) = (true, 1.0, 0.0);
+        }
+    }
+
+    /// Returns whether this is the job's first sample of its kind.
+    pub fn record(&mut self, regime: Regime, allotment: &Allotment, sample: Sample) -> bool {
+        let same_kind = |timing: &Timing| timing.regime == regime && timing.allotment == *allotment;
+        if let Some(index) = self.0.iter().position(same_kind) {
+            if !self.0[index].inherited {
+                self.0[index].add(sample);
+                return false;
+            }
+            let ratio = sample.step_s / self.0.remove(index).step_s;
+            if ratio.max(ratio.recip()) > DIFFERENT_WORK {
+                self.0.retain(|timing| !timing.inherited);
+            }
+        }
+        if self.0.len() >= MOST_TIMINGS {
+            self.0.remove(0);
+        }
+        self.0.push(Timing {
+            regime,
+            allotment: allotment.clone(),
+            step_s: sample.step_s,
+            steps: sample.steps,
+            samples: 1.0,
+            variance: 0.0,
+            inherited: false,
+        });
+        true
+    }
+
+    /// Fits Amdahl's law to the measurements.
+    pub fn curve(&self) -> Curve<'_> {
+        let misfit = |serial: f64| {
+            let errors = self.0.iter().filter_map(|timing| {
+                let gpu_type = &timing.allotment.gpu_type;
+                let first = self.0.iter().find(|first| first.allotment.gpu_type == *gpu_type)?;
+                let curve = Curve { speeds: self, serial };
+                let predicted = curve.carried(first, timing.regime, timing.allotment.size);
+                Some((predicted / timing.step_s).ln().powi(2))
+            });
+            errors.sum::<f64>() + PRIOR_WEIGHT * (serial - PRIOR_SERIAL).powi(2)
+        };
+        let candidates = (0..=50).map(|fiftieths| f64::from(fiftieths) / 50.0);
+        let best = candidates.map(|s| (misfit(s), s)).min_by(|a, b| a.0.total_cmp(&b.0));
+        Curve { speeds: self, serial: best.map_or(PRIOR_SERIAL, |(_, serial)| serial) }
+    }
+}
+
+/// Step times for any allotment, each carried over from the measurement that says most about it.
+pub(super) struct Curve<'a> {
+    speeds: &'a Speeds,
+    serial: f64,
+}
+
+impl Curve<'_> {
+    /// `None` while nothing has been measured.
+    pub fn estimate(&self, regime: Regime, allotment: &Allotment) -> Option<Estimate> {
+        if let Some(timing) = self.speeds.timing(regime, allotment) {
+            return Some(timing.estimate());
+        }
+        let from = |timing: &Timing| {
+            let growth = f64::from(allotment.size) / f64::from(timing.allotment.size);
+            let other_type = timing.allotment.gpu_type != allotment.gpu_type;
+            let margin = timing.estimate().margin
+                + extrapolation_margin(growth)
+                + extrapolation_margin(regime.load_relative_to(timing.regime))
+                + if other_type { OTHER_TYPE_MARGIN } else { 0.0 };
+            Estimate { step_s: self.carried(timing, regime, allotment.size), margin }
+        };
+        self.speeds.0.iter().map(from).min_by(|a, b| a.margin.total_cmp(&b.margin))
+    }
+
+    fn carried(&self, timing: &Timing, regime: Regime, size: u32) -> f64 {
+        let usual = self.speeds.0.first().map_or(regime, |first| first.regime);
+        let time = |regime: Regime, size| amdahl(self.serial, size, regime.load_relative_to(usual));
+        timing.step_s * time(regime, size) / time(timing.regime, timing.allotment.size)
+    }
+}
