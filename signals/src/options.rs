@@ -1,0 +1,141 @@
+//! What the user can say that a file does not.
+
+use std::fmt;
+use std::str::FromStr;
+
+use jiff::tz::{Offset, TimeZone};
+use serde::{Deserialize, Deserializer, Serialize};
+
+use crate::Unit;
+
+/// Each of these only fills a silence: what a file says about itself wins.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Options {
+    /// Zones, nodes or columns to read. A config may give one string or a list.
+    #[serde(deserialize_with = "one_or_many")]
+    pub series: Vec<String>,
+    pub timezone: Option<Zone>,
+    pub unit: Option<Unit>,
+    pub date_order: Option<DateOrder>,
+}
+
+/// Reads a list of strings, or one string as a list of one.
+pub fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a string or a list of strings")]
+    enum Strings {
+        One(String),
+        Many(Vec<String>),
+    }
+    Ok(match Strings::deserialize(deserializer)? {
+        Strings::One(string) => vec![string],
+        Strings::Many(strings) => strings,
+    })
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum OptionError {
+    #[error("`{0}` is not a time zone; write it like Europe/Berlin, UTC or +01:00")]
+    Zone(String),
+    #[error("`{0}` is not a unit; write it like EUR/MWh, ct/kWh, USD/kWh, gCO2/kWh or lb/MWh")]
+    Unit(String),
+    #[error("`{0}` is not an order of day and month; write dmy or mdy")]
+    DateOrder(String),
+}
+
+/// A named time zone or a fixed offset from UTC.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Zone {
+    name: String,
+    rules: TimeZone,
+}
+
+impl Zone {
+    pub fn rules(&self) -> &TimeZone {
+        &self.rules
+    }
+}
+
+impl FromStr for Zone {
+    type Err = OptionError;
+
+    fn from_str(text: &str) -> Result<Self, OptionError> {
+        let name = text.trim();
+        let upper = name.to_ascii_uppercase();
+        let offset = upper.strip_prefix("UTC").or(upper.strip_prefix("GMT")).unwrap_or(&upper);
+        let rules = parse_offset(offset)
+            .map(TimeZone::fixed)
+            .or_else(|| TimeZone::get(name).ok().filter(|zone| !zone.is_unknown()))
+            .ok_or_else(|| OptionError::Zone(text.into()))?;
+        Ok(Self { name: name.into(), rules })
+    }
+}
+
+/// Reads `+1`, `-05`, `+0530` or `+05:30`.
+pub(crate) fn parse_offset(text: &str) -> Option<Offset> {
+    let (sign, digits) = match text.split_at_checked(1)? {
+        ("+", digits) => (1, digits),
+        ("-", digits) => (-1, digits),
+        _ => return None,
+    };
+    let (hours, minutes) = match digits.split_once(':') {
+        Some(parts) => parts,
+        None if digits.len() == 4 => digits.split_at_checked(2)?,
+        None => (digits, "0"),
+    };
+    let (hours, minutes) = (hours.parse::<u8>().ok()?, minutes.parse::<u8>().ok()?);
+    let seconds = i32::from(hours) * 3600 + i32::from(minutes) * 60;
+    Offset::from_seconds(sign * seconds).ok().filter(|_| hours <= 14 && minutes < 60)
+}
+
+impl fmt::Display for Zone {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+impl TryFrom<String> for Zone {
+    type Error = OptionError;
+
+    fn try_from(text: String) -> Result<Self, OptionError> {
+        text.parse()
+    }
+}
+
+impl From<Zone> for String {
+    fn from(zone: Zone) -> Self {
+        zone.name
+    }
+}
+
+/// How to read a date such as 01/02/2026.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum DateOrder {
+    #[serde(rename = "dmy")]
+    DayFirst,
+    #[serde(rename = "mdy")]
+    MonthFirst,
+}
+
+impl FromStr for DateOrder {
+    type Err = OptionError;
+
+    fn from_str(text: &str) -> Result<Self, OptionError> {
+        match text.to_ascii_lowercase().as_str() {
+            "dmy" => Ok(Self::DayFirst),
+            "mdy" => Ok(Self::MonthFirst),
+            _ => Err(OptionError::DateOrder(text.into())),
+        }
+    }
+}
+
+impl fmt::Display for DateOrder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::DayFirst => "dmy",
+            Self::MonthFirst => "mdy",
+        })
+    }
+}

@@ -1,0 +1,246 @@
+//! Units as headers and people spell them, and their conversion to the scheduler's two.
+
+use std::fmt;
+use std::str::FromStr;
+
+use ebbtide_scheduler::{SignalKind, SignalUnit};
+use serde::{Deserialize, Serialize};
+
+use crate::OptionError;
+
+const KG_PER_LB: f64 = 0.453_592_37;
+
+const CURRENCIES: [&str; 40] = [
+    "AED", "AUD", "BAM", "BGN", "BRL", "CAD", "CHF", "CLP", "CNY", "CZK", "DKK", "EUR", "GBP",
+    "HKD", "HRK", "HUF", "ILS", "INR", "ISK", "JPY", "KRW", "MDL", "MKD", "MXN", "MYR", "NOK",
+    "NZD", "PHP", "PLN", "RON", "RSD", "RUB", "SAR", "SEK", "SGD", "THB", "TWD", "UAH", "USD",
+    "ZAR",
+];
+
+/// A complete unit of price or carbon intensity, such as `ct/kWh` or `lb/MWh`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Unit {
+    spelling: String,
+    pub(crate) clues: UnitClues,
+    pub(crate) conversion: Conversion,
+}
+
+/// How a file's numbers become a signal's.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Conversion {
+    pub to: SignalUnit,
+    factor: f64,
+}
+
+impl Conversion {
+    pub fn apply(&self, value: f64) -> f64 {
+        if self.factor == 1.0 {
+            return value;
+        }
+        // Rounding keeps 5.817 p/kWh from becoming 58.169999999999995 GBP/MWh.
+        (value * self.factor * 1e9).round() / 1e9
+    }
+}
+
+/// As much of a unit as some text gives away: `Price (EUR)` lacks the amount of energy.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct UnitClues {
+    pub kind: Option<SignalKind>,
+    currency: Option<&'static str>,
+    /// What `$` or `ct` means unless something else names the currency.
+    usual_currency: Option<&'static str>,
+    /// The numerator, in whole currency or in kilograms.
+    amount: Option<f64>,
+    /// How many of the denominator make one MWh.
+    per_mwh: Option<f64>,
+}
+
+impl UnitClues {
+    pub fn find(text: &str) -> Self {
+        let words = words(text);
+        let energy = words.iter().enumerate().find_map(|(at, word)| Some((at, per_mwh(word)?)));
+        let numerator = &words[..energy.map_or(words.len(), |(at, _)| at)];
+        let per_mwh = energy.map(|(_, per_mwh)| per_mwh);
+        let is_link = |word: &&String| matches!(word.as_str(), "per" | "pro" | "par" | "je");
+        let is_gas = |word: &&String| word.starts_with("co2") || matches!(&word[..], "e" | "eq");
+        let mut nearest = numerator.iter().rev().filter(|w| !is_link(w) && !is_gas(w));
+
+        // Single letters such as `g` and `p` are units only right before the slash.
+        let nearest = [nearest.next(), nearest.next()].map(|w| w.filter(|_| energy.is_some()));
+        if let Some(kilograms) = nearest[0].and_then(|word| kilograms(word)) {
+            let kind = Some(SignalKind::Carbon);
+            return Self { kind, amount: Some(kilograms), per_mwh, ..Self::default() };
+        }
+        let named = numerator.iter().rev().chain(&words).find_map(|word| currency(word));
+        let spelled_out = numerator.iter().filter(|word| word.chars().count() > 2);
+        let cents = nearest.into_iter().flatten().chain(spelled_out).find_map(|w| hundredth(w));
+        let dollars = words.iter().any(|word| matches!(&word[..], "$" | "dollar" | "dollars"));
+        let crowns = nearest[0].is_some_and(|word| word == "kr");
+        let whole = (named.is_some() || dollars || crowns).then_some(1.0);
+        let amount = cents.map(|_| 0.01).or(whole);
+        Self {
+            kind: amount.map(|_| SignalKind::Price),
+            currency: named,
+            usual_currency: dollars.then_some("USD").or(cents.flatten()),
+            amount,
+            per_mwh,
+        }
+    }
+
+    /// These clues, with their gaps filled from `other` unless that is of another kind.
+    pub fn or(self, other: Self) -> Self {
+        if self.kind.zip(other.kind).is_some_and(|(ours, theirs)| ours != theirs) {
+            return self;
+        }
+        Self {
+            kind: self.kind.or(other.kind),
+            currency: self.currency.or(other.currency),
+            usual_currency: self.usual_currency.or(other.usual_currency),
+            amount: self.amount.or(other.amount),
+            per_mwh: self.per_mwh.or(other.per_mwh),
+        }
+    }
+
+    /// `None` while a part of the unit is unknown.
+    pub fn conversion(self) -> Option<Conversion> {
+        let to = match self.kind? {
+            SignalKind::Price => SignalUnit::PerMwh(self.currency.or(self.usual_currency)?.into()),
+            // A kilogram per MWh is a gram per kWh.
+            SignalKind::Carbon => SignalUnit::GramsPerKwh,
+        };
+        Some(Conversion { to, factor: self.amount? * self.per_mwh? })
+    }
+}
+
+/// Lower-case words, with each currency sign a word of its own and `gCO2eq` in two.
+fn words(text: &str) -> Vec<String> {
+    let mut spaced = String::new();
+    for letter in text.chars().flat_map(char::to_lowercase) {
+        match letter {
+            '₂' => spaced.push('2'),
+            '€' | '$' | '£' | '¢' => spaced.extend([' ', letter, ' ']),
+            _ if letter.is_alphanumeric() => spaced.push(letter),
+            _ => spaced.push(' '),
+        }
+    }
+    // A spreadsheet that saves as Windows-1252 turns the subscript of CO₂ into a question mark.
+    let spaced = spaced.replace("gco eq", "gco2eq").replace("co2", " co2");
+    let spaced = spaced.replace("perkwh", " kwh").replace("permwh", " mwh");
+    spaced.split_whitespace().map(String::from).collect()
+}
+
+fn per_mwh(word: &str) -> Option<f64> {
+    match word {
+        "mwh" | "mwhr" => Some(1.0),
+        "kwh" | "kwhr" => Some(1000.0),
+        _ => None,
+    }
+}
+
+fn kilograms(word: &str) -> Option<f64> {
+    match word {
+        "g" | "gram" | "grams" => Some(0.001),
+        "kg" => Some(1.0),
+        "t" | "tonne" | "tonnes" => Some(1000.0),
+        "lb" | "lbs" => Some(KG_PER_LB),
+        _ => None,
+    }
+}
+
+fn currency(word: &str) -> Option<&'static str> {
+    match word {
+        "€" | "euro" | "euros" | "eurocent" | "eurocents" | "eurct" => Some("EUR"),
+        "£" => Some("GBP"),
+        "zł" => Some("PLN"),
+        "kč" => Some("CZK"),
+        _ => CURRENCIES.into_iter().find(|code| code.eq_ignore_ascii_case(word)),
+    }
+}
+
+/// If `word` is a hundredth of a currency: that currency, where the word alone suggests one.
+fn hundredth(word: &str) -> Option<Option<&'static str>> {
+    match word {
+        "ct" | "cent" | "eurocent" | "eurocents" | "eurct" | "snt" => Some(Some("EUR")),
+        "p" | "pence" => Some(Some("GBP")),
+        "¢" => Some(Some("USD")),
+        "öre" => Some(Some("SEK")),
+        "rp" | "rappen" => Some(Some("CHF")),
+        "c" | "cts" | "cents" | "centimes" | "øre" | "ore" => Some(None),
+        _ => None,
+    }
+}
+
+impl FromStr for Unit {
+    type Err = OptionError;
+
+    fn from_str(text: &str) -> Result<Self, OptionError> {
+        let clues = UnitClues::find(text);
+        let conversion = clues.conversion().ok_or_else(|| OptionError::Unit(text.into()))?;
+        Ok(Self { spelling: text.trim().into(), clues, conversion })
+    }
+}
+
+impl fmt::Display for Unit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.spelling)
+    }
+}
+
+impl TryFrom<String> for Unit {
+    type Error = OptionError;
+
+    fn try_from(text: String) -> Result<Self, OptionError> {
+        text.parse()
+    }
+}
+
+impl From<Unit> for String {
+    fn from(unit: Unit) -> Self {
+        unit.spelling
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_usual_spelling_converts_to_the_schedulers_units() {
+        for (spelling, unit, one_is) in [
+            ("Day-ahead Price [EUR/MWh]", "EUR/MWh", 1.0),
+            ("price_usd_per_mwh", "USD/MWh", 1.0),
+            ("LBMP ($/MWHr)", "USD/MWh", 1.0),
+            ("Preis in €/kWh", "EUR/MWh", 1000.0),
+            ("ct/kWh", "EUR/MWh", 10.0),
+            ("c€/kWh", "EUR/MWh", 10.0),
+            ("USD cents per kWh", "USD/MWh", 10.0),
+            ("p/kWh", "GBP/MWh", 10.0),
+            ("NOK øre/kWh", "NOK/MWh", 10.0),
+            ("Price (EUR/MWh, EUR/tCO2)", "EUR/MWh", 1.0),
+            ("gCO₂eq/kWh (direct)", "gCO2/kWh", 1.0),
+            ("carbon_lca_g_per_kwh", "gCO2/kWh", 1.0),
+            ("kg CO2e/kWh", "gCO2/kWh", 1000.0),
+            ("tCO2/MWh", "gCO2/kWh", 1000.0),
+            ("lbs_co2_per_mwh", "gCO2/kWh", 0.45359237),
+        ] {
+            let conversion = spelling.parse::<Unit>().unwrap().conversion;
+            assert_eq!((&conversion.to.to_string()[..], conversion.apply(1.0)), (unit, one_is));
+        }
+    }
+
+    #[test]
+    fn half_a_unit_is_no_unit() {
+        for spelling in ["EUR", "price per kWh", "cents/kWh", "øre/kWh", "Load (MWh)", "EUR/tCO2"]
+        {
+            assert!(spelling.parse::<Unit>().is_err(), "{spelling}");
+        }
+    }
+
+    #[test]
+    fn an_option_supplies_the_currency_but_not_the_scale_that_a_header_gives() {
+        let clues = UnitClues::find("c/kWh").or(UnitClues::find("AUD/MWh"));
+        let to = SignalUnit::PerMwh("AUD".into());
+        assert_eq!(clues.conversion(), Some(Conversion { to, factor: 10.0 }));
+    }
+}
