@@ -1,0 +1,83 @@
+//! The TOML file of restrictions that site staff drop into the watched folder.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::{Limit, Recurrence, Restriction, RestrictionError};
+use crate::Instant;
+
+/// ```toml
+/// [[restrictions]]
+/// power = "20kW"
+/// from = 2026-01-15T17:00:00+01:00
+/// until = 2026-01-15T20:00:00+01:00
+///
+/// [[restrictions]]
+/// gpus = 8
+/// every = "mon-fri 17:00-20:00 Europe/Berlin"
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RestrictionFile {
+    restrictions: Vec<Valid>,
+}
+
+impl RestrictionFile {
+    pub fn into_restrictions(self) -> Vec<Restriction> {
+        self.restrictions.into_iter().map(|valid| valid.0).collect()
+    }
+}
+
+/// Checked while it is read, so that an error carries its line.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "Entry")]
+struct Valid(Restriction);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry {
+    power: Option<String>,
+    gpus: Option<u32>,
+    from: Option<Time>,
+    until: Option<Time>,
+    every: Option<Recurrence>,
+}
+
+impl TryFrom<Entry> for Valid {
+    type Error = RestrictionError;
+
+    fn try_from(entry: Entry) -> Result<Self, RestrictionError> {
+        let limit = match (entry.power, entry.gpus) {
+            (Some(power), None) => Limit::Power(power.parse()?),
+            (None, Some(gpus)) => Limit::Gpus(gpus),
+            _ => return Err(RestrictionError::NotOneLimit),
+        };
+        let restriction = Restriction {
+            limit,
+            from: entry.from.map(Time::instant).transpose()?,
+            until: entry.until.map(Time::instant).transpose()?,
+            every: entry.every,
+        };
+        restriction.validate()?;
+        Ok(Self(restriction))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "write a time like 2026-01-15T17:00:00+01:00")]
+enum Time {
+    Quoted(String),
+    /// Serde has no dates, so TOML hands its own over as a map with one entry.
+    Bare(BTreeMap<String, String>),
+}
+
+impl Time {
+    fn instant(self) -> Result<Instant, RestrictionError> {
+        let text = match self {
+            Self::Quoted(text) => text,
+            Self::Bare(entry) => entry.into_values().collect(),
+        };
+        text.parse::<jiff::Timestamp>().map(Into::into).map_err(|_| RestrictionError::Time(text))
+    }
+}

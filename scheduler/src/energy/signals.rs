@@ -1,0 +1,40 @@
+//! The signals in force.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Signal, SignalError, SignalKind, SignalUnit};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Signals {
+    pub price: Option<Signal>,
+    pub carbon: Option<Signal>,
+}
+
+impl Signals {
+    pub fn get(&self, kind: SignalKind) -> Option<&Signal> {
+        match kind {
+            SignalKind::Price => self.price.as_ref(),
+            SignalKind::Carbon => self.carbon.as_ref(),
+        }
+    }
+
+    /// Lays `newer` over the signal of its kind. On an error nothing changes.
+    pub fn add(&mut self, newer: &Signal) -> Result<(), SignalError> {
+        let in_force = match newer.kind() {
+            SignalKind::Price => &mut self.price,
+            SignalKind::Carbon => &mut self.carbon,
+        };
+        *in_force = Some(match in_force {
+            Some(older) => older.overlaid(newer)?,
+            None => newer.clone(),
+        });
+        Ok(())
+    }
+
+    pub fn currency(&self) -> Option<&str> {
+        match self.price.as_ref()?.unit() {
+            SignalUnit::PerMwh(currency) => Some(currency),
+            SignalUnit::GramsPerKwh => None,
+        }
+    }
+}
