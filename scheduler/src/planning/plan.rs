@@ -1,7 +1,6 @@
 //! Jobs' stretches on a timeline.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use super::Allotment;
 use crate::{Instant, JobId};
@@ -14,40 +13,36 @@ pub struct Stretch {
     pub allotment: Allotment,
 }
 
-/// Why a job has the size that it has now.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Reason {
-    Fastest,
-    WaitingForGpus,
-}
-
-impl fmt::Display for Reason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Fastest => "no other size would finish sooner",
-            Self::WaitingForGpus => "the GPUs that it could use are taken",
-        })
-    }
-}
-
 /// Each job's stretches, in order. A job's last stretch ends when its work is done; a job that
 /// cannot be finished with the capacity in sight may have stretches that do only part of it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {
-    jobs: BTreeMap<JobId, Vec<Stretch>>,
+    jobs: BTreeMap<JobId, Entry>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Entry {
+    stretches: Vec<Stretch>,
+    finishes: bool,
 }
 
 impl Plan {
     pub fn stretches(&self, job: JobId) -> &[Stretch] {
-        self.jobs.get(&job).map_or(&[], Vec::as_slice)
+        self.jobs.get(&job).map_or(&[], |entry| &entry.stretches)
     }
 
+    /// Gives `job` stretches that do all of its work.
     pub fn set(&mut self, job: JobId, stretches: Vec<Stretch>) {
-        self.jobs.insert(job, stretches);
+        self.jobs.insert(job, Entry { stretches, finishes: true });
+    }
+
+    /// Gives `job` stretches that leave some of its work undone.
+    pub fn set_unfinished(&mut self, job: JobId, stretches: Vec<Stretch>) {
+        self.jobs.insert(job, Entry { stretches, finishes: false });
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (JobId, &[Stretch])> {
-        self.jobs.iter().map(|(&job, stretches)| (job, stretches.as_slice()))
+        self.jobs.iter().map(|(&job, entry)| (job, entry.stretches.as_slice()))
     }
 
     /// What `job` should hold at `when`.
@@ -58,6 +53,7 @@ impl Plan {
 
     /// When `job` ends, or `None` if the plan does not do all of its work.
     pub fn finish(&self, job: JobId) -> Option<Instant> {
-        self.stretches(job).last().map(|stretch| stretch.end)
+        let entry = self.jobs.get(&job).filter(|entry| entry.finishes)?;
+        entry.stretches.last().map(|stretch| stretch.end)
     }
 }

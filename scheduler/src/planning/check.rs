@@ -1,0 +1,256 @@
+//! Accepts or rejects a plan. It shares no code with the search, so that it can catch its mistakes.
+
+use super::{Plan, Snapshot, Stretch, Task, Way};
+use crate::{GpuType, Gpus, Instant, JobId, Span, Watts};
+
+/// What rounding to milliseconds may add up to in one job.
+const ROUNDING: Span = Span::from_millis(5);
+const ROUNDING_WATTS: f64 = 1e-3;
+
+/// Why a plan cannot be carried out.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Violation {
+    #[error("job {0} has stretches that are empty, overlap or are out of order")]
+    Disordered(JobId),
+    #[error("job {0} starts before it may")]
+    TooEarly(JobId),
+    #[error("job {job} cannot run on {size} {gpu_type}")]
+    NoSuchWay { job: JobId, gpu_type: GpuType, size: u32 },
+    #[error("rigid job {0} is resized or interrupted without need")]
+    RigidBroken(JobId),
+    #[error("job {0} ends before its work is done")]
+    WorkUndone(JobId),
+    #[error("more {gpu_type} are in use at {at} than there are")]
+    OverCapacity { gpu_type: GpuType, at: Instant },
+    #[error("the restriction on GPUs is exceeded at {0}")]
+    OverGpuLimit(Instant),
+    #[error("the restriction on power is exceeded at {0}")]
+    OverPowerLimit(Instant),
+}
+
+/// Checks all that `plan` holds for the snapshot's tasks from now on.
+pub fn check(snapshot: &Snapshot, plan: &Plan) -> Result<(), Violation> {
+    let replays: Result<Vec<_>, _> =
+        snapshot.tasks.iter().map(|task| replay(snapshot.now, task, plan)).collect();
+    let replays = replays?;
+    within_limits(snapshot, replays.iter().flat_map(|replay| &replay.uses))?;
+
+    // A running rigid job may be stopped only where the running rigid jobs alone do not fit.
+    let rigid = || snapshot.tasks.iter().zip(&replays).filter(|(task, _)| task.rigid);
+    for (task, stop) in rigid().filter_map(|(task, replay)| Some((task, replay.stop.as_ref()?))) {
+        let held = rigid().flat_map(|(_, replay)| &replay.uses).filter(|used| used.carries_on);
+        let widest = Use { way: hungriest(task, stop.way), ..*stop };
+        let peers: Vec<_> = held.filter(|used| used.end > stop.start).copied().collect();
+        if within_limits(snapshot, peers.iter().chain([&widest])).is_ok() {
+            return Err(Violation::RigidBroken(task.id));
+        }
+    }
+    Ok(())
+}
+
+/// The promised jobs that `plan` does not finish by their deadlines. For a job of unknown length
+/// it is enough to run before then.
+pub fn broken_promises(snapshot: &Snapshot, plan: &Plan) -> Vec<JobId> {
+    let broken = |task: &&Task| {
+        let decisive = if task.forecast.length_known {
+            plan.finish(task.id)
+        } else {
+            let next = plan.stretches(task.id).iter().find(|stretch| stretch.end > snapshot.now);
+            next.map(|stretch| stretch.start.max(snapshot.now))
+        };
+        task.promised && task.deadline.is_some_and(|due| decisive.is_none_or(|at| at > due))
+    };
+    snapshot.tasks.iter().filter(broken).map(|task| task.id).collect()
+}
+
+/// A time in which a job runs in one way.
+#[derive(Clone, Copy)]
+pub(super) struct Use<'a> {
+    pub start: Instant,
+    pub end: Instant,
+    pub way: &'a Way,
+    carries_on: bool,
+}
+
+pub(super) struct Replay<'a> {
+    pub uses: Vec<Use<'a>>,
+    /// The moment of use that a running job is denied when it is first stopped with work left.
+    stop: Option<Use<'a>>,
+}
+
+pub(super) fn replay<'a>(
+    now: Instant,
+    task: &'a Task,
+    plan: &Plan,
+) -> Result<Replay<'a>, Violation> {
+    let mut work = Work::of(task);
+    let mut uses = Vec::new();
+    let (mut free_from, mut starts) = (now, 0);
+    let denied = |work: &Work<'a>, at| {
+        let way = work.way(&task.running.as_ref()?.allotment).filter(|_| !work.is_done())?;
+        Some(Use { start: at, end: at + ROUNDING, way, carries_on: true })
+    };
+    let mut stop = denied(&work, now);
+
+    for stretch in plan.stretches(task.id).iter().filter(|stretch| stretch.end > now) {
+        let start = stretch.start.max(now);
+        if start < free_from || stretch.end <= start {
+            return Err(Violation::Disordered(task.id));
+        }
+        free_from = stretch.end;
+        let held = task.running.as_ref();
+        let held = held.filter(|held| start == now && held.allotment == stretch.allotment);
+        if held.is_none() && start < task.not_before {
+            return Err(Violation::TooEarly(task.id));
+        }
+        starts += usize::from(held.is_none());
+        work.run(stretch, start, held.map(|held| held.working_from), &mut uses)?;
+        if held.is_some() {
+            stop = denied(&work, stretch.end);
+        }
+    }
+    if task.rigid && starts > 1 {
+        return Err(Violation::RigidBroken(task.id));
+    }
+    if plan.finish(task.id).is_some() && !work.is_done() {
+        return Err(Violation::WorkUndone(task.id));
+    }
+    Ok(Replay { uses, stop })
+}
+
+/// The way on the same allotment, in any phase, that draws the most.
+fn hungriest<'a>(task: &'a Task, way: &'a Way) -> &'a Way {
+    let ways = task.forecast.phases.iter().flat_map(|phase| &phase.ways);
+    let alike = ways.filter(|other| other.allotment == way.allotment);
+    alike.max_by(|a, b| a.watts.0.total_cmp(&b.watts.0)).unwrap_or(way)
+}
+
+/// What a job has left: some steps of one phase, and the phases after it.
+struct Work<'a> {
+    task: &'a Task,
+    phase: usize,
+    steps: f64,
+}
+
+impl<'a> Work<'a> {
+    fn of(task: &'a Task) -> Self {
+        let first = task.forecast.phases.first().map_or(0.0, |phase| phase.steps);
+        let mut work = Self { task, phase: 0, steps: first - task.steps_done };
+        work.enter_next_phase();
+        work
+    }
+
+    fn enter_next_phase(&mut self) {
+        while let Some(next) = self.task.forecast.phases.get(self.phase + 1)
+            && self.steps <= 0.0
+        {
+            self.phase += 1;
+            self.steps += next.steps;
+        }
+    }
+
+    fn is_last_phase(&self) -> bool {
+        self.phase + 1 >= self.task.forecast.phases.len()
+    }
+
+    fn is_done(&self) -> bool {
+        self.is_last_phase() && self.steps <= 0.0
+    }
+
+    fn way(&self, allotment: &super::Allotment) -> Option<&'a Way> {
+        let ways = &self.task.forecast.phases.get(self.phase)?.ways;
+        ways.iter().find(|way| way.allotment == *allotment)
+    }
+
+    fn run(
+        &mut self,
+        stretch: &Stretch,
+        mut from: Instant,
+        working_from: Option<Instant>,
+        uses: &mut Vec<Use<'a>>,
+    ) -> Result<(), Violation> {
+        let carries_on = working_from.is_some();
+        let mut working_from = working_from;
+        loop {
+            let way = self.way(&stretch.allotment).ok_or_else(|| Violation::NoSuchWay {
+                job: self.task.id,
+                gpu_type: stretch.allotment.gpu_type.clone(),
+                size: stretch.allotment.size,
+            })?;
+            let working = from.max(*working_from.get_or_insert(from + way.restart));
+            let phase_end = working + Span::from_secs_f64(self.steps.max(0.0) * way.step_s);
+            let stays = self.is_last_phase() || phase_end + ROUNDING >= stretch.end;
+            let end = if stays { stretch.end } else { phase_end };
+            uses.push(Use { start: from, end, way, carries_on });
+            if phase_end <= stretch.end + ROUNDING {
+                self.steps = 0.0;
+                self.enter_next_phase();
+            } else {
+                self.steps -= (end - working).secs().max(0.0) / way.step_s;
+            }
+            if stays {
+                return Ok(());
+            }
+            from = end;
+        }
+    }
+}
+
+fn within_limits<'a>(
+    snapshot: &Snapshot,
+    uses: impl Iterator<Item = &'a Use<'a>>,
+) -> Result<(), Violation> {
+    let mut changes: Vec<_> =
+        uses.flat_map(|used| [(used.start, 1, used.way), (used.end, -1, used.way)]).collect();
+    changes.sort_by_key(|&(at, sign, _)| (at, sign));
+
+    let mut held = vec![0; snapshot.pools.len()];
+    let mut above_idle = 0.0;
+    for (index, &(at, sign, way)) in changes.iter().enumerate() {
+        let gpu_type = &way.allotment.gpu_type;
+        let mut idle = Watts(0.0);
+        if let Some(pool) = snapshot.pools.iter().position(|pool| pool.gpu_type == *gpu_type) {
+            held[pool] += sign * way.gpus.milli();
+            idle = snapshot.pools[pool].idle * way.gpus.as_f64();
+        } else if way.gpus > Gpus::ZERO {
+            return Err(Violation::OverCapacity { gpu_type: gpu_type.clone(), at });
+        }
+        above_idle += sign as f64 * (way.watts - idle).0.max(0.0);
+        if let Some(&(until, ..)) = changes.get(index + 1) {
+            holds_throughout(snapshot, &held, above_idle, at, until)?;
+        }
+    }
+    Ok(())
+}
+
+fn holds_throughout(
+    snapshot: &Snapshot,
+    held: &[i64],
+    above_idle: f64,
+    mut at: Instant,
+    until: Instant,
+) -> Result<(), Violation> {
+    let limits = &snapshot.restrictions;
+    while at < until {
+        let mut idle = 0.0;
+        for (pool, &held) in snapshot.pools.iter().zip(held) {
+            let capacity = pool.capacity.at(at);
+            if held > capacity.milli() {
+                return Err(Violation::OverCapacity { gpu_type: pool.gpu_type.clone(), at });
+            }
+            idle += pool.idle.0 * capacity.as_f64();
+        }
+        if limits.gpus.at(at).is_some_and(|most| held.iter().sum::<i64>() > most.milli()) {
+            return Err(Violation::OverGpuLimit(at));
+        }
+        // No plan can help a limit below the idle draw; it can only add nothing.
+        let room = limits.power.at(at).map(|most| (most.0 - idle).max(0.0));
+        if room.is_some_and(|room| above_idle > room + ROUNDING_WATTS) {
+            return Err(Violation::OverPowerLimit(at));
+        }
+        let capacities = snapshot.pools.iter().map(|pool| pool.capacity.next_change(at));
+        let changes = capacities.chain([limits.gpus.next_change(at), limits.power.next_change(at)]);
+        at = changes.flatten().min().unwrap_or(until);
+    }
+    Ok(())
+}
