@@ -1,6 +1,12 @@
 //! The `ebbtide` command.
 
+mod client;
 mod commands;
+mod failure;
+#[allow(dead_code)]
+mod output;
+#[allow(dead_code, unused_imports)]
+mod time;
 
 use std::process::ExitCode;
 
@@ -18,11 +24,5 @@ struct Cli {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    match cli.command.run(&cli.global) {
-        Ok(code) => code,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    cli.command.run(&cli.global).unwrap_or_else(|error| failure::report(&error))
 }

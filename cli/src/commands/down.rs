@@ -1,0 +1,31 @@
+//! `ebbtide down`
+
+use std::process::ExitCode;
+
+use ebbtide_proto::v1::ShutdownRequest;
+use serde_json::json;
+
+use super::Global;
+use crate::{client, output};
+
+/// Checkpoint every job, then stop the agents and the manager
+///
+/// It returns once no worker is left. The jobs go on after the next `ebbtide up`.
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  ebbtide down")]
+pub struct Args {}
+
+pub fn run(_: Args, global: &Global) -> anyhow::Result<ExitCode> {
+    let paused = client::block_on(async {
+        Ok(global.control().await?.shutdown(ShutdownRequest {}).await?.into_inner().paused)
+    })?;
+    if global.json {
+        output::json(&json!({ "paused": paused }))?;
+    } else if paused == 0 {
+        output::print("Stopped. No job was running.")?;
+    } else {
+        let jobs = output::count(paused, "job");
+        output::print(format_args!("Stopped. {jobs} will go on after the next `ebbtide up`."))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,111 @@
+//! Results on stdout, diagnostics on stderr.
+
+use std::fmt::{self, Display};
+use std::io::{self, Write};
+
+use anyhow::Context;
+use comfy_table::{CellAlignment, ContentArrangement, presets};
+use serde::Serialize;
+
+/// Prints `text` as it is, and a line break. A reader that has left, such as `head`, is no error.
+pub fn print(text: impl Display) -> anyhow::Result<()> {
+    match io::stdout().write_all(format!("{text}\n").as_bytes()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write the result"),
+    }
+}
+
+pub fn json(value: &impl Serialize) -> anyhow::Result<()> {
+    print(serde_json::to_string_pretty(value)?)
+}
+
+/// Prints a diagnostic, which may have several lines and hold users' text.
+pub fn note(text: impl Display) {
+    for line in text.to_string().lines() {
+        // There is nowhere left to complain about a closed stderr.
+        let _ = writeln!(io::stderr(), "{}", plain(line));
+    }
+}
+
+pub fn warn(text: impl Display) {
+    note(format_args!("warning: {text}"));
+}
+
+/// Users' text on one line, with everything spelled out that could steer a terminal.
+pub fn plain(text: &str) -> String {
+    let mut plain = String::with_capacity(text.len());
+    for character in text.chars() {
+        let reorders = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if character.is_control() || reorders {
+            plain.extend(character.escape_default());
+        } else {
+            plain.push(character);
+        }
+    }
+    plain
+}
+
+/// `1 job`, `2 jobs`.
+pub fn count(number: impl Display, noun: &str) -> String {
+    let number = number.to_string();
+    format!("{number} {noun}{}", if number == "1" { "" } else { "s" })
+}
+
+/// The width of the terminal, if stdout is one.
+pub fn terminal_width() -> Option<u16> {
+    terminal_size::terminal_size_of(io::stdout()).map(|(width, _)| width.0)
+}
+
+/// Columns that wrap to fit a terminal. In a pipe, each row is one line.
+pub struct Table(comfy_table::Table);
+
+impl Table {
+    pub fn new(header: impl IntoIterator<Item = impl Display>) -> Self {
+        let mut table = comfy_table::Table::new();
+        table.load_style(presets::NOTHING).set_header(cells(header));
+        table.column_iter_mut().for_each(|column| {
+            column.set_padding((0, 2));
+        });
+        if let Some(width) = terminal_width() {
+            table.set_content_arrangement(ContentArrangement::Dynamic).set_width(width);
+        }
+        Self(table)
+    }
+
+    /// Aligns these columns, counted from 0, to the right.
+    pub fn numeric(mut self, columns: impl IntoIterator<Item = usize>) -> Self {
+        for index in columns {
+            if let Some(column) = self.0.column_mut(index) {
+                column.set_cell_alignment(CellAlignment::Right);
+            }
+        }
+        self
+    }
+
+    /// Each cell goes through [`plain`].
+    pub fn row(&mut self, row: impl IntoIterator<Item = impl Display>) {
+        self.0.add_row(cells(row));
+    }
+}
+
+fn cells(row: impl IntoIterator<Item = impl Display>) -> Vec<String> {
+    row.into_iter().map(|cell| plain(&cell.to_string())).collect()
+}
+
+impl Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.trim_fmt())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cell_cannot_steer_the_terminal() {
+        let mut table = Table::new(["NAME"]);
+        table.row(["größe\x1b[2J\n\u{9b}\u{202e}"]);
+        assert!(table.to_string().ends_with(r"größe\u{1b}[2J\n\u{9b}\u{202e}"));
+    }
+}
