@@ -2,13 +2,17 @@
 
 use std::fmt;
 
+use itertools::Itertools;
+
 use crate::{Instant, Interval, Signal, Span, Steps};
 
 /// How many days ahead a course has a shape. After them it is level.
-pub(super) const HORIZON_DAYS: i64 = 7;
+const HORIZON_DAYS: i64 = 7;
 const HISTORY_DAYS: i64 = 14;
 const STALE_AFTER_DAYS: i64 = 2;
-pub(super) const HOURS_A_DAY: i64 = 24;
+const HOURS_A_DAY: i64 = 24;
+/// The part of an unusually high or low value that is left an hour later.
+const PERSISTENCE: f64 = 0.95;
 
 /// How far a signal can be trusted now.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -109,6 +113,7 @@ struct RecentDays {
     first_hour: i64,
     hours: Vec<Option<f64>>,
     mean: f64,
+    range: (f64, f64),
 }
 
 impl RecentDays {
@@ -125,7 +130,8 @@ impl RecentDays {
             .map(|start| mean(signal.within(start, start + hour).map(by_length)))
             .collect();
         let mean = mean(hours.iter().flatten().map(|&value| (value, 1.0)))?;
-        Some(Self { origin, hour, end, first_hour, hours, mean })
+        let range = hours.iter().flatten().copied().minmax().into_option()?;
+        Some(Self { origin, hour, end, first_hour, hours, mean, range })
     }
 
     fn fill(&self, values: &mut Steps<f64>, mut from: Instant, until: Instant) {
@@ -137,17 +143,32 @@ impl RecentDays {
         }
     }
 
-    /// The same hour on the recent days. The latest count most, and so does the same weekday.
+    fn last_hour(&self) -> i64 {
+        self.first_hour + self.hours.len() as i64 - 1
+    }
+
+    fn value(&self, number: i64) -> Option<f64> {
+        *self.hours.get(usize::try_from(number - self.first_hour).ok()?)?
+    }
+
+    /// The usual value, plus what is left of the last known hour's departure from its own.
     fn estimate(&self, number: i64) -> f64 {
-        let last_hour = self.first_hour + self.hours.len() as i64 - 1;
-        let latest = last_hour - (last_hour - number).rem_euclid(HOURS_A_DAY);
-        let samples = (0..HISTORY_DAYS).filter_map(|age| {
-            let sample = latest - age * HOURS_A_DAY;
-            let value = (*self.hours.get(usize::try_from(sample - self.first_hour).ok()?)?)?;
-            let same_weekday = (number - sample) % (7 * HOURS_A_DAY) == 0;
-            Some((value, if same_weekday { 4.0 } else { 1.0 } / (age + 2) as f64))
+        let last = self.last_hour();
+        let departure = self.value(last).zip(self.usual(last)).filter(|_| number >= last);
+        let left = departure.map_or(0.0, |(value, usual)| {
+            (value - usual) * PERSISTENCE.powf((number - last) as f64)
         });
-        mean(samples).unwrap_or(self.mean)
+        (self.usual(number).unwrap_or(self.mean) + left).max(self.range.0).min(self.range.1)
+    }
+
+    /// The same hour on other days. The latest count most, and so does the same weekday.
+    fn usual(&self, number: i64) -> Option<f64> {
+        let latest = self.last_hour() - (self.last_hour() - number).rem_euclid(HOURS_A_DAY);
+        let others = (0..HISTORY_DAYS).map(|age| latest - age * HOURS_A_DAY);
+        mean(others.filter(|&other| other != number).zip(2..).filter_map(|(other, age)| {
+            let same_weekday = (number - other) % (7 * HOURS_A_DAY) == 0;
+            Some((self.value(other)?, if same_weekday { 4.0 } else { 1.0 } / f64::from(age)))
+        }))
     }
 }
 

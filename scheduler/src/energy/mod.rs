@@ -9,6 +9,8 @@ mod restriction_file;
 mod rules;
 mod settings;
 mod signals;
+#[cfg(test)]
+mod tests;
 
 pub use estimate::{Course, Status};
 pub use ledger::{Account, Draw, Ledger, PERIOD, Sample, Usage, UsageRow};

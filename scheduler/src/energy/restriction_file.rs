@@ -37,7 +37,7 @@ struct Valid(Restriction);
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Entry {
-    power: Option<String>,
+    power: Option<Power>,
     gpus: Option<u32>,
     from: Option<Time>,
     until: Option<Time>,
@@ -49,7 +49,10 @@ impl TryFrom<Entry> for Valid {
 
     fn try_from(entry: Entry) -> Result<Self, RestrictionError> {
         let limit = match (entry.power, entry.gpus) {
-            (Some(power), None) => Limit::Power(power.parse()?),
+            (Some(Power::Text(text)), None) => Limit::Power(text.parse()?),
+            (Some(Power::Number(number)), None) => {
+                return Err(RestrictionError::Power(number.to_string()));
+            }
             (None, Some(gpus)) => Limit::Gpus(gpus),
             _ => return Err(RestrictionError::NotOneLimit),
         };
@@ -62,6 +65,14 @@ impl TryFrom<Entry> for Valid {
         restriction.validate()?;
         Ok(Self(restriction))
     }
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "write a power like \"20kW\"")]
+enum Power {
+    Text(String),
+    /// Read only to say that the unit is missing.
+    Number(f64),
 }
 
 #[derive(Deserialize)]

@@ -153,12 +153,12 @@ impl Settings {
     }
 
     /// What the site pays for a kWh at the GPUs, given the price of a MWh.
-    pub(super) fn cost_per_kwh(&self, price: f64) -> f64 {
+    pub fn cost_per_kwh(&self, price: f64) -> f64 {
         (price + self.fees) * self.pue / 1000.0
     }
 
     /// What the site emits for a kWh at the GPUs, given the grid's grams for a kWh.
-    pub(super) fn kg_per_kwh(&self, intensity: f64) -> f64 {
+    pub fn kg_per_kwh(&self, intensity: f64) -> f64 {
         intensity * self.pue / 1000.0
     }
 }
