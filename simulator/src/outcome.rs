@@ -1,0 +1,69 @@
+//! What became of each job.
+
+use std::io;
+
+use ebbtide_scheduler::Instant;
+use ebbtide_scheduler::planning::Stretch;
+
+use crate::scenario::{Job, Scenario};
+use crate::work::Draw;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Outcome {
+    /// One for each of the scenario's jobs, in the same order.
+    pub jobs: Vec<JobOutcome>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct JobOutcome {
+    pub declined: bool,
+    /// Whether its deadline was promised at submission.
+    pub promised: bool,
+    /// `None` for a job that was declined or could not be finished.
+    pub finish: Option<Instant>,
+    pub stretches: Vec<Stretch>,
+    pub draws: Vec<Draw>,
+}
+
+impl JobOutcome {
+    /// What `job` achieves and draws in these stretches, which are in order.
+    pub fn replayed(job: &Job, stretches: Vec<Stretch>) -> Self {
+        let mut outcome = Self::default();
+        let mut steps_done = 0.0;
+        for stretch in &stretches {
+            let advance = job.advance(steps_done, stretch);
+            steps_done = advance.steps_done;
+            outcome.finish = outcome.finish.or(advance.finish);
+            outcome.draws.extend(advance.draws);
+        }
+        Self { stretches, ..outcome }
+    }
+}
+
+impl Outcome {
+    /// Writes a row for each stretch, with times in seconds from the scenario's start.
+    pub fn write_schedule(&self, scenario: &Scenario, out: impl io::Write) -> io::Result<()> {
+        let mut writer = csv::Writer::from_writer(out);
+        writer.write_record(["job", "start_s", "end_s", "gpu_type", "gpus"])?;
+        let seconds = |when: Instant| (when - scenario.start).secs();
+        for (job, outcome) in scenario.jobs.iter().zip(&self.jobs) {
+            for Stretch { start, end, allotment } in &outcome.stretches {
+                let (name, gpu_type) = (as_text(&job.name), as_text(allotment.gpu_type.as_str()));
+                writer.serialize((
+                    name,
+                    seconds(*start),
+                    seconds(*end),
+                    gpu_type,
+                    allotment.size,
+                ))?;
+            }
+        }
+        writer.flush()
+    }
+}
+
+/// Keeps a spreadsheet from taking a name for a formula.
+fn as_text(name: &str) -> String {
+    let formula = name.starts_with(['=', '+', '-', '@']) && name.parse::<f64>().is_err();
+    if formula { format!("'{name}") } else { name.into() }
+}

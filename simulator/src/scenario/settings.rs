@@ -1,0 +1,241 @@
+//! The scenario's TOML file.
+
+use std::path::{Path, PathBuf};
+
+use ebbtide_scheduler::{GpuType, Instant, Signal, SignalKind, Span, Watts};
+use ebbtide_signals::{DateOrder, Options, Unit, Zone, one_or_many};
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::error::Expected::{self, Count, NotNegative, Seconds};
+use super::error::{Fault, ScenarioError};
+use super::table::read_text;
+use super::{Infeasible, NodeGroup, PowerLimit, Scenario, Signals};
+
+const MOST_GPUS: u32 = 1_000_000;
+
+type Number = Spanned<f64>;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Settings {
+    start: Option<Spanned<toml::Value>>,
+    jobs: PathBuf,
+    profiles: PathBuf,
+    #[serde(default)]
+    infeasible: Infeasible,
+    #[serde(default)]
+    nodes: Vec<NodeSettings>,
+    #[serde(default)]
+    signals: SignalSettings,
+    #[serde(default)]
+    restrictions: Vec<RestrictionSettings>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NodeSettings {
+    gpu_type: Spanned<String>,
+    count: Number,
+    gpus: Number,
+    idle_w: Option<Number>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SignalSettings {
+    price: Option<SignalFile>,
+    carbon: Option<SignalFile>,
+    carbon_price: Option<Number>,
+    lookahead_h: Option<Number>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SignalFile {
+    file: Spanned<PathBuf>,
+    #[serde(default, deserialize_with = "one_or_many")]
+    series: Vec<String>,
+    timezone: Option<Zone>,
+    unit: Option<Unit>,
+    date_order: Option<DateOrder>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct RestrictionSettings {
+    announced_s: Option<Number>,
+    from_s: Number,
+    to_s: Number,
+    max_w: Number,
+}
+
+impl Scenario {
+    /// Reads a scenario and the files that it names, which are relative to it.
+    pub fn load(file: &Path) -> Result<Self, ScenarioError> {
+        let source = Source { file, text: read_text(file)? };
+        let settings: Settings = toml::from_str(&source.text).map_err(|error| {
+            let line = error.span().map(|span| source.line(span.start));
+            Fault::Syntax(error.message().into()).at(file, line)
+        })?;
+        let mut scenario = Self {
+            start: settings.start.as_ref().map_or(Ok(Instant::EPOCH), |at| source.instant(at))?,
+            nodes: source.nodes(&settings.nodes)?,
+            infeasible: settings.infeasible,
+            ..Self::default()
+        };
+        for restriction in &settings.restrictions {
+            scenario.restrictions.push(source.restriction(restriction, &scenario)?);
+        }
+        scenario.signals = source.signals(&settings, scenario.start, &mut scenario.warnings)?;
+        scenario.read_jobs(&source.beside(&settings.jobs), &source.beside(&settings.profiles))?;
+        Ok(scenario)
+    }
+}
+
+/// The file's text, to find the line of whatever is wrong.
+struct Source<'a> {
+    file: &'a Path,
+    text: String,
+}
+
+impl Source<'_> {
+    fn line(&self, offset: usize) -> usize {
+        1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
+    }
+
+    fn refuse<T>(&self, culprit: &Spanned<T>, fault: Fault) -> ScenarioError {
+        fault.at(self.file, self.line(culprit.span().start))
+    }
+
+    fn beside(&self, path: &Path) -> PathBuf {
+        self.file.parent().unwrap_or(Path::new("")).join(path)
+    }
+
+    fn number(
+        &self,
+        key: &'static str,
+        number: &Number,
+        expected: Expected,
+    ) -> Result<f64, ScenarioError> {
+        let checked = expected.check(key, &self.text[number.span()], Some(*number.get_ref()));
+        checked.map_err(|fault| self.refuse(number, fault))
+    }
+
+    fn amount(
+        &self,
+        key: &'static str,
+        number: &Option<Number>,
+    ) -> Result<Option<f64>, ScenarioError> {
+        number.as_ref().map(|number| self.number(key, number, NotNegative)).transpose()
+    }
+
+    fn instant(&self, start: &Spanned<toml::Value>) -> Result<Instant, ScenarioError> {
+        let value = self.text[start.span()].trim_matches(['"', '\'']);
+        value.parse::<jiff::Timestamp>().map(Instant::from).map_err(|_| {
+            let expected = "a date and time with its offset, such as 2026-01-05T00:00:00Z";
+            self.refuse(start, Fault::Value { name: "start", value: value.into(), expected })
+        })
+    }
+
+    fn nodes(&self, settings: &[NodeSettings]) -> Result<Vec<NodeGroup>, ScenarioError> {
+        let mut groups: Vec<NodeGroup> = Vec::new();
+        let mut total = 0.0;
+        for node in settings {
+            let count = self.number("count", &node.count, Count)?;
+            let gpus = self.number("gpus", &node.gpus, Count)?;
+            total += count * gpus;
+            if total > f64::from(MOST_GPUS) {
+                return Err(self.refuse(&node.count, Fault::TooManyGpus(MOST_GPUS)));
+            }
+            let name = node.gpu_type.get_ref().trim();
+            let idle = Watts(self.amount("idle_w", &node.idle_w)?.unwrap_or(0.0));
+            let twin = groups.iter().find(|twin| twin.gpu_type.as_str().eq_ignore_ascii_case(name));
+            let gpu_type = twin.map_or_else(|| GpuType::from(name), |twin| twin.gpu_type.clone());
+            if twin.is_some_and(|twin| twin.idle != idle) {
+                return Err(self.refuse(&node.gpu_type, Fault::IdleDiffers(gpu_type)));
+            }
+            groups.push(NodeGroup { gpu_type, count: count as u32, gpus: gpus as u32, idle });
+        }
+        if groups.is_empty() { Err(Fault::NoNodes.at(self.file, None)) } else { Ok(groups) }
+    }
+
+    fn restriction(
+        &self,
+        settings: &RestrictionSettings,
+        scenario: &Scenario,
+    ) -> Result<PowerLimit, ScenarioError> {
+        let instant = |key, number| {
+            self.number(key, number, Seconds).map(|s| scenario.start + Span::from_secs_f64(s))
+        };
+        let announced = settings.announced_s.as_ref().map(|at| instant("announced_s", at));
+        let limit = PowerLimit {
+            announced: announced.transpose()?.unwrap_or(scenario.start),
+            from: instant("from_s", &settings.from_s)?,
+            until: instant("to_s", &settings.to_s)?,
+            most: Watts(self.number("max_w", &settings.max_w, NotNegative)?),
+        };
+        let idle = scenario.idle_total();
+        if limit.until <= limit.from {
+            Err(self.refuse(&settings.to_s, Fault::BackwardsWindow))
+        } else if limit.most < idle {
+            Err(self.refuse(&settings.max_w, Fault::BelowIdle { limit: limit.most, idle }))
+        } else if let Some(announced) =
+            settings.announced_s.as_ref().filter(|_| limit.announced > limit.from)
+        {
+            let (value, expected) = (self.text[announced.span()].into(), "at most from_s");
+            Err(self.refuse(announced, Fault::Value { name: "announced_s", value, expected }))
+        } else {
+            Ok(limit)
+        }
+    }
+
+    fn signals(
+        &self,
+        settings: &Settings,
+        start: Instant,
+        warnings: &mut Vec<String>,
+    ) -> Result<Signals, ScenarioError> {
+        let mut read = |kind, named: &Option<SignalFile>| match named {
+            Some(named) if settings.start.is_none() => {
+                Err(self.refuse(&named.file, Fault::NoStart))
+            }
+            Some(named) => self.signal(kind, named, start, warnings).map(Some),
+            None => Ok(None),
+        };
+        let SignalSettings { price, carbon, carbon_price, lookahead_h } = &settings.signals;
+        let lookahead = self.amount("lookahead_h", lookahead_h)?.map(|h| Span::from_hours(1) * h);
+        Ok(Signals {
+            price: read(SignalKind::Price, price)?,
+            carbon: read(SignalKind::Carbon, carbon)?,
+            carbon_price: self.amount("carbon_price", carbon_price)?.unwrap_or(0.0),
+            lookahead: lookahead.unwrap_or(Signals::default().lookahead),
+        })
+    }
+
+    fn signal(
+        &self,
+        kind: SignalKind,
+        named: &SignalFile,
+        start: Instant,
+        warnings: &mut Vec<String>,
+    ) -> Result<Signal, ScenarioError> {
+        let file = self.beside(named.file.get_ref());
+        let bytes =
+            std::fs::read(&file).map_err(|error| Fault::Unreadable(error).at(&file, None))?;
+        let options = Options {
+            series: named.series.clone(),
+            timezone: named.timezone.clone(),
+            unit: named.unit.clone(),
+            date_order: named.date_order,
+        };
+        let reading = ebbtide_signals::read(&bytes, &options)
+            .map_err(|error| Fault::Signal(error.cause).at(&file, error.line))?;
+        warnings.extend(reading.warnings.iter().map(|text| format!("{}: {text}", file.display())));
+        let signal = reading.signal(kind).ok_or_else(|| Fault::NoSeries(kind).at(&file, None))?;
+        match signal.within(start, start + Span::from_hours(24)).next() {
+            Some(_) => Ok(signal.clone()),
+            None => Err(Fault::SignalElsewhere(kind).at(&file, None)),
+        }
+    }
+}

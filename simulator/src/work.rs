@@ -1,0 +1,66 @@
+//! How a job really advances, whatever the scheduler believes.
+
+use ebbtide_scheduler::planning::{Allotment, Stretch};
+use ebbtide_scheduler::{Instant, Span, Watts};
+
+use crate::scenario::Job;
+
+/// Stretches end on whole milliseconds, so a phase this close to its end is over.
+const DUST_S: f64 = 1e-6;
+
+/// A time during which a job's draw is constant: a stretch, or its part in one phase.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Draw {
+    pub start: Instant,
+    pub end: Instant,
+    pub allotment: Allotment,
+    /// For all of its devices, their idle draw included. `None` if the profile does not say.
+    pub watts: Option<Watts>,
+}
+
+/// What one stretch achieved.
+pub(crate) struct Advance {
+    pub steps_done: f64,
+    /// When the last step ended, if it did.
+    pub finish: Option<Instant>,
+    pub draws: Vec<Draw>,
+}
+
+impl Job {
+    pub fn steps(&self) -> f64 {
+        self.phases.iter().map(|phase| phase.steps).sum()
+    }
+
+    /// Runs the job on from `steps_done`. It stalls in a phase that cannot run on the allotment.
+    pub(crate) fn advance(&self, mut steps_done: f64, stretch: &Stretch) -> Advance {
+        let Stretch { start, end, allotment } = stretch;
+        let available_s = (*end - *start).secs();
+        let (mut draws, mut elapsed_s, mut phase_end) = (Vec::<Draw>::new(), 0.0, 0.0);
+        for phase in &self.phases {
+            phase_end += phase.steps;
+            if phase_end <= steps_done {
+                continue;
+            }
+            let Some(speed) = phase.speed(allotment) else { break };
+            if draws.is_empty() {
+                elapsed_s = speed.restart.secs();
+            }
+            let working_s = (available_s - elapsed_s).max(0.0);
+            elapsed_s += (phase_end - steps_done) * speed.step_s;
+            draws.push(Draw {
+                start: draws.last().map_or(*start, |before| before.end),
+                end: (*start + Span::from_secs_f64(elapsed_s)).min(*end),
+                allotment: allotment.clone(),
+                watts: speed.watts,
+            });
+            if elapsed_s > available_s + DUST_S {
+                steps_done += working_s / speed.step_s;
+                break;
+            }
+            steps_done = phase_end;
+        }
+        let finish = (steps_done >= self.steps()).then(|| draws.last().map_or(*start, |d| d.end));
+        draws.retain(|draw| draw.start < draw.end);
+        Advance { steps_done, finish, draws }
+    }
+}
