@@ -6,6 +6,8 @@ mod learned;
 mod power;
 mod progress;
 mod speed;
+#[cfg(test)]
+mod tests;
 mod workload;
 
 pub use declared::{Declared, Row, TablePhase};

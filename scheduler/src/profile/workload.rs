@@ -178,7 +178,7 @@ impl Workload {
         }
         let last_millisecond =
             self.legs.last().and_then(|leg| leg.step_s).map_or(1e-6, |s| 1e-3 / s);
-        step.min(self.end() - last_millisecond).max(0.0)
+        step.min(self.end() - last_millisecond.max(self.end() * 1e-14)).max(0.0)
     }
 
     /// When the current stretch's restart is over.
@@ -202,8 +202,10 @@ impl Workload {
         true
     }
 
+    /// For people: a script that reports is not credited with steps that it has yet to report.
     pub fn fraction_done(&self, now: Instant) -> Option<f64> {
-        self.length_known().then(|| self.steps_done(now) / self.end())
+        let step = if self.counts_steps { self.step } else { self.steps_done(now) };
+        self.length_known().then(|| step / self.end())
     }
 
     /// Whether the forecast rests on something that this job has not borne out.
