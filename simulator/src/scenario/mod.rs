@@ -4,6 +4,8 @@ mod error;
 mod jobs;
 mod settings;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
