@@ -1,1 +1,5 @@
 //! All that Ebbtide knows about Slurm.
+
+mod settings;
+
+pub use settings::Settings;
