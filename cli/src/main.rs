@@ -3,8 +3,9 @@
 mod client;
 mod commands;
 mod failure;
-#[allow(dead_code)]
+mod job;
 mod output;
+mod quantity;
 #[allow(dead_code, unused_imports)]
 mod time;
 

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use anyhow::Context;
 use comfy_table::{CellAlignment, ContentArrangement, presets};
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 /// Prints `text` as it is, and a line break. A reader that has left, such as `head`, is no error.
 pub fn print(text: impl Display) -> anyhow::Result<()> {
@@ -51,6 +51,34 @@ pub fn count(number: impl Display, noun: &str) -> String {
     format!("{number} {noun}{}", if number == "1" { "" } else { "s" })
 }
 
+pub fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+/// The wire has no absent text, only empty text.
+pub fn given(text: &str) -> Option<&str> {
+    (!text.is_empty()).then_some(text)
+}
+
+/// An enum's name on the wire as output spells it: `in-place` for `RESIZE_MODE_IN_PLACE`.
+pub fn word(name: &str, prefix: &str) -> String {
+    name.trim_start_matches(prefix).to_lowercase().replace('_', "-")
+}
+
+/// A count that may have a fraction. A whole one is an integer in JSON.
+pub struct Number(pub f64);
+
+impl Serialize for Number {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let whole = self.0 as i64;
+        if whole as f64 == self.0 {
+            whole.serialize(serializer)
+        } else {
+            self.0.serialize(serializer)
+        }
+    }
+}
+
 /// The width of the terminal, if stdout is one.
 pub fn terminal_width() -> Option<u16> {
     terminal_size::terminal_size_of(io::stdout()).map(|(width, _)| width.0)
@@ -62,14 +90,8 @@ pub struct Table(comfy_table::Table);
 impl Table {
     pub fn new(header: impl IntoIterator<Item = impl Display>) -> Self {
         let mut table = comfy_table::Table::new();
-        table.load_style(presets::NOTHING).set_header(cells(header));
-        table.column_iter_mut().for_each(|column| {
-            column.set_padding((0, 2));
-        });
-        if let Some(width) = terminal_width() {
-            table.set_content_arrangement(ContentArrangement::Dynamic).set_width(width);
-        }
-        Self(table)
+        table.set_header(cells(header));
+        Self(laid_out(table))
     }
 
     /// Aligns these columns, counted from 0, to the right.
@@ -88,6 +110,17 @@ impl Table {
     }
 }
 
+fn laid_out(mut table: comfy_table::Table) -> comfy_table::Table {
+    table.load_style(presets::NOTHING);
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    if let Some(width) = terminal_width() {
+        table.set_content_arrangement(ContentArrangement::Dynamic).set_width(width);
+    }
+    table
+}
+
 fn cells(row: impl IntoIterator<Item = impl Display>) -> Vec<String> {
     row.into_iter().map(|cell| plain(&cell.to_string())).collect()
 }
@@ -95,6 +128,31 @@ fn cells(row: impl IntoIterator<Item = impl Display>) -> Vec<String> {
 impl Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.trim_fmt())
+    }
+}
+
+/// Labelled values, one below the other. Those with nothing to say are left out.
+#[derive(Default)]
+pub struct Facts(comfy_table::Table);
+
+impl Facts {
+    pub fn add(&mut self, label: &str, value: impl Display) {
+        let value = value.to_string();
+        if !value.is_empty() {
+            self.0.add_row(cells([label, &value]));
+        }
+    }
+
+    pub fn add_some(&mut self, label: &str, value: Option<impl Display>) {
+        if let Some(value) = value {
+            self.add(label, value);
+        }
+    }
+}
+
+impl Display for Facts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Table(laid_out(self.0.clone())).fmt(f)
     }
 }
 

@@ -1,6 +1,18 @@
 //! One file for each command.
 
+mod cancel;
+mod completions;
 mod down;
+mod explain;
+mod jobs;
+mod logs;
+mod nodes;
+mod resize;
+mod restrict;
+mod status;
+mod submit;
+mod token;
+mod wait;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -43,13 +55,37 @@ impl Global {
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    Submit(Box<submit::Args>),
+    Jobs(jobs::Args),
+    Status(status::Args),
+    Nodes(nodes::Args),
+    Explain(explain::Args),
+    Logs(logs::Args),
+    Wait(wait::Args),
+    Cancel(cancel::Args),
+    Resize(resize::Args),
+    Restrict(restrict::Args),
+    Token(token::Args),
     Down(down::Args),
+    Completions(completions::Args),
 }
 
 impl Command {
     pub fn run(self, global: &Global) -> anyhow::Result<ExitCode> {
         match self {
+            Self::Submit(args) => submit::run(*args, global),
+            Self::Jobs(args) => jobs::run(args, global),
+            Self::Status(args) => status::run(args, global),
+            Self::Nodes(args) => nodes::run(args, global),
+            Self::Explain(args) => explain::run(args, global),
+            Self::Logs(args) => logs::run(args, global),
+            Self::Wait(args) => wait::run(args, global),
+            Self::Cancel(args) => cancel::run(args, global),
+            Self::Resize(args) => resize::run(args, global),
+            Self::Restrict(args) => restrict::run(args, global),
+            Self::Token(args) => token::run(args, global),
             Self::Down(args) => down::run(args, global),
+            Self::Completions(args) => completions::run(args, global),
         }
     }
 }

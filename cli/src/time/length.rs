@@ -1,6 +1,20 @@
 //! Lengths of time as people type them.
 
+use std::str::FromStr;
+
 use ebbtide_scheduler::Span;
+
+/// A length of time as an option's value.
+#[derive(Clone, Copy, Debug)]
+pub struct Length(pub Span);
+
+impl FromStr for Length {
+    type Err = LengthError;
+
+    fn from_str(text: &str) -> Result<Self, LengthError> {
+        length(text).map(Self)
+    }
+}
 
 #[derive(Debug, thiserror::Error)]
 #[error("`{0}` is not a length of time; write it like 90s, 15m, 1h30m, 2d, 12:00:00 or 1-12:00:00")]

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use ebbtide_scheduler::{Instant, Span};
 use jiff::tz::TimeZone;
-pub use length::length;
+pub use length::{Length, length};
 pub use when::When;
 
 pub fn now() -> Instant {
@@ -31,6 +31,16 @@ pub fn brief(instant: Instant) -> String {
         "%F %H:%M %Z"
     };
     then.strftime(format).to_string()
+}
+
+/// `in 6h` or `2m ago`.
+pub fn from_now(instant: Instant) -> String {
+    let ahead = instant - now();
+    if ahead > Span::ZERO {
+        format!("in {}", rough(ahead))
+    } else {
+        format!("{} ago", rough(ahead))
+    }
 }
 
 /// To the nearest of its two largest units: `45s`, `12m 5s`, `6h`, `2d 3h`.

@@ -1,0 +1,103 @@
+//! `ebbtide status`
+
+use std::process::ExitCode;
+
+use ebbtide_proto::v1::{GetStatusRequest, SignalStatus, Status};
+use ebbtide_scheduler::Watts;
+use itertools::Itertools;
+use serde_json::{Value, json};
+
+use super::Global;
+use crate::client;
+use crate::output::{self, Facts, Number};
+use crate::time::{self, rfc3339};
+
+/// Show what the cluster is doing now, and what needs attention
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  ebbtide status")]
+pub struct Args {}
+
+pub fn run(_: Args, global: &Global) -> anyhow::Result<ExitCode> {
+    let status = client::block_on(async {
+        Ok(global.control().await?.get_status(GetStatusRequest {}).await?.into_inner())
+    })?;
+    if global.json {
+        output::json(&as_json(&status))?;
+    } else {
+        output::print(facts(&status))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn facts(status: &Status) -> Facts {
+    let Status { version, gpus, gpus_in_use, budget_gpus, running, queued, paused, .. } = status;
+    let uptime = status.started_at.map(|start| time::rough(time::now() - time::from_wire(start)));
+    let nodes = output::count(status.nodes, "node");
+    let limits = [
+        status.limit_gpus.map(|gpus| output::count(gpus, "GPU")),
+        status.limit_watts.map(|watts| Watts(watts).to_string()),
+    ];
+    let power = [(status.measured_watts, "measured"), (status.estimated_watts, "estimated")]
+        .into_iter()
+        .filter(|&(watts, _)| watts > 0.0)
+        .map(|(watts, how)| format!("{} {how}", Watts(watts)));
+
+    let mut facts = Facts::default();
+    facts.add("Manager", format!("version {version}, up for {}", output::or_dash(uptime)));
+    facts.add("Jobs", format!("{running} running, {queued} queued, {paused} paused"));
+    facts.add("GPUs", format!("{gpus_in_use} of {gpus} in use, on {nodes}"));
+    facts.add("Budget", output::count((budget_gpus * 10.0).round() / 10.0, "GPU"));
+    facts.add("Restricted to", limits.into_iter().flatten().join(" and "));
+    facts.add("Power", power.format(" and "));
+    for signal in &status.signals {
+        facts.add(if signal.kind == "price" { "Price" } else { "Carbon" }, reading(signal));
+    }
+    if status.signals.is_empty() {
+        facts.add("Signals", "none; add prices or carbon with `ebbtide signal add FILE`");
+    }
+    for warning in &status.warnings {
+        facts.add("Warning", warning);
+    }
+    facts
+}
+
+fn reading(signal: &SignalStatus) -> String {
+    let value =
+        signal.value_now.map_or("unknown".into(), |now| format!("{now:.2} {}", signal.unit));
+    let until = output::or_dash(signal.covered_until.map(time::from_wire).map(time::brief));
+    if signal.stale {
+        format!("{value}, an estimate: no file covers the present")
+    } else {
+        format!("{value}, known until {until}")
+    }
+}
+
+fn as_json(status: &Status) -> Value {
+    let signals = status.signals.iter().map(|signal| {
+        json!({
+            "kind": signal.kind,
+            "unit": signal.unit,
+            "value_now": signal.value_now,
+            "stale": signal.stale,
+            "covered_from": rfc3339(signal.covered_from),
+            "covered_until": rfc3339(signal.covered_until),
+        })
+    });
+    json!({
+        "version": status.version,
+        "started_at": rfc3339(status.started_at),
+        "nodes": status.nodes,
+        "gpus": Number(status.gpus),
+        "gpus_in_use": Number(status.gpus_in_use),
+        "budget_gpus": Number(status.budget_gpus),
+        "limit_gpus": status.limit_gpus.map(Number),
+        "limit_watts": status.limit_watts,
+        "measured_watts": status.measured_watts,
+        "estimated_watts": status.estimated_watts,
+        "queued": status.queued,
+        "running": status.running,
+        "paused": status.paused,
+        "signals": signals.collect_vec(),
+        "warnings": status.warnings,
+    })
+}

@@ -1,0 +1,146 @@
+//! `ebbtide submit`
+
+mod options;
+mod spec;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use ebbtide_proto::v1::{Job, Promise, SubmitRequest, SubmitResponse};
+use options::Options;
+use ring::rand::SystemRandom;
+use serde::Serialize;
+use serde_json::json;
+
+use super::Global;
+use crate::job::{self, JobJson};
+use crate::{client, output, time};
+
+/// Long enough for `ebbtide up` to replace a manager that has crashed.
+const PATIENCE: Duration = Duration::from_secs(15);
+
+/// Submit a job, and learn at once whether its deadline will hold
+///
+/// The command runs once for each GPU, in this folder and environment, with torchrun's variables.
+/// A job whose deadline cannot be promised is declined, with the earliest time that could be.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  ebbtide submit --gpus 1..8 --deadline 'friday 9:00' --duration 40h -- python train.py
+  ebbtide submit --gpus 2..4 --resize restart -- python finetune.py --workers {size}
+  ebbtide submit --gpu-memory 6GiB --name eval -- python eval.py
+  ebbtide submit --file job.toml --deadline 6h --dry-run")]
+pub struct Args {
+    /// Only ask what would be promised
+    #[arg(long)]
+    dry_run: bool,
+    /// A TOML file that describes the job; options given here override it
+    #[arg(long, short)]
+    file: Option<PathBuf>,
+    /// Any unique text; submitting it again gives the same job, not a second one
+    #[arg(long, value_name = "TEXT")]
+    idempotency_key: Option<String>,
+    #[command(flatten)]
+    options: Options,
+}
+
+pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
+    let file = args.file.as_deref().map(read_job_file).transpose()?.unwrap_or_default();
+    let spec = spec::build(args.options.or(file))?;
+    let deadline = spec.deadline;
+    let request = SubmitRequest {
+        spec: Some(spec),
+        dry_run: args.dry_run,
+        idempotency_key: args.idempotency_key.map_or_else(random_key, Ok)?,
+    };
+    let SubmitResponse { job, earliest_promise } = client::block_on(send(&request, global))?;
+    let Some(job) = job else {
+        if global.json {
+            let earliest = time::rfc3339(earliest_promise);
+            output::json(&json!({ "id": null, "accepted": false, "earliest_promise": earliest }))?;
+        }
+        return Err(declined(deadline, earliest_promise));
+    };
+    if global.json {
+        let earliest_promise = time::rfc3339(earliest_promise);
+        output::json(&Accepted { job: (&job).into(), accepted: true, earliest_promise })?;
+    } else {
+        output::print(answer(&job, earliest_promise))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+#[derive(Serialize)]
+struct Accepted<'a> {
+    #[serde(flatten)]
+    job: JobJson<'a>,
+    accepted: bool,
+    earliest_promise: Option<String>,
+}
+
+fn read_job_file(path: &Path) -> anyhow::Result<Options> {
+    let text = fs::read_to_string(path)
+        .with_context(|| format!("cannot read the job file {}", path.display()))?;
+    toml::from_str(&text).with_context(|| path.display().to_string())
+}
+
+fn random_key() -> anyhow::Result<String> {
+    let bytes = ring::rand::generate::<[u8; 16]>(&SystemRandom::new());
+    Ok(hex::encode(bytes.ok().context("the system gives no random numbers")?.expose()))
+}
+
+async fn send(request: &SubmitRequest, global: &Global) -> anyhow::Result<SubmitResponse> {
+    let mut sent = false;
+    let answer = client::outlast_absence(PATIENCE, async || {
+        let mut control = global.control().await?;
+        sent = !request.dry_run;
+        Ok(control.submit(request.clone()).await?.into_inner())
+    });
+    answer.await.map_err(|error| {
+        if !(sent && client::is_absence(&error)) {
+            return error;
+        }
+        error.context(format!(
+            "the job may have been made; submit it again with `--idempotency-key {}`, which cannot \
+             make it twice",
+            request.idempotency_key
+        ))
+    })
+}
+
+type Time = Option<prost_types::Timestamp>;
+
+fn declined(deadline: Time, earliest: Time) -> anyhow::Error {
+    let deadline = deadline.map(job::moment).unwrap_or_default();
+    let alternative = match earliest {
+        Some(earliest) => format!("The earliest that can be is {}.", job::moment(earliest)),
+        None => "Nor can a later one: there is no capacity in sight for all of the job.".into(),
+    };
+    anyhow!(
+        "declined: the deadline {deadline} cannot be promised.\n{alternative}\nGive a later \
+         --deadline or more --gpus, or add `--if-late run` to run it without a promise."
+    )
+}
+
+fn answer(job: &Job, earliest: Time) -> String {
+    let mut lines = vec![match job.id {
+        0 => "The job would be accepted. Nothing was submitted.".into(),
+        _ => format!("{} is submitted.", job::title(job)),
+    }];
+    if let Some(deadline) = job.deadline.map(job::moment) {
+        lines.push(match job.promise() {
+            Promise::Firm => format!("Promised by {deadline}."),
+            Promise::Provisional => format!(
+                "Promised by {deadline}, provisionally: the plan rests on a guess at its length or \
+                 on nodes not yet held."
+            ),
+            _ => format!("Not promised by {deadline}: it will be as little late as possible."),
+        });
+    }
+    let say = |what: &str, time: Time| time.map(|time| format!("{what} {}.", job::moment(time)));
+    lines.extend(say("The earliest promise would be", earliest));
+    lines.extend(say("Expected to finish", job.expected_finish));
+    lines.join("\n")
+}

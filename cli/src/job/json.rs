@@ -1,0 +1,92 @@
+//! The JSON form of a job. Fields may be added, and are never renamed or removed.
+
+use ebbtide_proto::v1::{Job, Promise, Stretch};
+use serde::Serialize;
+
+use crate::output::{self, Number};
+use crate::time::rfc3339;
+
+#[derive(Serialize)]
+pub struct JobJson<'a> {
+    /// Absent in a dry run.
+    id: Option<u64>,
+    name: &'a str,
+    state: String,
+    gpus: Number,
+    size: u32,
+    min_size: u32,
+    max_size: u32,
+    resize: String,
+    gpu_type: Option<&'a str>,
+    nodes: &'a [String],
+    command: &'a [String],
+    priority: i32,
+    submitted_at: Option<String>,
+    started_at: Option<String>,
+    ended_at: Option<String>,
+    deadline: Option<String>,
+    promise: Option<String>,
+    expected_finish: Option<String>,
+    step: Option<u64>,
+    total_steps: Option<u64>,
+    fraction_done: Option<f64>,
+    reason: Option<&'a str>,
+    exit_code: Option<i32>,
+    failures: u32,
+    checkpoint_dir: Option<&'a str>,
+}
+
+impl<'a> From<&'a Job> for JobJson<'a> {
+    fn from(job: &'a Job) -> Self {
+        let sizes = job.sizes.unwrap_or_default();
+        let has_promise = job.promise() != Promise::Unspecified;
+        Self {
+            id: (job.id != 0).then_some(job.id),
+            name: &job.name,
+            state: super::state(job),
+            gpus: Number(job.gpus),
+            size: job.size,
+            min_size: sizes.min,
+            max_size: sizes.max,
+            resize: output::word(job.resize().as_str_name(), "RESIZE_MODE_"),
+            gpu_type: output::given(&job.gpu_type),
+            nodes: &job.nodes,
+            command: &job.argv,
+            priority: job.priority,
+            submitted_at: rfc3339(job.submitted_at),
+            started_at: rfc3339(job.started_at),
+            ended_at: rfc3339(job.ended_at),
+            deadline: rfc3339(job.deadline),
+            promise: has_promise.then(|| output::word(job.promise().as_str_name(), "PROMISE_")),
+            expected_finish: rfc3339(job.expected_finish),
+            step: job.step,
+            total_steps: job.total_steps,
+            fraction_done: job.fraction_done,
+            reason: output::given(&job.reason),
+            exit_code: job.exit_code,
+            failures: job.failures,
+            checkpoint_dir: output::given(&job.checkpoint_dir),
+        }
+    }
+}
+
+#[derive(Serialize)]
+pub struct StretchJson<'a> {
+    start: Option<String>,
+    end: Option<String>,
+    size: u32,
+    gpus: Number,
+    gpu_type: &'a str,
+}
+
+impl<'a> From<&'a Stretch> for StretchJson<'a> {
+    fn from(stretch: &'a Stretch) -> Self {
+        Self {
+            start: rfc3339(stretch.start),
+            end: rfc3339(stretch.end),
+            size: stretch.size,
+            gpus: Number(stretch.gpus),
+            gpu_type: &stretch.gpu_type,
+        }
+    }
+}
