@@ -1,5 +1,17 @@
 //! All that Ebbtide knows about Slurm.
+//!
+//! It speaks to Slurm through the commands that users run, so it needs no privilege and no library
+//! of a matching version.
 
+mod allocation;
+mod environment;
+mod host_list;
 mod settings;
+mod step;
+mod tool;
 
+pub use allocation::{Allocation, Gpu, Grant};
+pub use environment::{JobId, node_name};
 pub use settings::Settings;
+pub use step::step_on;
+pub use tool::SlurmError;

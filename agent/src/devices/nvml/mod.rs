@@ -1,0 +1,187 @@
+//! Real GPUs, through NVML.
+//!
+//! An NVML call can hang for ever, so the agent's own task makes none. Each GPU has a thread, and
+//! one that does not answer costs only that GPU's readings.
+
+mod discovery;
+mod gpu_type;
+mod power_limit;
+mod probe;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+use std::{io, thread};
+
+use ebbtide_proto::StateDir;
+use ebbtide_proto::v1::Device;
+use nvml_wrapper::Nvml;
+use nvml_wrapper::error::NvmlError;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout, timeout_at};
+use tracing::{info, warn};
+
+use self::discovery::Found;
+use self::power_limit::PowerLimit;
+use self::probe::{Probe, Sample};
+use super::{CudaNames, Hardware, Survey, no_readings};
+
+/// Without the persistence daemon, starting NVML takes seconds for each GPU.
+const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a report waits for fresh readings before it takes the last ones.
+const SURVEY_TIMEOUT: Duration = Duration::from_millis(250);
+/// After this long the last readings are withdrawn.
+const HUNG_AFTER: Duration = Duration::from_secs(3);
+const RESTORE_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Unavailable {
+    #[error("{}", reason(.0))]
+    Nvml(#[from] NvmlError),
+    #[error("NVML does not answer")]
+    Hung,
+    #[error("NVML shows no GPU")]
+    NoGpu,
+    #[error("NVML does not show the granted GPU {0}")]
+    NotShown(String),
+    #[error("cannot start a thread for NVML: {0}")]
+    Thread(#[from] io::Error),
+}
+
+pub struct Gpus(Vec<Gpu>);
+
+impl Gpus {
+    pub async fn open(hardware: &Hardware, dir: &StateDir) -> Result<Self, Unavailable> {
+        let (answer, answered) = oneshot::channel();
+        let (hardware, dir) = (hardware.clone(), dir.clone());
+        thread::Builder::new().name("nvml".into()).spawn(move || {
+            answer.send(Self::discover(&hardware, &dir)).ok();
+        })?;
+        let Ok(Ok(gpus)) = timeout(DISCOVERY_TIMEOUT, answered).await else {
+            return Err(Unavailable::Hung);
+        };
+        let gpus = gpus?;
+        for Gpu { last: Sample { device, .. }, .. } in &gpus.0 {
+            info!("offering {} ({}) as {}", device.id, device.model, device.gpu_type);
+        }
+        Ok(gpus)
+    }
+
+    fn discover(hardware: &Hardware, dir: &StateDir) -> Result<Self, Unavailable> {
+        let nvml = Arc::new(match &hardware.nvml_library {
+            Some(path) => Nvml::builder().lib_path(path.as_os_str()).init(),
+            None => Nvml::init(),
+        }?);
+        let found = discovery::granted(&nvml, hardware.granted.as_deref())?;
+        let watch = |found| Gpu::watch(nvml.clone(), found, hardware.set_power_limits, dir.clone());
+        Ok(Self(found.into_iter().map(watch).collect::<Result<_, _>>()?))
+    }
+
+    pub fn cuda_names(&self) -> CudaNames {
+        let ids = self.0.iter().map(|gpu| &gpu.last.device.id);
+        ids.map(|uuid| (uuid.clone(), Some(uuid.clone()))).collect()
+    }
+
+    pub async fn survey(&mut self, power_limits: &BTreeMap<String, f64>) -> Survey {
+        for gpu in &mut self.0 {
+            gpu.ask(power_limits.get(&gpu.last.device.id).copied());
+        }
+        let mut survey = Survey::default();
+        for gpu in &mut self.0 {
+            let Sample { device, tenants } = gpu.answer().await;
+            survey.tenants.extend(tenants.map(|tenants| (device.id.clone(), tenants)));
+            survey.devices.push(device);
+        }
+        survey
+    }
+
+    pub async fn close(self) {
+        let deadline = Instant::now() + RESTORE_TIMEOUT;
+        // Dropping the rest of each `Gpu` ends its thread.
+        let threads: Vec<_> = self.0.into_iter().map(|gpu| gpu.finished).collect();
+        for finished in threads {
+            timeout_at(deadline, finished).await.ok();
+        }
+    }
+}
+
+struct Request {
+    power_limit_watts: Option<f64>,
+    answer: oneshot::Sender<Sample>,
+}
+
+/// The agent's end of one GPU's thread.
+struct Gpu {
+    requests: mpsc::Sender<Request>,
+    /// When the unanswered request was made, if there is one.
+    pending: Option<(Instant, oneshot::Receiver<Sample>)>,
+    last: Sample,
+    hung: bool,
+    finished: oneshot::Receiver<()>,
+}
+
+impl Gpu {
+    fn watch(nvml: Arc<Nvml>, found: Found, may_limit: bool, dir: StateDir) -> io::Result<Self> {
+        let (requests, requested) = mpsc::channel::<Request>();
+        let (finish, finished) = oneshot::channel();
+        let readings = Some(no_readings("NVML has not answered yet"));
+        let last = Sample { device: Device { readings, ..found.device.clone() }, tenants: None };
+        thread::Builder::new().name("nvml".into()).spawn(move || {
+            let limit = PowerLimit::take_over(&nvml, &found, may_limit, &dir);
+            let mut probe = Probe::new(&nvml, found, limit);
+            for request in requested {
+                request.answer.send(probe.sample(request.power_limit_watts)).ok();
+            }
+            drop(probe);
+            finish.send(()).ok();
+        })?;
+        Ok(Self { requests, pending: None, last, hung: false, finished })
+    }
+
+    fn ask(&mut self, power_limit_watts: Option<f64>) {
+        if self.pending.is_none() {
+            let (answer, answered) = oneshot::channel();
+            self.requests.send(Request { power_limit_watts, answer }).ok();
+            self.pending = Some((Instant::now(), answered));
+        }
+    }
+
+    async fn answer(&mut self) -> Sample {
+        let Some((asked, mut answered)) = self.pending.take() else { return self.last.clone() };
+        match timeout_at(asked + SURVEY_TIMEOUT, &mut answered).await {
+            Ok(Ok(sample)) => (self.last, self.hung) = (sample, false),
+            Ok(Err(_)) => self.withdraw_readings(),
+            Err(_) => {
+                if asked.elapsed() > HUNG_AFTER {
+                    self.withdraw_readings();
+                }
+                self.pending = Some((asked, answered));
+            }
+        }
+        self.last.clone()
+    }
+
+    fn withdraw_readings(&mut self) {
+        if !std::mem::replace(&mut self.hung, true) {
+            warn!("NVML does not answer for {}", self.last.device.id);
+        }
+        self.last.device.readings = Some(no_readings(&Unavailable::Hung.to_string()));
+        self.last.tenants = None;
+    }
+}
+
+/// An NVML error in an admin's words.
+fn reason(error: &NvmlError) -> String {
+    match error {
+        NvmlError::LibloadingError(_) | NvmlError::LibraryNotFound => "NVML is not installed",
+        NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound => "the driver is too old",
+        NvmlError::DriverNotLoaded => "the NVIDIA driver is not loaded",
+        NvmlError::LibRmVersionMismatch => "NVML and the loaded driver differ in version",
+        NvmlError::NotSupported => "the GPU does not support it",
+        NvmlError::NoPermission => "the driver denies it to this user",
+        NvmlError::GpuLost => "the GPU has fallen off the bus",
+        NvmlError::ResetRequired => "the GPU needs a reset",
+        other => return format!("NVML failed: {other}"),
+    }
+    .into()
+}

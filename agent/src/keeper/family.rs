@@ -1,0 +1,114 @@
+//! A worker's first process, its head, and all that descend from it.
+
+use std::collections::HashSet;
+use std::fs;
+use std::io::PipeWriter;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use ebbtide_proto::v1::{self, WorkerExit};
+use nix::errno::Errno;
+use nix::libc;
+use nix::sys::prctl;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tokio::time::sleep;
+
+use super::LaunchError;
+use crate::process_tree::{SWEEP_INTERVAL, children, descendants};
+
+pub struct Family {
+    head: Pid,
+    exit: Option<WorkerExit>,
+    signalled: HashSet<Pid>,
+}
+
+impl Family {
+    pub(super) fn found(command: &v1::Command, output: PipeWriter) -> Result<Self, LaunchError> {
+        let (program, arguments) = command.argv.split_first().ok_or(LaunchError::NoCommand)?;
+        // A failed spawn does not say whether the folder or the program is missing.
+        fs::metadata(format!("{}/.", command.directory))
+            .map_err(|cause| LaunchError::Folder { path: command.directory.clone(), cause })?;
+        let mut head = Command::new(program);
+        head.args(arguments)
+            .current_dir(&command.directory)
+            .env_clear()
+            .envs(&command.environment)
+            .stdin(Stdio::null())
+            .stdout(output.try_clone()?)
+            .stderr(output)
+            // So that a script's `kill 0` spares the keeper.
+            .process_group(0);
+        #[allow(unsafe_code)]
+        // SAFETY: between fork and exec the closure makes one system call and allocates nothing.
+        unsafe {
+            head.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?));
+        }
+        let head = head.spawn();
+        let head =
+            head.map_err(|cause| LaunchError::Program { program: program.clone(), cause })?;
+        let head = Pid::from_raw(head.id().cast_signed());
+        Ok(Self { head, exit: None, signalled: HashSet::new() })
+    }
+
+    pub fn head_has_ended(&mut self) -> bool {
+        self.reap();
+        self.exit.is_some()
+    }
+
+    /// Sends the stop signal to those who should get it now, and returns whether to wait for them.
+    ///
+    /// Only the head gets it at first, since a trainer needs its data loaders in order to reach a
+    /// checkpoint. A head that dies of it was a wrapper, such as a shell, so its orphans get it next.
+    pub fn pass_on(&mut self, signal: Signal) -> bool {
+        let any_left = self.reap();
+        let receivers = match &self.exit {
+            None => vec![self.head],
+            Some(exit) if any_left && exit.signal == Some(signal as i32) => children(Pid::this()),
+            Some(_) => return false,
+        };
+        for pid in receivers {
+            if self.signalled.insert(pid) {
+                kill(pid, signal).ok();
+            }
+        }
+        true
+    }
+
+    /// Kills all that are left, waits until they are gone, and tells how the head ended.
+    pub async fn end(mut self) -> WorkerExit {
+        while self.reap() {
+            for pid in descendants(Pid::this()) {
+                kill(pid, Signal::SIGKILL).ok();
+            }
+            sleep(SWEEP_INTERVAL).await;
+        }
+        self.exit.unwrap_or_default()
+    }
+
+    /// Collects the dead, and returns whether anyone lives.
+    fn reap(&mut self) -> bool {
+        loop {
+            match wait_for_any() {
+                Ok(Some((pid, exit))) if pid == self.head => self.exit = Some(exit),
+                Ok(Some(_)) | Err(Errno::EINTR) => {}
+                Ok(None) => return true,
+                Err(_) => return false,
+            }
+        }
+    }
+}
+
+// nix's `waitpid` loses a child that a real-time signal ended.
+fn wait_for_any() -> nix::Result<Option<(Pid, WorkerExit)>> {
+    let mut status = 0;
+    #[allow(unsafe_code)]
+    // SAFETY: the pointer is to a live integer.
+    let pid = Errno::result(unsafe { libc::waitpid(-1, &raw mut status, libc::WNOHANG) })?;
+    let exit = WorkerExit {
+        code: libc::WIFEXITED(status).then(|| libc::WEXITSTATUS(status)),
+        signal: libc::WIFSIGNALED(status).then(|| libc::WTERMSIG(status)),
+        ..WorkerExit::default()
+    };
+    Ok((pid != 0).then(|| (Pid::from_raw(pid), exit)))
+}

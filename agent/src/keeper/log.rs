@@ -1,0 +1,81 @@
+//! A worker's output, kept within its limit.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+pub struct Log {
+    path: PathBuf,
+    limit: u64,
+    file: Option<File>,
+    size: u64,
+}
+
+impl Log {
+    /// A limit of 0 is none.
+    pub fn new(path: &Path, limit: u64) -> Self {
+        Self {
+            path: path.into(),
+            limit: if limit == 0 { u64::MAX } else { limit },
+            file: None,
+            size: 0,
+        }
+    }
+
+    /// Reads to the end. What cannot be written is dropped: a full disk must not stall training.
+    pub fn copy_from(mut self, mut output: impl Read) {
+        let mut buffer = vec![0; 64 << 10];
+        let mut complained = false;
+        loop {
+            let written = match output.read(&mut buffer) {
+                Ok(0) => return,
+                Ok(count) => self.append(&buffer[..count]),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(()),
+                Err(_) => return,
+            };
+            if let (Err(error), false) = (written, complained) {
+                writeln!(io::stderr(), "output is lost: {}: {error}", self.path.display()).ok();
+                complained = true;
+            }
+        }
+    }
+
+    fn append(&mut self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            let mut file = self.file.take().map_or_else(|| self.open(), Ok)?;
+            let room = usize::try_from(self.limit.saturating_sub(self.size)).unwrap_or(usize::MAX);
+            let (now, later) = bytes.split_at(self.portion(bytes, room));
+            file.write_all(now)?;
+            self.size += now.len() as u64;
+            if later.is_empty() {
+                self.file = Some(file);
+            } else {
+                fs::rename(&self.path, self.path.with_added_extension("old"))?;
+            }
+            bytes = later;
+        }
+        Ok(())
+    }
+
+    /// How much of `bytes` goes into this file: whole lines, unless one line fills a file.
+    fn portion(&self, bytes: &[u8], room: usize) -> usize {
+        if bytes.len() <= room {
+            return bytes.len();
+        }
+        match bytes[..room].iter().rposition(|&byte| byte == b'\n') {
+            Some(newline) => newline + 1,
+            None if self.size > self.limit / 2 => 0,
+            None => room,
+        }
+    }
+
+    fn open(&mut self) -> io::Result<File> {
+        if let Some(folder) = self.path.parent() {
+            DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+        }
+        let file = File::options().append(true).create(true).mode(0o600).open(&self.path)?;
+        self.size = file.metadata()?.len();
+        Ok(file)
+    }
+}

@@ -1,0 +1,172 @@
+//! The process between the agent and one worker.
+//!
+//! It adopts every orphan of the worker, so nothing can slip away by daemonising. Its input is a
+//! pipe from the agent: a length and a `Launch`, then perhaps [`STOP`]. When that pipe closes, which
+//! it also does if the agent is killed, the keeper kills them all. Its output is a `WorkerExit`.
+
+mod family;
+mod log;
+
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::time::Duration;
+
+use ebbtide_proto::v1::{Launch, WorkerExit};
+use nix::sys::prctl;
+use nix::sys::signal::Signal;
+use nix::unistd::setsid;
+use prost::Message;
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe;
+use tokio::signal::unix::{self, SignalKind};
+use tokio::time::{sleep, timeout};
+
+use self::family::Family;
+use self::log::Log;
+
+pub const STOP: u8 = b's';
+
+const DEFAULT_STOP_GRACE: Duration = Duration::from_secs(30);
+/// Bounds the wait for a stalled file system, or for a stranger who was handed the pipe.
+const LOG_DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Debug, thiserror::Error)]
+enum LaunchError {
+    #[error("the command is empty")]
+    NoCommand,
+    #[error("{0} is not the name of a signal; use one such as TERM or USR1")]
+    UnknownSignal(String),
+    #[error("cannot enter the folder {path}: {cause}; submit from a folder that the nodes share")]
+    Folder { path: String, cause: io::Error },
+    #[error("cannot run {program}: {cause}; check its name, and that the nodes have it")]
+    Program { program: String, cause: io::Error },
+    #[error("cannot keep the worker: {0}")]
+    Setup(#[from] io::Error),
+}
+
+/// The whole of a keeper's `main`.
+pub fn keep() -> io::Result<()> {
+    // Out of reach of the terminal's Ctrl-C, and with a session id that marks the worker's processes.
+    setsid()?;
+    prctl::set_child_subreaper(true)?;
+    prctl::set_name(c"ebbtide-keeper")?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let exit = runtime
+        .block_on(run_worker())
+        .unwrap_or_else(|error| WorkerExit { fault: error.to_string(), ..WorkerExit::default() });
+    runtime.shutdown_background();
+    let mut output = io::stdout();
+    match output.write_all(&exit.encode_to_vec()).and_then(|()| output.flush()) {
+        // The agent is dead, and the worker has followed it.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written,
+    }
+}
+
+pub fn stop_grace(launch: &Launch) -> Duration {
+    launch.stop_grace.and_then(|grace| grace.try_into().ok()).unwrap_or(DEFAULT_STOP_GRACE)
+}
+
+fn stop_signal(launch: &Launch) -> Result<Signal, LaunchError> {
+    match launch.stop_signal.to_ascii_uppercase().trim_start_matches("SIG") {
+        "" => Ok(Signal::SIGTERM),
+        name => format!("SIG{name}").parse().map_err(|_| LaunchError::UnknownSignal(name.into())),
+    }
+}
+
+async fn run_worker() -> Result<WorkerExit, LaunchError> {
+    let mut events = Events::listen()?;
+    let launch = events.launch().await?;
+    let stop_signal = stop_signal(&launch)?;
+    let (output, input) = io::pipe()?;
+    let log = Log::new(Path::new(&launch.log_file), launch.log_limit_bytes);
+    let logging = tokio::task::spawn_blocking(move || log.copy_from(output));
+
+    let exit = async {
+        let command = launch.command.as_ref().ok_or(LaunchError::NoCommand)?;
+        let mut family = Family::found(command, input)?;
+        let stopped = attend(&mut family, &mut events, stop_signal, stop_grace(&launch)).await;
+        Ok(WorkerExit { stopped, ..family.end().await })
+    }
+    .await;
+    timeout(LOG_DRAIN_TIMEOUT, logging).await.ok();
+    exit
+}
+
+/// Returns when what is left of the family should be killed, with whether it was told to stop.
+async fn attend(family: &mut Family, events: &mut Events, signal: Signal, grace: Duration) -> bool {
+    let mut stopped = false;
+    loop {
+        match events.next().await {
+            Event::ChildEnded if family.head_has_ended() => return stopped,
+            Event::ChildEnded => {}
+            Event::Signalled => stopped = true,
+            Event::Stop if family.head_has_ended() => return stopped,
+            Event::Stop => break,
+            Event::Kill => return true,
+        }
+    }
+    let overdue = sleep(grace);
+    tokio::pin!(overdue);
+    while family.pass_on(signal) {
+        tokio::select! {
+            () = &mut overdue => break,
+            event = events.next() => if event == Event::Kill { break },
+        }
+    }
+    true
+}
+
+#[derive(PartialEq)]
+enum Event {
+    Stop,
+    Kill,
+    ChildEnded,
+    /// Slurm signals every process of a step that it ends. A worker may then save and exit with 0
+    /// although it has not finished.
+    Signalled,
+}
+
+struct Events {
+    agent: pipe::Receiver,
+    child: unix::Signal,
+    terminate: unix::Signal,
+    interrupt: unix::Signal,
+    user: unix::Signal,
+}
+
+impl Events {
+    fn listen() -> io::Result<Self> {
+        Ok(Self {
+            agent: pipe::Receiver::from_owned_fd(io::stdin().as_fd().try_clone_to_owned()?)?,
+            child: unix::signal(SignalKind::child())?,
+            terminate: unix::signal(SignalKind::terminate())?,
+            interrupt: unix::signal(SignalKind::interrupt())?,
+            user: unix::signal(SignalKind::user_defined1())?,
+        })
+    }
+
+    async fn launch(&mut self) -> io::Result<Launch> {
+        let length = self.agent.read_u64().await?;
+        let mut bytes = Vec::new();
+        if (&mut self.agent).take(length).read_to_end(&mut bytes).await? as u64 != length {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        Launch::decode(&*bytes).map_err(io::Error::other)
+    }
+
+    async fn next(&mut self) -> Event {
+        tokio::select! {
+            biased;
+            _ = self.terminate.recv() => Event::Signalled,
+            _ = self.interrupt.recv() => Event::Signalled,
+            _ = self.user.recv() => Event::Signalled,
+            _ = self.child.recv() => Event::ChildEnded,
+            byte = self.agent.read_u8() => match byte {
+                Ok(STOP) => Event::Stop,
+                _ => Event::Kill,
+            },
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! The stream to the manager, dialled again whenever it breaks.
+
+use std::future;
+use std::time::Duration;
+
+use ebbtide_proto::v1::agents_client::AgentsClient;
+use ebbtide_proto::v1::{NodeReport, Orders};
+use ebbtide_proto::{ConnectError, StateDir, Token, connect};
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tokio_stream::wrappers::WatchStream;
+use tracing::{Instrument, info, warn};
+
+const FIRST_RETRY: Duration = Duration::from_millis(50);
+const SLOWEST_RETRY: Duration = Duration::from_secs(1);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(15);
+const FAREWELL_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub struct Link {
+    reports: watch::Sender<NodeReport>,
+    orders: mpsc::UnboundedReceiver<Orders>,
+    dialler: JoinSet<()>,
+}
+
+impl Link {
+    pub fn open(dir: StateDir, first: NodeReport) -> Self {
+        let (reports, outbox) = watch::channel(first);
+        let (inbox, orders) = mpsc::unbounded_channel();
+        let mut dialler = JoinSet::new();
+        let dialling = Dialler { dir, outbox, inbox, retry: FIRST_RETRY, complaint: None }.run();
+ dialler.spawn(dialling.in_current_span());
+        Self { reports, orders, dialler }
+    }
+
+    /// Replaces any report that has not left yet.
+    pub fn send(&self, report: NodeReport) {
+        self.reports.send_replace(report);
+    }
+
+    pub async fn orders(&mut self) -> Orders {
+        match self.orders.recv().await {
+            Some(orders) => orders,
+            None => future::pending().await,
+        }
+    }
+
+    /// Gives the last report a moment to arrive.
+    pub async fn close(mut self) {
+        drop(self.reports);
+        timeout(FAREWELL_TIMEOUT, self.dialler.join_next()).await.ok();
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Break {
+    #[error(transparent)]
+    Connect(#[from] ConnectError),
+    #[error("the manager accepts no connection")]
+    Timeout(#[from] tokio::time::error::Elapsed),
+    #[error("{}", .0.message())]
+    Stream(#[from] tonic::Status),
+}
+
+struct Dialler {
+    dir: StateDir,
+    outbox: watch::Receiver<NodeReport>,
+    inbox: mpsc::UnboundedSender<Orders>,
+    retry: Duration,
+    /// The last failure that was logged, so that a long wait logs one line.
+    complaint: Option<String>,
+}
+
+impl Dialler {
+    async fn run(mut self) {
+        loop {
+            let outcome = self.attach().await;
+            if self.outbox.has_changed().is_err() {
+                return;
+            }
+            if let Err(cause) = outcome {
+                self.complain(&cause);
+            }
+            sleep(self.retry).await;
+            self.retry = SLOWEST_RETRY.min(self.retry * 2);
+        }
+    }
+
+    async fn attach(&mut self) -> Result<(), Break> {
+        let token = Token::File(self.dir.agent_token());
+        let connection = timeout(DIAL_TIMEOUT, connect(&self.dir, &token)).await??;
+        let reports = WatchStream::new(self.outbox.clone());
+        let mut stream = AgentsClient::new(connection)
+            // Orders carry an environment for each new worker.
+            .max_decoding_message_size(ebbtide_proto::LARGEST_MESSAGE_BYTES)
+            .attach(reports)
+            .await?
+            .into_inner();
+        let mut greeted = false;
+        while let Some(orders) = stream.message().await? {
+            if !greeted {
+                info!("attached to the manager");
+                (greeted, self.retry, self.complaint) = (true, FIRST_RETRY, None);
+            }
+            self.inbox.send(orders).ok();
+        }
+        Ok(())
+    }
+
+    fn complain(&mut self, cause: &Break) {
+        let complaint = Some(cause.to_string());
+        if complaint != self.complaint {
+            match cause {
+                Break::Connect(ConnectError::NotRunning(_)) => info!("waiting for a manager"),
+                Break::Connect(ConnectError::Unreachable { address, cause }) => {
+                    warn!("waiting for the manager at {address}: {cause}");
+                }
+                _ => warn!("waiting for the manager: {cause}"),
+            }
+            self.complaint = complaint;
+        }
+    }
+}

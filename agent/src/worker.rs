@@ -1,0 +1,169 @@
+//! The agent's handle on one running worker.
+
+use std::io;
+use std::path::Path;
+use std::process::Stdio;
+use std::time::{Duration, SystemTime};
+
+use ebbtide_proto::v1::{Launch, WorkerExit};
+use nix::unistd::Pid;
+use prost::Message;
+use tokio::io::AsyncWriteExt;
+use tokio::process::{Child, ChildStdin, Command};
+use tokio::sync::watch;
+
+use crate::devices::Survey;
+use crate::{keeper, process_tree};
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("this node has no device {0}")]
+    UnknownDevice(String),
+    #[error("cannot start a process: {0}")]
+    Spawn(#[from] io::Error),
+}
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Wish {
+    Run,
+    Stop,
+    Kill,
+}
+
+/// Dropping it kills the worker.
+pub struct Worker {
+    keeper: Pid,
+    wish: watch::Sender<Wish>,
+    devices: Vec<String>,
+    share: Option<f64>,
+    stop_grace: Duration,
+    /// Why the agent killed it, if the worker was to blame.
+    fault: Option<String>,
+    pub restricted_from: Option<SystemTime>,
+    pub gpu_memory_mib: Option<u64>,
+}
+
+impl Worker {
+    /// Also returns the future that drives the keeper, and ends when no process of the worker lives.
+    pub fn start(
+        keeper_program: &Path,
+        launch: Launch,
+    ) -> Result<(Self, impl Future<Output = WorkerExit> + use<>), StartError> {
+        let child = Command::new(keeper_program)
+            .arg0("ebbtide")
+            .arg("keeper")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let id = child.id().ok_or_else(|| io::Error::other("the keeper vanished"))?;
+        let (wish, wishes) = watch::channel(Wish::Run);
+        let worker = Self {
+            keeper: Pid::from_raw(id.cast_signed()),
+            wish,
+            devices: launch.own_devices.clone(),
+            share: launch.gpu_share,
+            stop_grace: keeper::stop_grace(&launch),
+            fault: None,
+            restricted_from: None,
+            gpu_memory_mib: None,
+        };
+        let exit = attend(child, worker.keeper, launch, wishes);
+        Ok((worker, exit))
+    }
+
+    /// Returns whether this was news to the worker.
+    pub fn stop(&mut self) -> bool {
+        self.escalate(Wish::Stop)
+    }
+
+    pub fn kill(&mut self) {
+        self.escalate(Wish::Kill);
+    }
+
+    fn escalate(&mut self, wish: Wish) -> bool {
+        let stronger = wish > *self.wish.borrow();
+        if stronger {
+            self.wish.send_replace(wish);
+        }
+        stronger
+    }
+
+    /// Each device that it works on, with the part that it has booked.
+    pub fn bookings(&self) -> impl Iterator<Item = (&str, f64)> {
+        self.devices.iter().map(|device| (device.as_str(), self.share.unwrap_or(1.0)))
+    }
+
+    /// True once its grace would reach into the restriction.
+    pub fn must_stop_for_restriction(&self, now: SystemTime) -> bool {
+        self.restricted_from
+            .is_some_and(|from| from.duration_since(now).unwrap_or_default() <= self.stop_grace)
+    }
+
+    /// Notes the GPU memory that it holds, and kills it if that is more than it booked.
+    pub fn police_gpu_memory(&mut self, survey: &Survey) {
+        let mut total = None;
+        for device in &self.devices {
+            let Some(held) = survey.memory_held_under(self.keeper, device) else { continue };
+            *total.get_or_insert(0) += held;
+            let booked = self.share.zip(survey.memory_total_mib(device));
+            let booked = booked.map(|(share, mib)| (share * mib as f64).ceil() as u64);
+            if let Some(booked) = booked.filter(|&booked| held > booked) {
+                self.fault.get_or_insert(format!(
+                    "it held {held} MiB of GPU memory but had booked {booked} MiB; \
+                     ask for more with --gpu-memory"
+                ));
+            }
+        }
+        self.gpu_memory_mib = total;
+        if self.fault.is_some() {
+            self.kill();
+        }
+    }
+
+    /// Adds what only the agent knows to the keeper's account of the end.
+    pub fn explain(self, exit: WorkerExit) -> WorkerExit {
+        match self.fault {
+            Some(fault) => WorkerExit { fault, stopped: false, ..exit },
+            None => exit,
+        }
+    }
+}
+
+async fn attend(
+    mut child: Child,
+    keeper: Pid,
+    launch: Launch,
+    wishes: watch::Receiver<Wish>,
+) -> WorkerExit {
+    let input = child.stdin.take();
+    let output = child.wait_with_output();
+    tokio::pin!(output);
+    let output = tokio::select! {
+        output = &mut output => output,
+        _ = instruct(input, launch, wishes) => output.await,
+    };
+    let output = output.ok().filter(|output| output.status.success());
+    match output.and_then(|output| WorkerExit::decode(&*output.stdout).ok()) {
+        Some(exit) => exit,
+        None => {
+            process_tree::kill_session(keeper).await;
+            WorkerExit { fault: "its keeper process was killed".into(), ..WorkerExit::default() }
+        }
+    }
+}
+
+/// Returns, and so closes the keeper's input, when the worker is to be killed.
+async fn instruct(
+    input: Option<ChildStdin>,
+    launch: Launch,
+    mut wishes: watch::Receiver<Wish>,
+) -> io::Result<()> {
+    let mut input = input.ok_or(io::ErrorKind::BrokenPipe)?;
+    let launch = launch.encode_to_vec();
+    input.write_u64(launch.len() as u64).await?;
+    input.write_all(&launch).await?;
+    while wishes.changed().await.is_ok() && *wishes.borrow_and_update() == Wish::Stop {
+        input.write_u8(keeper::STOP).await?;
+    }
+    Ok(())
+}

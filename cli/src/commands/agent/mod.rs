@@ -1,0 +1,136 @@
+//! `ebbtide agent`, which `up` starts on each node.
+
+mod allocation;
+
+use std::env;
+use std::process::ExitCode;
+
+use anyhow::Context;
+use ebbtide_agent::{DeviceSource, GrantedGpu, Hardware, Options, SimulatedGpus};
+use ebbtide_slurm::{Allocation, Grant, JobId};
+use tracing::{Instrument, error_span};
+
+use super::Global;
+use crate::service;
+
+/// Offer this machine's devices to the manager, and run its workers
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  ebbtide agent --node spare --simulate v100:4")]
+pub struct Args {
+    /// The node's name [default: Slurm's name for it, or the host name]
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+    /// The name under which other nodes reach this one [default: the host name]
+    #[arg(long, value_name = "NAME")]
+    host: Option<String>,
+    /// Offer simulated GPUs in place of the real devices
+    #[arg(long, value_name = "TYPE:COUNT", conflicts_with_all = ["cpu_slots", "set_power_limits"])]
+    simulate: Option<SimulatedGpus>,
+    /// How many slots to offer if there is no GPU [default: one for each CPU]
+    #[arg(long, value_name = "COUNT")]
+    cpu_slots: Option<u32>,
+    /// Let the manager lower the GPUs' power limits, if the driver allows it
+    #[arg(long)]
+    set_power_limits: bool,
+    #[command(flatten)]
+    service: service::Args,
+}
+
+pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
+    service::log_to_stderr(global.json);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let served = runtime.block_on(serve(args, global));
+    // A name lookup that hangs must not keep the process.
+    runtime.shutdown_background();
+    served.map(|()| ExitCode::SUCCESS)
+}
+
+/// `ebbtide keeper`, under which the agent starts each worker.
+pub fn keep() -> anyhow::Result<ExitCode> {
+    ebbtide_agent::keep().context("only an agent can start a keeper")?;
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn serve(args: Args, global: &Global) -> anyhow::Result<()> {
+    let stop = args.service.stop_requests()?;
+    let step = match JobId::current().zip(ebbtide_slurm::node_name()) {
+        Some((id, node)) => {
+            let job = Allocation::query(id).await?;
+            let grant = job.grant_on(&node).cloned();
+            Some((job, grant.with_context(|| format!("job {id} does not hold the node {node}"))?))
+        }
+        None => None,
+    };
+    let devices = args.simulate.map(DeviceSource::Simulated).unwrap_or_else(|| {
+        let visible = env::var("CUDA_VISIBLE_DEVICES").ok();
+        DeviceSource::Hardware(Hardware {
+            granted: granted_gpus(visible.as_deref(), step.as_ref().map(|(_, grant)| grant)),
+            cpu_slots: args.cpu_slots,
+            set_power_limits: args.set_power_limits,
+            nvml_library: None,
+        })
+    });
+    let mut options = Options::new(global.state_dir()?, devices);
+    let span = error_span!("agent", node = tracing::field::Empty);
+    if let Some((job, grant)) = step {
+        options.node.clone_from(&grant.node);
+        options.cpus = grant.cpus;
+        options.memory_mib = grant.memory_mib.unwrap_or(options.memory_mib);
+        options.allocation = Some(span.in_scope(|| allocation::follow(&job, grant.node, stop.clone())));
+    }
+    options.node = args.node.unwrap_or(options.node);
+    options.host = args.host.unwrap_or(options.host);
+    span.record("node", tracing::field::display(&options.node));
+    ebbtide_agent::run(options, stop).instrument(span).await;
+    Ok(())
+}
+
+/// `visible` is `CUDA_VISIBLE_DEVICES`, which under Slurm names the granted GPUs as the step sees them.
+fn granted_gpus(visible: Option<&str>, grant: Option<&Grant>) -> Option<Vec<GrantedGpu>> {
+    // As for CUDA, the list ends at the first entry that names no device, such as -1.
+    let names = visible.map(|list| {
+        let is_device =
+            |name: &&str| name.parse::<u32>().is_ok() || name.starts_with("GPU-") || name.starts_with("MIG-");
+        list.split(',').map(str::trim).take_while(is_device).map(String::from).collect::<Vec<_>>()
+    });
+    let Some(Grant { gpus, .. }) = grant else {
+        return Some(names?.into_iter().map(|cuda_name| GrantedGpu { cuda_name, gpu_type: None }).collect());
+    };
+    let names = names.unwrap_or_else(|| gpus.iter().map(|gpu| gpu.index.to_string()).collect());
+    let named = names.into_iter().zip(gpus);
+    Some(named.map(|(cuda_name, gpu)| GrantedGpu { cuda_name, gpu_type: gpu.gpu_type.clone() }).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use ebbtide_slurm::Gpu;
+
+    use super::*;
+
+    fn offered(visible: Option<&str>, granted: Option<&[(u64, &str)]>) -> Option<String> {
+        let gpu = |&(index, gpu_type): &(u64, &str)| Gpu { index, gpu_type: Some(gpu_type.into()) };
+        let grant = granted.map(|gpus| Grant {
+            node: "n1".into(),
+            cpus: 4,
+            memory_mib: None,
+            gpus: gpus.iter().map(gpu).collect(),
+        });
+        let show = |gpu: GrantedGpu| format!("{}:{} ", gpu.cuda_name, gpu.gpu_type.unwrap_or_default());
+        Some(granted_gpus(visible, grant.as_ref())?.into_iter().map(show).collect())
+    }
+
+    #[test]
+    fn under_slurm_only_granted_gpus_are_offered_and_as_the_step_numbers_them() {
+        let granted = [(2, "v100"), (5, "a100")];
+        assert_eq!(offered(Some("0,1"), Some(&granted)).unwrap(), "0:v100 1:a100 ");
+        assert_eq!(offered(None, Some(&granted)).unwrap(), "2:v100 5:a100 ");
+        assert_eq!(offered(Some("0,1"), Some(&[])).unwrap(), "");
+    }
+
+    #[test]
+    fn outside_slurm_the_visible_devices_are_respected() {
+        assert_eq!(offered(None, None), None);
+        assert_eq!(offered(Some(""), None).unwrap(), "");
+        assert_eq!(offered(Some("1, GPU-ab,-1,2"), None).unwrap(), "1: GPU-ab: ");
+    }
+}
