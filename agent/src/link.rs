@@ -29,7 +29,7 @@ impl Link {
         let (inbox, orders) = mpsc::unbounded_channel();
         let mut dialler = JoinSet::new();
         let dialling = Dialler { dir, outbox, inbox, retry: FIRST_RETRY, complaint: None }.run();
- dialler.spawn(dialling.in_current_span());
+        dialler.spawn(dialling.in_current_span());
         Self { reports, orders, dialler }
     }
 

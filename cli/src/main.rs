@@ -6,6 +6,7 @@ mod failure;
 mod job;
 mod output;
 mod quantity;
+mod service;
 #[allow(dead_code, unused_imports)]
 mod time;
 

@@ -78,7 +78,9 @@ impl Allocation {
         Ok(Self {
             id,
             nodes,
-            batch_host: find("BatchHost").filter(|_| find("BatchFlag") != Some("0")).map(Into::into),
+            batch_host: find("BatchHost")
+                .filter(|_| find("BatchFlag") != Some("0"))
+                .map(Into::into),
             ends_at: end.and_then(|end| SystemTime::UNIX_EPOCH.checked_add(end)),
         })
     }
@@ -119,7 +121,12 @@ fn gpus_of(resource: &str) -> Option<Vec<Gpu>> {
         Some(("CNT", count)) => (0..count.parse::<u16>().ok()?.into()).collect(),
         _ => (0..count?.into()).collect(),
     };
-    Some(indices.into_iter().map(|index| Gpu { index, gpu_type: gpu_type.map(Into::into) }).collect())
+    Some(
+        indices
+            .into_iter()
+            .map(|index| Gpu { index, gpu_type: gpu_type.map(Into::into) })
+            .collect(),
+    )
 }
 
 #[cfg(test)]
@@ -150,8 +157,14 @@ JobId=7 JobName=a name with BatchHost=x NodeList=y
         let job = parse(JOB);
         let v100 = |index| Gpu { index, gpu_type: Some("v100".into()) };
         let gpus = vec![v100(0), v100(3)];
-        assert_eq!(job.nodes[1], Grant { node: "n2".into(), cpus: 4, memory_mib: Some(8000), gpus });
-        assert_eq!(job.nodes[2], Grant { node: "n3".into(), cpus: 2, memory_mib: None, gpus: vec![] });
+        assert_eq!(
+            job.nodes[1],
+            Grant { node: "n2".into(), cpus: 4, memory_mib: Some(8000), gpus }
+        );
+        assert_eq!(
+            job.nodes[2],
+            Grant { node: "n3".into(), cpus: 2, memory_mib: None, gpus: vec![] }
+        );
         assert_eq!(job.ends_at, Some(SystemTime::UNIX_EPOCH + Duration::from_secs(1_798_183_816)));
     }
 
@@ -164,7 +177,10 @@ JobId=7 JobName=a name with BatchHost=x NodeList=y
             ("gpu:3090:1(IDX:1)", "1=3090"),
             ("gpu:v100(CNT:2)", "0=v100 1=v100"),
             ("gpu:a100:0(IDX:N/A)", ""),
-            ("gpu:t4:1(IDX:2),gpumem:8G,gpu:1g.5gb:2(IDX:0,1),shard:0(0/4,0/4)", "0=1g.5gb 1=1g.5gb 2=t4"),
+            (
+                "gpu:t4:1(IDX:2),gpumem:8G,gpu:1g.5gb:2(IDX:0,1),shard:0(0/4,0/4)",
+                "0=1g.5gb 1=1g.5gb 2=t4",
+            ),
         ] {
             let job = parse(&JOB.replace("gpu:v100:2(IDX:0,3)", resources));
             let show = |gpu: &Gpu| match &gpu.gpu_type {

@@ -85,7 +85,8 @@ mod tests {
 
     #[test]
     fn a_malformed_or_endless_list_is_refused() {
-        for list in ["n[1-", "n1]", "n[]", "n[3-1]", "n[a]", "n[0-99999999999]", "[0-9999][0-9999]"] {
+        for list in ["n[1-", "n1]", "n[]", "n[3-1]", "n[a]", "n[0-99999999999]", "[0-9999][0-9999]"]
+        {
             assert_eq!(names(list), None, "{list}");
         }
     }

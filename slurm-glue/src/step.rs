@@ -38,7 +38,10 @@ pub fn step_on(job: JobId, grant: &Grant, settings: &Settings, program: &Path) -
         .args(&settings.srun_args)
         .arg(program);
     for (name, _) in env::vars_os() {
-        if SHAPE_VARIABLES.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes())) {
+        if SHAPE_VARIABLES
+            .iter()
+            .any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+        {
             srun.env_remove(name);
         }
     }

@@ -1,5 +1,6 @@
 //! One file for each command.
 
+mod agent;
 mod cancel;
 mod completions;
 mod down;
@@ -68,6 +69,11 @@ pub enum Command {
     Token(token::Args),
     Down(down::Args),
     Completions(completions::Args),
+    #[command(hide = true)]
+    Agent(agent::Args),
+    /// Run one worker for an agent
+    #[command(hide = true)]
+    Keeper,
 }
 
 impl Command {
@@ -86,6 +92,8 @@ impl Command {
             Self::Token(args) => token::run(args, global),
             Self::Down(args) => down::run(args, global),
             Self::Completions(args) => completions::run(args, global),
+            Self::Agent(args) => agent::run(args, global),
+            Self::Keeper => agent::keep(),
         }
     }
 }

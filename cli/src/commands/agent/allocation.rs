@@ -21,7 +21,11 @@ struct Follower {
 }
 
 /// Keeps the job's end up to date, and cancels `stop` if the job no longer holds `node`.
-pub fn follow(job: &Allocation, node: String, stop: CancellationToken) -> ebbtide_agent::Allocation {
+pub fn follow(
+    job: &Allocation,
+    node: String,
+    stop: CancellationToken,
+) -> ebbtide_agent::Allocation {
     let (ends_at, latest_end) = watch::channel(job.ends_at);
     let (abandoned, is_abandoned) = watch::channel(false);
     tokio::spawn(Follower { id: job.id, node, ends_at, stop }.run(is_abandoned).in_current_span());

@@ -76,7 +76,8 @@ async fn serve(args: Args, global: &Global) -> anyhow::Result<()> {
         options.node.clone_from(&grant.node);
         options.cpus = grant.cpus;
         options.memory_mib = grant.memory_mib.unwrap_or(options.memory_mib);
-        options.allocation = Some(span.in_scope(|| allocation::follow(&job, grant.node, stop.clone())));
+        options.allocation =
+            Some(span.in_scope(|| allocation::follow(&job, grant.node, stop.clone())));
     }
     options.node = args.node.unwrap_or(options.node);
     options.host = args.host.unwrap_or(options.host);
@@ -89,16 +90,23 @@ async fn serve(args: Args, global: &Global) -> anyhow::Result<()> {
 fn granted_gpus(visible: Option<&str>, grant: Option<&Grant>) -> Option<Vec<GrantedGpu>> {
     // As for CUDA, the list ends at the first entry that names no device, such as -1.
     let names = visible.map(|list| {
-        let is_device =
-            |name: &&str| name.parse::<u32>().is_ok() || name.starts_with("GPU-") || name.starts_with("MIG-");
+        let is_device = |name: &&str| {
+            name.parse::<u32>().is_ok() || name.starts_with("GPU-") || name.starts_with("MIG-")
+        };
         list.split(',').map(str::trim).take_while(is_device).map(String::from).collect::<Vec<_>>()
     });
     let Some(Grant { gpus, .. }) = grant else {
-        return Some(names?.into_iter().map(|cuda_name| GrantedGpu { cuda_name, gpu_type: None }).collect());
+        return Some(
+            names?.into_iter().map(|cuda_name| GrantedGpu { cuda_name, gpu_type: None }).collect(),
+        );
     };
     let names = names.unwrap_or_else(|| gpus.iter().map(|gpu| gpu.index.to_string()).collect());
     let named = names.into_iter().zip(gpus);
-    Some(named.map(|(cuda_name, gpu)| GrantedGpu { cuda_name, gpu_type: gpu.gpu_type.clone() }).collect())
+    Some(
+        named
+            .map(|(cuda_name, gpu)| GrantedGpu { cuda_name, gpu_type: gpu.gpu_type.clone() })
+            .collect(),
+    )
 }
 
 #[cfg(test)]
@@ -115,7 +123,8 @@ mod tests {
             memory_mib: None,
             gpus: gpus.iter().map(gpu).collect(),
         });
-        let show = |gpu: GrantedGpu| format!("{}:{} ", gpu.cuda_name, gpu.gpu_type.unwrap_or_default());
+        let show =
+            |gpu: GrantedGpu| format!("{}:{} ", gpu.cuda_name, gpu.gpu_type.unwrap_or_default());
         Some(granted_gpus(visible, grant.as_ref())?.into_iter().map(show).collect())
     }
 
