@@ -1,0 +1,9 @@
+//! A real agent, with real processes, against a manager that the tests script.
+
+#![allow(clippy::unwrap_used)]
+
+mod contact;
+mod devices;
+mod nvml;
+mod rig;
+mod workers;
