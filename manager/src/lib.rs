@@ -1,1 +1,3 @@
 //! The gRPC services, the store and the event loop.
+
+pub mod folder;
