@@ -85,7 +85,7 @@ impl Fault {
 
 /// What a number must be.
 #[derive(Clone, Copy)]
-pub(super) enum Expected {
+pub(crate) enum Expected {
     Seconds,
     Positive,
     NotNegative,

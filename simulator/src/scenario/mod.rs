@@ -3,7 +3,7 @@
 mod error;
 mod jobs;
 mod settings;
-mod table;
+pub(crate) mod table;
 #[cfg(test)]
 mod tests;
 

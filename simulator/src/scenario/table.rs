@@ -10,7 +10,7 @@ use super::error::{Expected, Fault, ScenarioError};
 /// A title and notes may stand above the header, but not more lines than this.
 const MOST_LINES_ABOVE_HEADER: usize = 20;
 
-pub(super) struct Table {
+pub(crate) struct Table {
     file: PathBuf,
     separator: u8,
     columns: Vec<String>,
@@ -18,7 +18,7 @@ pub(super) struct Table {
     records: Vec<(usize, StringRecord)>,
 }
 
-pub(super) struct Row<'a> {
+pub(crate) struct Row<'a> {
     table: &'a Table,
     line: usize,
     record: &'a StringRecord,
