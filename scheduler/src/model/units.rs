@@ -3,7 +3,6 @@
 use std::fmt;
 use std::iter::Sum;
 use std::ops::{Add, AddAssign, Mul, Sub, SubAssign};
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -135,25 +134,3 @@ thousandths!(Gpus);
 )]
 pub struct Cpus(i64);
 thousandths!(Cpus);
-
-/// A kind of device whose members are interchangeable, such as `a100`. Cheap to clone.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct GpuType(Arc<str>);
-
-impl GpuType {
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-}
-
-impl From<&str> for GpuType {
-    fn from(name: &str) -> Self {
-        Self(name.into())
-    }
-}
-
-impl fmt::Display for GpuType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}

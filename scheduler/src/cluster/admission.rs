@@ -1,0 +1,191 @@
+//! Taking jobs in, changing their range and letting them go.
+
+use std::sync::Arc;
+
+use super::replan::Staleness;
+use super::{Cluster, Job, JobSpec, Outcome, Promise, Refusal, Submission};
+use crate::planning::{Arrival, EarliestFinish, Forecast, Plan, Snapshot};
+use crate::{Instant, JobId, Resize, Sizes, Span};
+
+/// How far back, and how many, arrivals are remembered.
+const ARRIVAL_MEMORY: Span = Span::from_hours(14 * 24);
+const MOST_ARRIVALS: usize = 2000;
+/// Each is a search of its own on the event loop.
+const MOST_RETRIED_ADMISSIONS: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Admission {
+    /// With a promise, if the job has a deadline.
+    Accepted,
+    /// The deadline cannot be promised, and the job runs all the same.
+    AcceptedLate(EarliestFinish),
+    Declined(EarliestFinish),
+}
+
+/// What would become of a submission.
+#[derive(Clone, Debug)]
+pub struct Quote {
+    pub job: Job,
+    pub admission: Admission,
+    pub expected_finish: Option<Instant>,
+}
+
+impl Cluster {
+    pub fn quote(&mut self, now: Instant, submission: Submission) -> Result<Quote, Refusal> {
+        let (mut job, admission, plan) = self.assess(now, submission)?;
+        let plan = plan.unwrap_or_else(|| {
+            let snapshot = self.snapshot_with(now, &mut job);
+            self.policy.repair(&snapshot)
+        });
+        let known = self.forecast(&mut job).length_known;
+        Ok(Quote { expected_finish: plan.finish(job.id).filter(|_| known), job, admission })
+    }
+
+    pub(super) fn submit(&mut self, now: Instant, submission: Submission) -> Result<(), Refusal> {
+        let (mut job, admission, plan) = self.assess(now, submission)?;
+        self.effects.admission = Some(admission);
+        if let Admission::Declined(_) = admission {
+            return Ok(());
+        }
+        if let Some(plan) = plan {
+            self.plan = Arc::new(plan);
+        }
+        job.arrival = arrival(&self.forecast(&mut job), &job);
+        self.remember(job.arrival);
+        self.effects.jobs.insert(job.id);
+        self.jobs.insert(job.id, job);
+        self.unsettle(now, Staleness::Disturbed);
+        Ok(())
+    }
+
+    /// Returns the plan too, if the job's promise rests on one.
+    fn assess(
+        &mut self,
+        now: Instant,
+        submission: Submission,
+    ) -> Result<(Job, Admission, Option<Plan>), Refusal> {
+        if self.closing {
+            return Err(Refusal::Closing);
+        } else if self.jobs.contains_key(&submission.id) {
+            return Err(Refusal::DuplicateJob(submission.id));
+        } else if let Some(deadline) = submission.spec.deadline.filter(|&by| by <= now) {
+            return Err(Refusal::DeadlinePassed(deadline));
+        }
+        self.check_shape(&submission.spec, submission.spec.sizes)?;
+        let mut job = Job::new(now, submission);
+        let forecast = self.forecast(&mut job);
+        if !has_ways(&forecast) && !self.fleet.nodes().is_empty() {
+            return Err(Refusal::NoUsableSize);
+        } else if job.promise.is_none() || !can_be_judged(&forecast) {
+            return Ok((job, Admission::Accepted, None));
+        }
+        let snapshot = self.snapshot_with(now, &mut job);
+        let verdict = self.admit(&snapshot, job.id);
+        job.promise = Some(if verdict.is_ok() { Promise::Made } else { Promise::NotMade });
+        Ok(match verdict {
+            Ok(plan) => (job, Admission::Accepted, Some(plan)),
+            Err(earliest) if job.spec.run_if_late => (job, Admission::AcceptedLate(earliest), None),
+            Err(earliest) => (job, Admission::Declined(earliest), None),
+        })
+    }
+
+    fn admit(&mut self, snapshot: &Snapshot, job: JobId) -> Result<Plan, EarliestFinish> {
+        let plan = self.policy.admit(snapshot, job)?;
+        if self.passes_check(snapshot, &plan) { Ok(plan) } else { Err(EarliestFinish(None)) }
+    }
+
+    /// With no node yet, nothing can be said against any size.
+    fn check_shape(&mut self, spec: &JobSpec, sizes: Sizes) -> Result<(), Refusal> {
+        if spec.resize == Resize::Never && sizes.min() != sizes.max() {
+            return Err(Refusal::RigidRange(sizes));
+        } else if spec.resize == Resize::InPlace && spec.per_node {
+            return Err(Refusal::InPlacePerNode);
+        }
+        let offers = self.fleet.offers(&spec.demand, &self.settings);
+        if self.fleet.nodes().is_empty() || offers.iter().any(|o| o.most_ranks >= sizes.min()) {
+            return Ok(());
+        }
+        let refusal = self.fleet.refusal(&spec.demand, sizes.min());
+        Err(refusal.map_or(Refusal::NoUsableSize, Refusal::NeverFits))
+    }
+
+    fn remember(&mut self, arrival: Option<Arrival>) {
+        let Some(arrival) = arrival else { return };
+        let arrivals = Arc::make_mut(&mut self.arrivals);
+        let outdated = arrivals.partition_point(|old| old.at < arrival.at - ARRIVAL_MEMORY);
+        arrivals.drain(..outdated.max((arrivals.len() + 1).saturating_sub(MOST_ARRIVALS)));
+        arrivals.push(arrival);
+    }
+
+    /// Decides the promises that had to wait, and those that more capacity may have made possible.
+    /// Returns whether there were any.
+    pub(super) fn retry_admissions(&mut self, now: Instant, capacity_changed: bool) -> bool {
+        let open = |job: &&Job| match job.promise {
+            Some(Promise::Pending) => job.forecast.as_deref().is_some_and(can_be_judged),
+            Some(Promise::NotMade) => capacity_changed && job.spec.deadline > Some(now),
+            _ => false,
+        };
+        let live = self.jobs.values().filter(|job| job.ended.is_none());
+        let ids: Vec<_> =
+            live.filter(open).map(|job| job.id).take(MOST_RETRIED_ADMISSIONS).collect();
+        for &id in &ids {
+            self.set_promise(id, Promise::Pending);
+            let snapshot = self.snapshot(now);
+            let verdict = self.admit(&snapshot, id).map(|plan| self.plan = Arc::new(plan));
+            self.set_promise(id, if verdict.is_ok() { Promise::Made } else { Promise::NotMade });
+        }
+        !ids.is_empty()
+    }
+
+    pub(super) fn set_promise(&mut self, id: JobId, promise: Promise) {
+        if let Some(job) = self.jobs.get_mut(&id).filter(|job| job.promise != Some(promise)) {
+            job.promise = Some(promise);
+            self.effects.jobs.insert(id);
+        }
+    }
+
+    pub(super) fn resize(&mut self, now: Instant, id: JobId, sizes: Sizes) -> Result<(), Refusal> {
+        let job = self.live_job(id)?;
+        if job.spec.sizes == sizes {
+            return Ok(());
+        } else if job.spec.resize == Resize::Never && job.held.is_some() {
+            return Err(Refusal::AlreadyRunsRigid(id));
+        }
+        let spec = job.spec.clone();
+        self.check_shape(&spec, sizes)?;
+        let job = self.live_job(id)?;
+        (job.spec.sizes, job.forecast) = (sizes, None);
+        // The new range must not be paid for with another job's promise.
+        job.promise = job.promise.map(|_| Promise::Pending);
+        self.effects.jobs.insert(id);
+        self.unsettle(now, Staleness::Disturbed);
+        Ok(())
+    }
+
+    pub(super) fn cancel(&mut self, now: Instant, id: JobId) -> Result<(), Refusal> {
+        self.live_job(id)?.end(now, Outcome::Cancelled);
+        self.settle(now, id);
+        self.unsettle(now, Staleness::Disturbed);
+        Ok(())
+    }
+}
+
+fn has_ways(forecast: &Forecast) -> bool {
+    forecast.phases.iter().all(|phase| !phase.ways.is_empty())
+}
+
+fn can_be_judged(forecast: &Forecast) -> bool {
+    forecast.length_known && has_ways(forecast)
+}
+
+fn arrival(forecast: &Forecast, job: &Job) -> Option<Arrival> {
+    let least_gpu_seconds = forecast.phases.iter().map(|phase| {
+        let each_step = phase.ways.iter().map(|way| way.gpus.as_f64() * way.step_s);
+        phase.steps * each_step.fold(f64::INFINITY, f64::min)
+    });
+    can_be_judged(forecast).then(|| Arrival {
+        at: job.submitted,
+        gpu_hours: least_gpu_seconds.sum::<f64>() / 3600.0,
+        window: job.spec.deadline.map(|deadline| deadline - job.submitted),
+    })
+}

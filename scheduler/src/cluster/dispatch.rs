@@ -1,0 +1,187 @@
+//! Starting and stopping workers, so that each job holds what the plan gives it now.
+
+use itertools::Itertools;
+
+use super::replan::Staleness;
+use super::tick::outlives;
+use super::{Cluster, Job, ON_TIME, Worker};
+use crate::placement::{self, Request, Seat};
+use crate::planning::Allotment;
+use crate::{GpuNeed, Gpus, Instant, JobId, Span, Watts};
+
+/// How long others may use the turn of a job that found no seats, unless a worker ends first.
+const RESEAT_DELAY: Span = Span::from_secs(30);
+
+type Target = (JobId, Option<Allotment>);
+
+impl Cluster {
+    pub(super) fn dispatch(&mut self, now: Instant) {
+        let live = self.jobs.values().filter(|job| job.ended.is_none());
+        let mut targets = live
+            .map(|job| (job, self.target(now, job)))
+            .filter(|(job, target)| job.held.is_some() || target.is_some())
+            .map(|(job, target)| (job.id, target.cloned()))
+            .collect_vec();
+        if self.replanning.rejection.is_some() {
+            self.cut_to_limits(now, &mut targets);
+        }
+        for (id, target) in &targets {
+            self.shed(now, *id, target.as_ref());
+        }
+        self.hire(now, &targets);
+    }
+
+    fn target<'a>(&'a self, now: Instant, job: &'a Job) -> Option<&'a Allotment> {
+        if self.closing {
+            None
+        } else if outlives(job.id, &self.plan, now) {
+            job.held.as_ref()
+        } else {
+            self.plan.allotment_at(job.id, now)
+        }
+    }
+
+    pub(super) fn is_restricted(&self, now: Instant) -> bool {
+        self.limits.gpus.at(now).is_some() || self.limits.power.at(now).is_some()
+    }
+
+    /// A plan that is out of date knows nothing of a new restriction, which must hold regardless.
+    fn cut_to_limits(&self, now: Instant, targets: &mut [Target]) {
+        let (mut gpus, mut watts) = (Gpus::ZERO, self.idle_watts());
+        targets.sort_by_key(|(id, _)| self.jobs.get(id).map(|job| !job.is_pinned()));
+        for (id, target) in targets {
+            let phases = self.jobs.get(id).and_then(|job| job.forecast.as_ref()).map(|f| &f.phases);
+            let ways = phases.into_iter().flatten().flat_map(|phase| &phase.ways);
+            let way = ways.filter(|way| Some(&way.allotment) == target.as_ref());
+            let (more_gpus, more_watts) = way.fold((Gpus::ZERO, Watts(0.0)), |(_, most), way| {
+                (way.gpus, Watts(most.0.max(way.watts.0)))
+            });
+            if self.limits.gpus.at(now).is_some_and(|limit| gpus + more_gpus > limit)
+                || self.limits.power.at(now).is_some_and(|limit| watts + more_watts > limit)
+            {
+                *target = None;
+            } else {
+                (gpus, watts) = (gpus + more_gpus, watts + more_watts);
+            }
+        }
+    }
+
+    /// Lets go of the workers that `target` has no use for.
+    fn shed(&mut self, now: Instant, id: JobId, target: Option<&Allotment>) {
+        let Some((job, held)) = self.jobs.get(&id).and_then(|j| Some((j, j.held.as_ref()?))) else {
+            return;
+        };
+        // A script that may yet join would lose its work if it were stopped now.
+        let keeps_its_size = job.is_pinned() || job.join_deadline().is_some();
+        let moves = |worker: &&Worker| match keeps_its_size {
+            true => self.fleet.must_vacate(worker),
+            false => self.fleet.should_vacate(worker),
+        };
+        let (moving, staying): (Vec<_>, Vec<_>) = job.crew.wanted().partition(moves);
+        let can_wait = job.join_deadline().is_some() && !self.closing && !self.is_restricted(now);
+        if moving.is_empty() && (target == Some(held) || can_wait) {
+            return;
+        }
+        let keeps_state = staying.iter().any(|worker| job.crew.is_member(worker.id.serial))
+            || !staying.is_empty() && job.generation().members.is_empty();
+        let in_place = job.crew.has_joined && !job.crew.finishing && keeps_state;
+        let leaving = target.filter(|t| in_place && t.gpu_type == held.gpu_type).map(|target| {
+            let surplus = self.surplus(job, &staying, target.size);
+            moving.iter().map(|worker| worker.id.serial).chain(surplus).collect_vec()
+        });
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let was_pinned = job.is_pinned();
+        match leaving {
+            Some(leaving) if leaving.is_empty() => return,
+            Some(leaving) => leaving.into_iter().for_each(|serial| job.crew.dismiss(now, serial)),
+            None => job.crew.dismiss_all(now),
+        }
+        self.settle(now, id);
+        if was_pinned {
+            self.unsettle(now, Staleness::Disturbed);
+        }
+    }
+
+    /// Those of `workers` to give up for `size`: newcomers first, then so that nodes come free.
+    fn surplus(&self, job: &Job, workers: &[&Worker], size: u32) -> Vec<u32> {
+        let excess = workers.len().saturating_sub(size as usize);
+        let (members, newcomers): (Vec<&Worker>, Vec<&Worker>) =
+            workers.iter().partition(|worker| job.crew.is_member(worker.id.serial));
+        let mut surplus = newcomers.into_iter().rev().take(excess).collect_vec();
+        let seats = members.iter().flat_map(|member| self.fleet.seats(member)).collect_vec();
+        let chosen = placement::surplus(self.fleet.hosts(), &seats, excess - surplus.len());
+        surplus.extend(chosen.into_iter().filter_map(|index| members.get(index)));
+        surplus.iter().map(|worker| worker.id.serial).collect()
+    }
+
+    /// Seats the ranks that the targets still lack, as one batch.
+    fn hire(&mut self, now: Instant, targets: &[Target]) {
+        let (hires, requests): (Vec<_>, Vec<_>) = (targets.iter())
+            .filter_map(|(id, target)| Some((self.jobs.get(id)?, target.as_ref()?)))
+            .filter_map(|(job, target)| Some(((job.id, target), self.request(now, job, target)?)))
+            .unzip();
+        if requests.is_empty() {
+            return;
+        }
+        let is_draining = self.jobs.values().any(|job| job.crew.is_winding_down());
+        // Workers on their way out still count against a limit.
+        if is_draining && self.is_restricted(now) {
+            return;
+        }
+        let room_is_coming = is_draining || self.has_overstayers(now);
+        let answers = self.placer.place(self.fleet.hosts(), &requests);
+        for ((id, target), answer) in hires.into_iter().zip(answers) {
+            match answer {
+                Ok(seats) => self.seat(now, id, target, &seats),
+                Err(_) if room_is_coming => {}
+                Err(refusal) => {
+                    self.unseated.insert(id, (now + RESEAT_DELAY, refusal));
+                    self.unsettle(now, Staleness::Disturbed);
+                }
+            }
+        }
+    }
+
+    /// Whether a job holds more than the plan gives it, which does not last.
+    fn has_overstayers(&self, now: Instant) -> bool {
+        self.jobs.values().any(|job| {
+            let planned = self.plan.allotment_at(job.id, now);
+            job.held.as_ref().is_some_and(|held| {
+                planned.is_none_or(|to| to.gpu_type != held.gpu_type || to.size < held.size)
+            })
+        })
+    }
+
+    fn request(&self, now: Instant, job: &Job, target: &Allotment) -> Option<Request> {
+        let held = match &job.held {
+            None if !job.crew.is_winding_down() => 0,
+            Some(held) if job.crew.has_joined && !job.is_pinned() => {
+                Some(held.size).filter(|_| held.gpu_type == target.gpu_type)?
+            }
+            _ => return None,
+        };
+        let waits = self.unseated.get(&job.id).is_some_and(|&(retry, _)| retry > now);
+        (target.size > held && !waits).then(|| Request {
+            gpu_type: Some(target.gpu_type.clone())
+                .filter(|_| job.spec.demand.gpu != GpuNeed::None),
+            priority: job.spec.priority,
+            held: job.crew.wanted().flat_map(|worker| self.fleet.seats(worker)).collect(),
+            ..Request::new(job.spec.demand.clone(), target.size - held)
+        })
+    }
+
+    fn seat(&mut self, now: Instant, id: JobId, target: &Allotment, seats: &[Seat]) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let spots = seats.iter().map(|&seat| self.fleet.spot(seat)).collect();
+        for worker in job.crew.hire(id, &target.gpu_type, spots, job.spec.per_node) {
+            self.fleet.lodge(now, worker, &job.spec.demand);
+        }
+        self.unseated.remove(&id);
+        self.settle(now, id);
+        let starts = self.plan.stretches(id).iter().map(|stretch| stretch.start);
+        if starts.take_while(|&start| start <= now).last().is_none_or(|start| start + ON_TIME < now)
+        {
+            self.unsettle(now, Staleness::Slipped);
+        }
+    }
+}

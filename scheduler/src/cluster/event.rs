@@ -1,0 +1,144 @@
+//! What goes into the state machine, and what comes out.
+
+use std::collections::BTreeSet;
+
+use super::{Admission, Job, JobSpec, NodeReport, WorkerId};
+use crate::energy::{Restriction, Signals};
+use crate::placement;
+use crate::planning::{Allotment, Plan, Snapshot};
+use crate::profile::{Profile, Progress};
+use crate::{Gpus, Instant, JobId, NodeName, Sizes, Span};
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    Submit(Box<Submission>),
+    Cancel(JobId),
+    Resize {
+        job: JobId,
+        sizes: Sizes,
+    },
+    /// All that is known, replacing what was.
+    Signals(Signals),
+    /// All that are in force or ahead, replacing those that were.
+    Restrictions(Vec<Restriction>),
+    /// From an agent. Its first makes the node known.
+    Report(Box<NodeReport>),
+    /// The node's workers are known to be dead. Mere silence is noticed without an event.
+    NodeGone(NodeName),
+    Drain {
+        node: NodeName,
+        drained: bool,
+    },
+    /// A worker is ready to train, and can resize in place.
+    Join {
+        worker: WorkerId,
+        most_ranks: Option<u32>,
+    },
+    Progress(Box<TrainingReport>),
+    /// A worker finds that its generation's collective has failed.
+    Regroup {
+        worker: WorkerId,
+        generation: u64,
+        patience: Span,
+    },
+    /// The answer to [`Effects::search`].
+    Planned(Plan),
+    /// Pause every job for good, ahead of the manager's exit.
+    Close,
+    Tick,
+}
+
+#[derive(Clone, Debug)]
+pub struct Submission {
+    /// Higher than that of any earlier job.
+    pub id: JobId,
+    pub spec: JobSpec,
+    /// What an earlier job of the same kind taught.
+    pub profile: Option<Profile>,
+}
+
+#[derive(Clone, Debug)]
+pub struct TrainingReport {
+    pub worker: WorkerId,
+    /// 0 from a script that never joins.
+    pub generation: u64,
+    pub progress: Progress,
+    /// How long training stood still to form this generation.
+    pub pause: Option<Span>,
+    pub most_ranks: Option<u32>,
+    pub finished: bool,
+}
+
+/// What the driver must do: first store `jobs`, `retired` and the nodes, then the rest.
+#[derive(Debug, Default)]
+pub struct Effects {
+    /// Jobs whose record, and perhaps generation, has changed.
+    pub jobs: BTreeSet<JobId>,
+    /// Jobs that have ended and have no worker left. The cluster no longer knows them.
+    pub retired: Vec<Job>,
+    pub nodes_changed: bool,
+    pub size_changes: Vec<SizeChange>,
+    /// Nodes whose orders may have changed.
+    pub orders: BTreeSet<NodeName>,
+    /// Run the policy's search on this and answer with [`Event::Planned`]. One is out at a time.
+    pub search: Option<Snapshot>,
+    /// The answer to [`Event::Submit`].
+    pub admission: Option<Admission>,
+}
+
+impl Effects {
+    /// Adds a later event's effects, so that both can be stored together.
+    pub fn absorb(&mut self, later: Self) {
+        self.jobs.extend(later.jobs);
+        for job in &later.retired {
+            self.jobs.remove(&job.id);
+        }
+        self.retired.extend(later.retired);
+        self.nodes_changed |= later.nodes_changed;
+        self.size_changes.extend(later.size_changes);
+        self.orders.extend(later.orders);
+        self.search = later.search.or(self.search.take());
+        self.admission = later.admission;
+    }
+}
+
+/// A job's stretch has ended, or begun, or both.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SizeChange {
+    pub job: JobId,
+    pub at: Instant,
+    pub working: Option<Allotment>,
+    pub gpus: Gpus,
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Refusal {
+    #[error("job {0} has ended or does not exist; `ebbtide jobs` lists them")]
+    NotLive(JobId),
+    #[error("there is already a job {0}")]
+    DuplicateJob(JobId),
+    #[error("the deadline {0} has passed; give a later one")]
+    DeadlinePassed(Instant),
+    #[error("the job can never run on this cluster: {0}")]
+    NeverFits(placement::Refusal),
+    #[error("the job can never run on this cluster: its profile has no size that the nodes offer")]
+    NoUsableSize,
+    #[error("a job that is never resized needs one size, not {0}; or choose a way to resize it")]
+    RigidRange(Sizes),
+    #[error("job {0} is rigid and already runs; submit it with a range, or with --resize restart")]
+    AlreadyRunsRigid(JobId),
+    #[error(
+        "resizing in place needs one worker for each GPU; use --resize restart with --per-node"
+    )]
+    InPlacePerNode,
+    #[error("job {0} is not resized in place, so its workers meet through MASTER_ADDR")]
+    NotInPlace(JobId),
+    #[error("worker {} is no longer part of job {}", .0.serial, .0.job)]
+    UnknownWorker(WorkerId),
+    #[error("there is no node {0}; `ebbtide nodes` lists them")]
+    UnknownNode(NodeName),
+    #[error("another agent has since taken over node {0}")]
+    Superseded(NodeName),
+    #[error("the manager is shutting down; try again once it is up")]
+    Closing,
+}

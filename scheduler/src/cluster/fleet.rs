@@ -1,0 +1,168 @@
+//! The nodes, kept in step with what placement knows of them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use super::crew::Spot;
+use super::node::{Node, NodeState, Tenant};
+use super::{Settings, Worker};
+use crate::placement::{self, Host, Request, Seat};
+use crate::planning::Allotment;
+use crate::profile::Offer;
+use crate::{Demand, GpuType, Gpus, Instant, NodeName};
+
+#[derive(Default)]
+pub(super) struct Fleet {
+    nodes: Vec<Node>,
+    /// One for each of `nodes`.
+    hosts: Vec<Host>,
+    index: BTreeMap<NodeName, usize>,
+    offers: HashMap<Demand, Arc<[Offer]>>,
+}
+
+impl Fleet {
+    pub fn restore(now: Instant, nodes: Vec<Node>) -> Self {
+        let mut fleet = Self::default();
+        for saved in nodes {
+            fleet.ensure(now, &saved.name);
+            fleet.update(&saved.name.clone(), |node| {
+                *node = Node { last_heard: now, state: NodeState::Awaited, ..saved };
+                node.tenants.clear();
+            });
+        }
+        fleet
+    }
+
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    pub fn hosts(&self) -> &[Host] {
+        &self.hosts
+    }
+
+    pub fn get(&self, name: &NodeName) -> Option<&Node> {
+        self.index.get(name).map(|&index| &self.nodes[index])
+    }
+
+    pub fn ensure(&mut self, now: Instant, name: &NodeName) {
+        if !self.index.contains_key(name) {
+            let node = Node::new(now, name.clone());
+            self.index.insert(name.clone(), self.nodes.len());
+            self.hosts.push(node.host());
+            self.nodes.push(node);
+        }
+    }
+
+    /// The one way to change a node. Returns whether placement now sees it differently.
+    pub fn update(&mut self, name: &NodeName, change: impl FnOnce(&mut Node)) -> bool {
+        let Some(&index) = self.index.get(name) else { return false };
+        change(&mut self.nodes[index]);
+        let host = self.nodes[index].host();
+        let changed = host != self.hosts[index];
+        self.hosts[index] = host;
+        changed
+    }
+
+    pub fn remove(&mut self, name: &NodeName) {
+        let Some(index) = self.index.remove(name) else { return };
+        self.nodes.swap_remove(index);
+        self.hosts.swap_remove(index);
+        if let Some(moved) = self.nodes.get(index) {
+            self.index.insert(moved.name.clone(), index);
+        }
+    }
+
+    pub fn lodge(&mut self, now: Instant, worker: &Worker, demand: &Demand) {
+        self.ensure(now, &worker.node);
+        let tenant =
+            Tenant { demand: demand.clone(), seats: worker.seats.clone(), launched: false };
+        self.update(&worker.node, |node| drop(node.tenants.insert(worker.id, tenant)));
+    }
+
+    pub fn seats<'a>(&'a self, worker: &'a Worker) -> impl Iterator<Item = Seat> + 'a {
+        self.index.get(&worker.node).into_iter().flat_map(move |&host| {
+            worker.seats.iter().map(move |seat| Seat {
+                host,
+                device: seat.as_ref().and_then(|id| self.nodes[host].device_index(id)),
+            })
+        })
+    }
+
+    pub fn spot(&self, seat: Seat) -> Spot {
+        let node = &self.nodes[seat.host];
+        (node.name.clone(), seat.device.map(|device| node.inventory.devices[device].id.clone()))
+    }
+
+    pub fn is_silent(&self, name: &NodeName) -> bool {
+        self.get(name).is_none_or(|node| node.state == NodeState::Silent)
+    }
+
+    /// Whether the worker's allocation is ending or one of its devices has failed.
+    pub fn must_vacate(&self, worker: &Worker) -> bool {
+        self.get(&worker.node).is_some_and(|node| {
+            let faulty =
+                |id| node.device_index(id).is_none_or(|i| node.inventory.devices[i].faulty);
+            node.ending || node.state == NodeState::Up && worker.devices().any(faulty)
+        })
+    }
+
+    /// Whether the worker should move, if its job can do so without losing work.
+    pub fn should_vacate(&self, worker: &Worker) -> bool {
+        self.must_vacate(worker) || self.get(&worker.node).is_some_and(|node| node.drained)
+    }
+
+    /// Call it when a node has come, gone or changed its inventory.
+    pub fn forget_offers(&mut self) {
+        self.offers.clear();
+    }
+
+    /// What the nodes could give a job of this demand if they were all idle.
+    pub fn offers(&mut self, demand: &Demand, settings: &Settings) -> Arc<[Offer]> {
+        if let Some(offers) = self.offers.get(demand) {
+            return offers.clone();
+        }
+        let mut offers = BTreeMap::<GpuType, Offer>::new();
+        for (node, host) in self.suitable(demand) {
+            for alike in node.inventory.devices.chunk_by(|a, b| a.gpu_type == b.gpu_type) {
+                let (device, room) = (&alike[0], host.room_for(demand, &alike[0].gpu_type));
+                let Some(share) = demand.gpu.share_of(device.memory) else { continue };
+                let offer = offers.entry(device.gpu_type.clone()).or_insert_with(|| Offer {
+                    gpu_type: device.gpu_type.clone(),
+                    most_ranks: 0,
+                    share,
+                    watts: settings.busy_watts(device) * share.as_f64(),
+                });
+                let room = if share == Gpus::ZERO { room } else { room.min(alike.len() as u32) };
+                offer.most_ranks = offer.most_ranks.saturating_add(room);
+            }
+        }
+        let offers = offers.into_values().filter(|offer| offer.most_ranks > 0).collect();
+        self.offers.entry(demand.clone()).or_insert(offers).clone()
+    }
+
+    /// Why `ranks` of this demand would not fit even on idle nodes.
+    pub fn refusal(&self, demand: &Demand, ranks: u32) -> Option<placement::Refusal> {
+        let hosts: Vec<_> = self.suitable(demand).map(|(_, host)| host).collect();
+        placement::Refusal::for_good(&hosts, &Request::new(demand.clone(), ranks))
+    }
+
+    /// Where there are GPUs, a job that needs a device gets CPU slots only by naming them.
+    fn suitable(&self, demand: &Demand) -> impl Iterator<Item = (&Node, Host)> {
+        let has_gpus =
+            |node: &Node| node.inventory.devices.iter().any(|d| !d.gpu_type.is_cpu_slot());
+        let any_node = demand.gpu == crate::GpuNeed::None
+            || !demand.gpu_types.is_empty()
+            || !self.nodes.iter().any(has_gpus);
+        let nodes = self.nodes.iter().filter(move |node| any_node || has_gpus(node));
+        nodes.map(|node| (node, node.empty_host()))
+    }
+
+    pub fn gpus_taken(&self, demand: &Demand, allotment: &Allotment) -> Gpus {
+        let mut devices = self.nodes.iter().flat_map(|node| &node.inventory.devices);
+        let share = demand.gpu.share_of(None).or_else(|| {
+            demand.gpu.share_of(devices.find(|d| d.gpu_type == allotment.gpu_type)?.memory)
+        });
+        share.unwrap_or(Gpus::ONE) * allotment.size
+    }
+}

@@ -1,0 +1,181 @@
+//! The cluster's state machine: `handle(now, event) -> effects`.
+//!
+//! Its driver, the manager or the simulator, feeds it events, stores what the effects name and only
+//! then acts on them. An event only records what happened. Planning and starting wait for
+//! [`Event::Tick`], which the driver sends once it has no other event and [`Cluster::wake_at`] has
+//! come, so that all that happens at one instant is decided together.
+
+mod admission;
+mod crew;
+mod dispatch;
+mod event;
+mod fleet;
+mod job;
+mod metering;
+mod node;
+mod replan;
+mod reports;
+mod settings;
+mod snapshot;
+mod throttle;
+mod tick;
+mod training;
+mod view;
+mod worker;
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::sync::Arc;
+
+pub use admission::{Admission, Quote};
+pub use crew::Generation;
+pub use event::{Effects, Event, Refusal, SizeChange, Submission, TrainingReport};
+pub use job::{Job, JobSpec, JobState, Outcome, Promise};
+pub use node::{Device, Exit, Inventory, Node, NodeReport, NodeState, Reading, WorkerReport};
+pub use settings::{Liveness, Rating, Settings};
+pub use view::{DeviceView, NodeView, Why};
+pub use worker::{Position, Worker, WorkerId};
+
+use crate::energy::{Ledger, Outlook, Restriction, Signals};
+use crate::placement::{self, Placer};
+use crate::planning::{Arrival, Limits, Plan, Policy};
+use crate::{Instant, JobId, Span};
+use fleet::Fleet;
+use replan::{Replanning, Staleness};
+
+/// Two instants this close are one, as far as following a plan goes.
+const ON_TIME: Span = Span::from_millis(5);
+
+pub struct Cluster {
+    settings: Settings,
+    policy: Arc<dyn Policy>,
+    placer: Placer,
+    /// Those that have not ended, or still have workers.
+    jobs: BTreeMap<JobId, Job>,
+    fleet: Fleet,
+    signals: Signals,
+    restrictions: Vec<Restriction>,
+    arrivals: Arc<Vec<Arrival>>,
+    ledger: Ledger,
+
+    outlook: Outlook,
+    limits: Limits,
+    plan: Arc<Plan>,
+    replanning: Replanning,
+    /// Jobs that the plan starts but that found no seats, and when to try again.
+    unseated: BTreeMap<JobId, (Instant, placement::Refusal)>,
+    caps: throttle::Caps,
+    closing: bool,
+    wake_at: Instant,
+    effects: Effects,
+}
+
+/// What a driver has stored. The plan is not among it: it is searched for anew.
+#[derive(Clone, Debug, Default)]
+pub struct Saved {
+    pub jobs: Vec<Job>,
+    pub nodes: Vec<Node>,
+    /// From [`Job::arrival`], oldest first.
+    pub arrivals: Vec<Arrival>,
+}
+
+impl Cluster {
+    /// Signals and restrictions follow as events.
+    pub fn new(now: Instant, settings: Settings, policy: Arc<dyn Policy>, saved: Saved) -> Self {
+        let mut jobs = BTreeMap::new();
+        let mut fleet = Fleet::restore(now, saved.nodes);
+        for mut job in saved.jobs {
+            job.crew.forget_rendezvous();
+            for worker in job.workers() {
+                fleet.lodge(now, worker, &job.spec.demand);
+            }
+            jobs.insert(job.id, job);
+        }
+        let effects = Effects { jobs: jobs.keys().copied().collect(), ..Effects::default() };
+        Self {
+            placer: Placer::new(settings.placement),
+            settings,
+            policy,
+            jobs,
+            fleet,
+            signals: Signals::default(),
+            restrictions: Vec::new(),
+            arrivals: Arc::new(saved.arrivals),
+            ledger: Ledger::default(),
+            outlook: Outlook::default(),
+            limits: Limits::default(),
+            plan: Arc::default(),
+            replanning: Replanning::default(),
+            unseated: BTreeMap::new(),
+            caps: throttle::Caps::default(),
+            closing: false,
+            wake_at: now,
+            effects,
+        }
+    }
+
+    /// A refused event changes nothing.
+    pub fn handle(&mut self, now: Instant, event: Event) -> Result<Effects, Refusal> {
+        match event {
+            Event::Submit(submission) => self.submit(now, *submission)?,
+            Event::Cancel(job) => self.cancel(now, job)?,
+            Event::Resize { job, sizes } => self.resize(now, job, sizes)?,
+            Event::Signals(signals) => {
+                self.signals = signals;
+                self.replanning.outlook_is_current = false;
+                self.unsettle(now, Staleness::Disturbed);
+            }
+            Event::Restrictions(restrictions) => {
+                self.restrictions = restrictions;
+                self.unsettle(now, Staleness::Disturbed);
+            }
+            Event::Report(report) => self.take_report(now, *report)?,
+            Event::NodeGone(node) => self.lose_node(now, &node),
+            Event::Drain { node, drained } => self.drain(now, &node, drained)?,
+            Event::Join { worker, most_ranks } => self.join(now, worker, most_ranks)?,
+            Event::Progress(report) => self.take_progress(now, *report)?,
+            Event::Regroup { worker, generation, patience } => {
+                self.regroup(now, worker, generation, patience)?;
+            }
+            Event::Planned(plan) => self.take_search_result(now, plan),
+            Event::Close => {
+                self.closing = true;
+                self.wake(now);
+            }
+            Event::Tick => self.tick(now),
+        }
+        Ok(mem::take(&mut self.effects))
+    }
+
+    /// When the next [`Event::Tick`] is due; [`Instant::NEVER`] if only another event can matter.
+    pub fn wake_at(&self) -> Instant {
+        self.wake_at
+    }
+
+    fn wake(&mut self, when: Instant) {
+        self.wake_at = self.wake_at.min(when);
+    }
+
+    fn live_job(&mut self, id: JobId) -> Result<&mut Job, Refusal> {
+        self.jobs.get_mut(&id).filter(|job| job.ended.is_none()).ok_or(Refusal::NotLive(id))
+    }
+
+    /// Draws the consequences of any change to a job, and names them in the effects.
+    fn settle(&mut self, now: Instant, id: JobId) {
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        let restart = self.settings.restart_cost(job.spec.resize);
+        if let Some(working) = job.catch_up(now, restart) {
+            let gpus = working.as_ref().map(|held| self.fleet.gpus_taken(&job.spec.demand, held));
+            let gpus = gpus.unwrap_or_default();
+            self.effects.size_changes.push(SizeChange { job: id, at: now, working, gpus });
+        }
+        self.effects.orders.extend(job.workers().iter().map(|worker| worker.node.clone()));
+        self.effects.jobs.insert(id);
+        if job.ended.is_some() && job.workers().is_empty() {
+            self.effects.jobs.remove(&id);
+            self.effects.retired.extend(self.jobs.remove(&id));
+            self.unseated.remove(&id);
+        }
+        self.wake(now);
+    }
+}

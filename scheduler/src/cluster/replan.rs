@@ -1,0 +1,145 @@
+//! Keeping the plan in force valid, and improving it off the event loop.
+
+use std::mem;
+use std::sync::Arc;
+
+use super::{Cluster, Promise};
+use crate::planning::{Plan, Snapshot, Violation, broken_promises, check};
+use crate::{Instant, Span};
+
+/// How long starts and stops wait for a search, which may well undo what the repair decided.
+const SEARCH_PATIENCE: Span = Span::from_millis(250);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Staleness {
+    Fresh,
+    /// The plan is being followed, a little late.
+    Slipped,
+    /// Another plan may now be better.
+    #[default]
+    Disturbed,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Replanning {
+    pub staleness: Staleness,
+    pub outlook_is_current: bool,
+    pub capacity_changed: bool,
+    /// Why the checker turned down the last plan.
+    pub rejection: Option<Violation>,
+    /// When a limit or the outlook changes next.
+    pub review_at: Instant,
+    /// Nothing is dispatched before this.
+    pub hold_until: Option<Instant>,
+    /// The instant of the search that is out, for as long as nothing has changed since.
+    searched_at: Option<Instant>,
+    searching: bool,
+    search_wanted: bool,
+    /// A search has just answered, so waiting for the next one could go on for ever.
+    just_answered: bool,
+}
+
+impl Cluster {
+    pub(super) fn unsettle(&mut self, now: Instant, staleness: Staleness) {
+        self.replanning.staleness = self.replanning.staleness.max(staleness);
+        self.replanning.searched_at = None;
+        self.wake(now);
+    }
+
+    /// A node has come, gone, or changed in what it offers.
+    pub(super) fn capacity_changed(&mut self, now: Instant) {
+        self.fleet.forget_offers();
+        for job in self.jobs.values_mut() {
+            job.forecast = None;
+        }
+        self.unseated.clear();
+        self.replanning.capacity_changed = true;
+        self.replanning.outlook_is_current = false;
+        self.effects.nodes_changed = true;
+        self.unsettle(now, Staleness::Disturbed);
+    }
+
+    pub(super) fn replan(&mut self, now: Instant) {
+        let mut snapshot = None;
+        if self.replanning.staleness != Staleness::Fresh {
+            snapshot = Some(self.repair(now));
+        }
+        let state = &mut self.replanning;
+        let just_answered = mem::take(&mut state.just_answered);
+        if state.search_wanted && !state.searching {
+            let snapshot = snapshot.unwrap_or_else(|| self.snapshot(now));
+            let state = &mut self.replanning;
+            state.search_wanted = false;
+            if !snapshot.tasks.is_empty() {
+                (state.searching, state.searched_at) = (true, Some(now));
+                state.hold_until = (!just_answered).then(|| now + SEARCH_PATIENCE);
+                self.effects.search = Some(Snapshot { plan: self.plan.clone(), ..snapshot });
+            }
+        }
+    }
+
+    fn repair(&mut self, now: Instant) -> Snapshot {
+        let mut snapshot = self.snapshot(now);
+        let capacity_changed = mem::take(&mut self.replanning.capacity_changed);
+        if self.retry_admissions(now, capacity_changed) {
+            snapshot = self.snapshot(now);
+        }
+        let staleness = mem::replace(&mut self.replanning.staleness, Staleness::Fresh);
+        self.replanning.search_wanted |= staleness == Staleness::Disturbed;
+        let plan = self.policy.repair(&snapshot);
+        if self.passes_check(&snapshot, &plan) {
+            self.adopt(&snapshot, plan);
+        }
+        snapshot
+    }
+
+    pub(super) fn take_search_result(&mut self, now: Instant, plan: Plan) {
+        let state = &mut self.replanning;
+        (state.searching, state.hold_until, state.just_answered) = (false, None, true);
+        let is_current = state.searched_at.take() == Some(now);
+        self.wake(now);
+        let mut snapshot = self.snapshot(now);
+        let plan = if is_current {
+            plan
+        } else {
+            snapshot.plan = Arc::new(plan);
+            self.policy.repair(&snapshot)
+        };
+        // Promises may have been made, on another plan, while the search ran.
+        let broken = |promise| promise == Some(Promise::Broken);
+        let broken_before = self.jobs.values().filter(|job| broken(job.promise)).count();
+        let keeps_promises = is_current || self.broken(&snapshot, &plan).len() <= broken_before;
+        if keeps_promises && self.passes_check(&snapshot, &plan) {
+            self.adopt(&snapshot, plan);
+        }
+    }
+
+    pub(super) fn passes_check(&mut self, snapshot: &Snapshot, plan: &Plan) -> bool {
+        let verdict = check(snapshot, plan);
+        verdict.map_err(|violation| self.replanning.rejection = Some(violation)).is_ok()
+    }
+
+    /// The promises that were made and that `plan` misses, in the order of their ids.
+    fn broken(&self, snapshot: &Snapshot, plan: &Plan) -> Vec<crate::JobId> {
+        let mut broken = broken_promises(snapshot, plan);
+        broken.retain(|id| self.jobs.get(id).is_some_and(|j| j.promise != Some(Promise::Pending)));
+        broken
+    }
+
+    fn adopt(&mut self, snapshot: &Snapshot, plan: Plan) {
+        let broken = self.broken(snapshot, &plan);
+        for task in &snapshot.tasks {
+            let Some(deadline) = task.deadline else { continue };
+            let is_met = plan.finish(task.id).is_some_and(|end| end + task.slack <= deadline);
+            let promise = match self.jobs.get(&task.id).and_then(|job| job.promise) {
+                Some(Promise::NotMade) if is_met => Promise::Made,
+                Some(Promise::Made) if broken.binary_search(&task.id).is_ok() => Promise::Broken,
+                Some(Promise::Broken) if broken.binary_search(&task.id).is_err() => Promise::Made,
+                _ => continue,
+            };
+            self.set_promise(task.id, promise);
+        }
+        self.plan = Arc::new(plan);
+        self.replanning.rejection = None;
+    }
+}

@@ -1,0 +1,183 @@
+//! Describing the cluster to the planner.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::fleet::Fleet;
+use super::{Cluster, Job, Node, NodeState, Promise, Settings, Worker};
+use crate::energy::{self, Outlook};
+use crate::planning::{Forecast, Pool, Running, Snapshot, Task};
+use crate::{GpuType, Gpus, Instant, Resize, Sizes, Span, Steps, Watts};
+
+/// How far ahead recurring restrictions are spelled out.
+const RESTRICTION_HORIZON: Span = Span::from_hours(30 * 24);
+/// A device whose memory stays taken for this long is not about to come free.
+pub(super) const CLEANUP_PATIENCE: Span = Span::from_secs(30);
+/// Slack for a failure never takes more than this part of the time until a deadline.
+const MOST_SLACK: f64 = 0.05;
+
+impl Cluster {
+    pub(super) fn snapshot(&mut self, now: Instant) -> Snapshot {
+        self.look_ahead(now);
+        for job in self.jobs.values_mut().filter(|job| job.forecast.is_none()) {
+            job.forecast = Some(draw_forecast(job, &mut self.fleet, &self.settings));
+        }
+        let has_silent = self.fleet.nodes().iter().any(|node| node.state == NodeState::Silent);
+        let live = self.jobs.values().filter(|job| job.ended.is_none());
+        let mut snapshot = Snapshot {
+            now,
+            pools: self.pools(now),
+            restrictions: self.limits.clone(),
+            ceiling: self.outlook.ceiling.clone(),
+            rate: self.outlook.rate.clone(),
+            rate_known_until: self.outlook.rate_known_until,
+            tasks: live.filter_map(|job| self.task(now, job, has_silent)).collect(),
+            arrivals: self.arrivals.clone(),
+            plan: self.plan.clone(),
+        };
+        self.throttle(&mut snapshot);
+        snapshot
+    }
+
+    /// The snapshot with a job that is not, or not yet, part of the cluster.
+    pub(super) fn snapshot_with(&mut self, now: Instant, newcomer: &mut Job) -> Snapshot {
+        self.forecast(newcomer);
+        let mut snapshot = self.snapshot(now);
+        let place = snapshot.tasks.partition_point(|task| task.id < newcomer.id);
+        snapshot.tasks.splice(place..place, self.task(now, newcomer, false));
+        snapshot
+    }
+
+    pub(super) fn forecast(&mut self, job: &mut Job) -> Arc<Forecast> {
+        let known = job.forecast.take();
+        let forecast = known.unwrap_or_else(|| draw_forecast(job, &mut self.fleet, &self.settings));
+        job.forecast.insert(forecast).clone()
+    }
+
+    /// Brings the outlook and the limits up to date.
+    pub(super) fn look_ahead(&mut self, now: Instant) {
+        let lead = self.settings.restriction_lead;
+        self.limits = energy::limits(&self.restrictions, now, RESTRICTION_HORIZON, lead);
+        if self.replanning.outlook_is_current && now < self.outlook.refresh_at {
+            return;
+        }
+        let devices = || self.fleet.nodes().iter().flat_map(|node| &node.inventory.devices);
+        let fleet = energy::Fleet {
+            gpus: Gpus::whole(devices().count() as u32),
+            idle: devices().map(|device| self.settings.idle_watts(device)).sum(),
+            busy: devices().map(|device| self.settings.busy_watts(device)).sum(),
+        };
+        let Settings { budget, day, .. } = &self.settings;
+        self.outlook = Outlook::new(now, &self.signals, budget, *day, fleet);
+        self.replanning.outlook_is_current = true;
+        self.unsettle(now, super::replan::Staleness::Disturbed);
+    }
+
+    fn task(&self, now: Instant, job: &Job, has_silent: bool) -> Option<Task> {
+        let out_of_touch = |worker: &&Worker| self.fleet.is_silent(&worker.node);
+        let mut not_before = self.unseated.get(&job.id).map_or(now, |&(retry, _)| retry.max(now));
+        if has_silent && job.held.is_none() && job.crew.is_winding_down() {
+            let nodes = job.workers().iter().filter(out_of_touch);
+            let nodes = nodes.filter_map(|worker| self.fleet.get(&worker.node));
+            not_before = nodes.filter_map(|node| self.lost_at(node)).fold(not_before, Instant::max);
+        }
+        Some(Task {
+            id: job.id,
+            submitted: job.submitted,
+            deadline: job.spec.deadline,
+            promised: job.promise.is_some_and(|promise| promise != Promise::NotMade),
+            priority: job.spec.priority,
+            rigid: job.spec.resize == Resize::Never
+                || job.never_joined
+                || job.is_pinned()
+                || has_silent && is_stranded(job, &self.fleet),
+            forecast: job.forecast.clone()?,
+            steps_done: job.workload.steps_done(now),
+            not_before,
+            slack: self.slack(job),
+            running: job.held.clone().map(|allotment| Running {
+                allotment,
+                working_from: job.workload.working_from().unwrap_or(now),
+            }),
+        })
+    }
+
+    /// Time to notice a failure, and to start again both after it and after a late hand-over.
+    fn slack(&self, job: &Job) -> Span {
+        let (Some(liveness), Some(deadline)) = (self.settings.liveness, job.spec.deadline) else {
+            return Span::ZERO;
+        };
+        let restart = self.settings.restart_cost(job.spec.resize);
+        let noticing = liveness.silence + liveness.grace + job.spec.stop_grace;
+        restart + (restart + noticing).min((deadline - job.submitted) * MOST_SLACK)
+    }
+
+    pub(super) fn pools(&self, now: Instant) -> Vec<Pool> {
+        let mut tallies = BTreeMap::<&GpuType, Tally>::new();
+        for node in self.fleet.nodes() {
+            let lead = self.settings.time_limit_lead;
+            let until = node.inventory.ends_at.map_or(Instant::NEVER, |end| end - lead);
+            for (index, device) in node.inventory.devices.iter().enumerate() {
+                let tally = tallies.entry(&device.gpu_type).or_default();
+                let assumed = self.settings.idle_watts(device);
+                let capacity = self.capacity(now, node, index);
+                if capacity > Gpus::ZERO {
+                    *tally.capacity_until.entry(until).or_default() += capacity;
+                }
+                let measured = node.idle_draw(index).filter(|&measured| measured > assumed);
+                tally.idle += measured.unwrap_or(assumed);
+            }
+        }
+        tallies.into_iter().map(|(gpu_type, tally)| tally.into_pool(gpu_type)).collect()
+    }
+
+    /// A node that takes no new work still carries the jobs that cannot move off it.
+    fn capacity(&self, now: Instant, node: &Node, index: usize) -> Gpus {
+        let device = &node.inventory.devices[index];
+        let stays_unclean = node.unclean_since(index).is_some_and(|t| t + CLEANUP_PATIENCE <= now);
+        if device.faulty || stays_unclean || node.ending {
+            return Gpus::ZERO;
+        } else if node.is_available() {
+            return Gpus::ONE;
+        }
+        let stays = node.tenants.keys().filter_map(|id| {
+            let job = self.jobs.get(&id.job)?;
+            let worker = job.crew.get(id.serial).filter(|worker| worker.is_wanted())?;
+            let is_here = worker.devices().any(|id| *id == device.id);
+            (is_here && (job.is_pinned() || is_stranded(job, &self.fleet)))
+                .then(|| job.spec.demand.gpu.share_of(device.memory).unwrap_or(Gpus::ONE))
+        });
+        stays.sum()
+    }
+}
+
+#[derive(Default)]
+struct Tally {
+    capacity_until: BTreeMap<Instant, Gpus>,
+    /// Of all devices: those that cannot be used draw power too.
+    idle: Watts,
+}
+
+impl Tally {
+    fn into_pool(self, gpu_type: &GpuType) -> Pool {
+        let mut capacity = Steps::constant(Gpus::ZERO);
+        for (until, gpus) in self.capacity_until {
+            capacity.update(Instant::DAWN, until, |others| others + gpus);
+        }
+        let devices = capacity.at(Instant::DAWN).as_f64().max(1.0);
+        Pool { gpu_type: gpu_type.clone(), capacity, idle: Watts(self.idle.0 / devices) }
+    }
+}
+
+/// Whether the job has a worker on a silent node, and so must be left as it is for now.
+pub(super) fn is_stranded(job: &Job, fleet: &Fleet) -> bool {
+    job.crew.wanted().any(|worker| fleet.is_silent(&worker.node))
+}
+
+fn draw_forecast(job: &Job, fleet: &mut Fleet, settings: &Settings) -> Arc<Forecast> {
+    let fixed = job.held.as_ref().filter(|_| job.is_pinned() || is_stranded(job, fleet));
+    let fixed = fixed.and_then(|held| Sizes::new(held.size, held.size).ok());
+    let offers = fleet.offers(&job.spec.demand, settings);
+    let restart = settings.restart_cost(job.spec.resize);
+    Arc::new(job.workload.forecast(&offers, fixed.unwrap_or(job.usable_sizes()), restart))
+}

@@ -1,0 +1,94 @@
+//! Lowering GPUs' power limits, where that saves a rigid job from being stopped.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::{Cluster, Job, Node};
+use crate::planning::{Forecast, Snapshot, Task, Way};
+use crate::{DeviceId, GpuNeed, JobId, Watts};
+
+/// The power limit of each of a throttled job's devices.
+pub(super) type Caps = BTreeMap<JobId, Watts>;
+
+/// Keeps rounding from leaving the sum a hair above the limit.
+const CUSHION: Watts = Watts(0.5);
+
+impl Cluster {
+    /// The power limits that should be set on a node.
+    pub fn power_limits<'a>(
+        &'a self,
+        node: &'a Node,
+    ) -> impl Iterator<Item = (&'a DeviceId, Watts)> {
+        let capped = node.tenants.iter().filter_map(|(id, t)| Some((t, *self.caps.get(&id.job)?)));
+        capped.flat_map(|(tenant, cap)| tenant.seats.iter().flatten().map(move |id| (id, cap)))
+    }
+
+    /// Chooses the caps, and shows the planner the jobs as they run under them.
+    pub(super) fn throttle(&mut self, snapshot: &mut Snapshot) {
+        let caps = self.caps_for(snapshot).unwrap_or_default();
+        for task in &mut snapshot.tasks {
+            if let Some(&cap) = caps.get(&task.id) {
+                task.forecast = Arc::new(capped(&task.forecast, cap));
+            }
+        }
+        if caps != self.caps {
+            let jobs = caps.keys().chain(self.caps.keys()).filter_map(|id| self.jobs.get(id));
+            self.effects.orders.extend(jobs.flat_map(Job::workers).map(|w| w.node.clone()));
+            self.caps = caps;
+        }
+    }
+
+    /// `None` if the running rigid jobs fit as they are, or would not even when throttled.
+    fn caps_for(&self, snapshot: &Snapshot) -> Option<Caps> {
+        let limit = snapshot.restrictions.power.at(snapshot.now)?;
+        let rigid = snapshot.tasks.iter().filter(|task| task.rigid);
+        let rigid: Vec<_> = rigid.filter_map(|task| Some((task.id, current_way(task)?))).collect();
+        let pools = snapshot.pools.iter().map(|pool| {
+            let ways = rigid.iter().filter(|(_, way)| way.allotment.gpu_type == pool.gpu_type);
+            let vacant = pool.capacity.at(snapshot.now) - ways.map(|(_, way)| way.gpus).sum();
+            pool.idle * vacant.as_f64().max(0.0)
+        });
+        let draw: Watts = pools.chain(rigid.iter().map(|(_, way)| way.watts)).sum();
+        let excess = Some(draw - limit).filter(|excess| excess.0 > 0.0)? + CUSHION;
+        let headrooms: Vec<_> = (rigid.iter())
+            .filter_map(|&(id, way)| {
+                let least = self.least_settable(self.jobs.get(&id)?)? * way.gpus.as_f64();
+                (way.watts > least).then_some((id, way, way.watts - least))
+            })
+            .collect();
+        let part = excess.0 / headrooms.iter().map(|(.., headroom)| headroom.0).sum::<f64>();
+        let caps = headrooms.iter().map(|&(id, way, headroom)| {
+            (id, (way.watts - headroom * part) * way.gpus.as_f64().recip())
+        });
+        (0.0..=1.0).contains(&part).then(|| caps.collect())
+    }
+
+    /// The lowest limit that all of the job's devices take. A shared device is never throttled.
+    fn least_settable(&self, job: &Job) -> Option<Watts> {
+        let mut seats = job.crew.wanted().flat_map(|worker| self.fleet.seats(worker));
+        let least = seats.try_fold(0.0, |most: f64, seat| {
+            let device = &self.fleet.nodes()[seat.host].inventory.devices[seat.device?];
+            Some(most.max(device.least_settable?.0))
+        });
+        least.map(Watts).filter(|_| job.spec.demand.gpu == GpuNeed::Whole)
+    }
+}
+
+/// The hungriest, if the job's phases differ.
+fn current_way(task: &Task) -> Option<&Way> {
+    let held = &task.running.as_ref()?.allotment;
+    let ways = task.forecast.phases.iter().flat_map(|phase| &phase.ways);
+    ways.filter(|way| way.allotment == *held).max_by(|a, b| a.watts.0.total_cmp(&b.watts.0))
+}
+
+/// Speed falls by less than power does, so this errs on the late side.
+fn capped(forecast: &Forecast, cap: Watts) -> Forecast {
+    let mut forecast = forecast.clone();
+    for way in forecast.phases.iter_mut().flat_map(|phase| &mut phase.ways) {
+        let allowed = cap * way.gpus.as_f64();
+        if way.watts > allowed && allowed.0 > 0.0 {
+            (way.step_s, way.watts) = (way.step_s * way.watts.0 / allowed.0, allowed);
+        }
+    }
+    forecast
+}

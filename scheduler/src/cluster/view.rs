@@ -1,0 +1,210 @@
+//! Questions that a driver may ask. None of them decides anything.
+
+use std::fmt;
+
+use super::snapshot::is_stranded;
+use super::{Cluster, Device, Job, Node, Outcome, Promise};
+use crate::energy::{Outlook, Signals};
+use crate::placement::{self, Host};
+use crate::planning::{self, Allotment, Limits, Plan, Reason, Violation};
+use crate::{Gpus, Instant, JobId, NodeName, Steps, Watts};
+
+/// Why a job has the size that it has.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Why {
+    Ended(Outcome),
+    Closing,
+    NoNodes,
+    Finishing,
+    NeverJoined,
+    AwaitingJoin,
+    Stranded,
+    Unseated(placement::Refusal),
+    AwaitingNewcomers { size: u32 },
+    WindingDown,
+    Throttled(Watts),
+    Planned(Reason),
+}
+
+pub struct NodeView<'a> {
+    pub node: &'a Node,
+    pub host: &'a Host,
+    pub devices: Vec<DeviceView<'a>>,
+}
+
+pub struct DeviceView<'a> {
+    pub device: &'a Device,
+    pub booked: Gpus,
+    pub jobs: Vec<JobId>,
+    pub measured: Option<Watts>,
+    /// What it is taken to draw where it cannot be measured.
+    pub assumed: Watts,
+    /// No worker runs on it, and yet its memory is taken.
+    pub unclean: bool,
+}
+
+impl Cluster {
+    pub fn job(&self, id: JobId) -> Option<&Job> {
+        self.jobs.get(&id)
+    }
+
+    pub fn jobs(&self) -> impl Iterator<Item = &Job> {
+        self.jobs.values()
+    }
+
+    pub fn node(&self, name: &NodeName) -> Option<&Node> {
+        self.fleet.get(name)
+    }
+
+    pub fn nodes(&self) -> &[Node] {
+        self.fleet.nodes()
+    }
+
+    pub fn node_views(&self) -> impl Iterator<Item = NodeView<'_>> {
+        self.fleet.nodes().iter().zip(self.fleet.hosts()).map(|(node, host)| {
+            let devices = node.inventory.devices.iter().enumerate().map(|(index, device)| {
+                let occupants = node.occupants(device);
+                DeviceView {
+                    device,
+                    booked: host.devices[index].booked(),
+                    jobs: occupants.iter().map(|&(job, _)| job).collect(),
+                    measured: node.reading(index).watts,
+                    assumed: self.assumed_draw(device, &occupants),
+                    unclean: node.unclean_since(index).is_some(),
+                }
+            });
+            NodeView { node, host, devices: devices.collect() }
+        })
+    }
+
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    pub fn signals(&self) -> &Signals {
+        &self.signals
+    }
+
+    pub fn outlook(&self) -> &Outlook {
+        &self.outlook
+    }
+
+    /// The restrictions, each opened as early as jobs make way for it.
+    pub fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    /// Why the last new plan was turned down, leaving an older one in force.
+    pub fn rejection(&self) -> Option<&Violation> {
+        self.replanning.rejection.as_ref()
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.closing
+    }
+
+    /// The usable devices over time.
+    pub fn capacity_ahead(&self, now: Instant) -> Steps<Gpus> {
+        let mut total = Steps::constant(Gpus::ZERO);
+        for pool in self.pools(now) {
+            for (start, end, gpus) in pool.capacity.pieces(now, Instant::NEVER) {
+                total.update(start, end, |others| others + gpus);
+            }
+        }
+        total
+    }
+
+    pub fn budget(&mut self, now: Instant) -> Steps<Gpus> {
+        planning::budget(&self.snapshot(now))
+    }
+
+    pub fn gpus_taken(&self, job: &Job, allotment: &Allotment) -> Gpus {
+        self.fleet.gpus_taken(&job.spec.demand, allotment)
+    }
+
+    pub fn expected_finish(&self, job: &Job) -> Option<Instant> {
+        let is_known = job.ended.is_none() && job.workload.fraction_done(job.submitted).is_some();
+        self.plan.finish(job.id).filter(|_| is_known)
+    }
+
+    /// Whether the job's promise rests on a guess.
+    pub fn is_provisional(&self, job: &Job) -> bool {
+        job.ended.is_none() && (job.promise == Some(Promise::Pending) || job.workload.is_guess())
+    }
+
+    /// The start of the next restriction for which the plan takes something from this job.
+    pub fn must_yield_at(&self, now: Instant, job: &Job) -> Option<Instant> {
+        let (held, mut when) = (job.held.as_ref()?, now);
+        loop {
+            let changes = [self.limits.gpus.next_change(when), self.limits.power.next_change(when)];
+            when = changes.into_iter().flatten().min()?;
+            if self.is_restricted(when) && self.plan.allotment_at(job.id, when) != Some(held) {
+                return Some(when);
+            }
+        }
+    }
+
+    pub fn why(&mut self, now: Instant, id: JobId) -> Option<Why> {
+        let job = self.jobs.get(&id)?;
+        let size = |allotment: &Option<Allotment>| allotment.as_ref().map_or(0, |a| a.size);
+        let is_due = self.plan.allotment_at(id, now).is_some();
+        Some(if let Some((_, outcome)) = &job.ended {
+            Why::Ended(outcome.clone())
+        } else if self.closing {
+            Why::Closing
+        } else if self.fleet.nodes().is_empty() {
+            Why::NoNodes
+        } else if job.crew.finishing {
+            Why::Finishing
+        } else if is_stranded(job, &self.fleet) {
+            Why::Stranded
+        } else if let Some(&cap) = self.caps.get(&id) {
+            Why::Throttled(cap)
+        } else if job.never_joined && job.held.is_some() {
+            Why::NeverJoined
+        } else if job.join_deadline().is_some() {
+            Why::AwaitingJoin
+        } else if let Some((_, refusal)) = self.unseated.get(&id) {
+            Why::Unseated(refusal.clone())
+        } else if size(&job.held) > size(&job.working) {
+            Why::AwaitingNewcomers { size: size(&job.held) }
+        } else if is_due && job.held.is_none() && job.crew.is_winding_down() {
+            Why::WindingDown
+        } else {
+            Why::Planned(planning::reason(&self.snapshot(now), id))
+        })
+    }
+}
+
+impl fmt::Display for Why {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ended(Outcome::Succeeded) => write!(f, "it finished its work"),
+            Self::Ended(Outcome::Cancelled) => write!(f, "it was cancelled"),
+            Self::Ended(Outcome::Failed { cause, .. }) => write!(f, "{cause}"),
+            Self::Closing => write!(f, "the manager is shutting down"),
+            Self::NoNodes => write!(f, "no node has joined the cluster"),
+            Self::Finishing => write!(f, "its training is done, and its workers are finishing"),
+            Self::NeverJoined => write!(
+                f,
+                "its script never joined through the client library, so it keeps its size; for an \
+                 unchanged script, submit with --resize restart"
+            ),
+            Self::AwaitingJoin => write!(
+                f,
+                "its script has not joined through the client library yet, and keeps its size \
+                 until it does"
+            ),
+            Self::Stranded => write!(f, "one of its nodes is out of touch, and may still run it"),
+            Self::Unseated(refusal) => write!(f, "the free capacity is too scattered: {refusal}"),
+            Self::AwaitingNewcomers { size } => {
+                write!(f, "it grows to {size} as soon as the new workers have loaded")
+            }
+            Self::WindingDown => write!(f, "it starts again once its last workers have stopped"),
+            Self::Throttled(cap) => {
+                write!(f, "its GPUs are held to {cap} each, so that it fits under a restriction")
+            }
+            Self::Planned(reason) => reason.fmt(f),
+        }
+    }
+}
