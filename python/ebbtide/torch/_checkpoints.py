@@ -1,0 +1,169 @@
+"""A folder of checkpoints that writers on several nodes can share without a lock.
+
+A file is named by run, generation and step, and ranks in that order. A run begins each time that
+workers start from the folder, and outranks every run in it. So a new job, whose generations count
+from 1 again, outranks the job that it resumes, and a generation that was cut off can neither
+overwrite nor outrank the one that took over from it.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import re
+import tempfile
+import threading
+import time
+import zipfile
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ebbtide._log import log
+from ebbtide.errors import CheckpointError
+
+_NAME = re.compile(r"run(\d+)-generation(\d+)-step(\d+)\.(pt|partial|damaged)")
+_DAMAGE = (zipfile.BadZipFile, zlib.error, pickle.UnpicklingError, EOFError, RuntimeError, ValueError)
+
+
+class Stamp(NamedTuple):
+    run: int
+    generation: int
+    step: int
+
+
+class Checkpoints:
+    def __init__(self, folder: Path, interval: float, kept: int) -> None:
+        if not interval > 0:
+            raise ValueError(f"checkpoint_interval={interval} must be a positive number of seconds")
+        if kept < 1:
+            raise ValueError(f"checkpoints_kept={kept} must be at least 1")
+        self.folder = folder.absolute()
+        self._interval = interval
+        self._kept = kept
+        self._writer: threading.Thread | None = None
+        self.restart_clock()
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.folder).close()
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() >= self._due_at and not (self._writer and self._writer.is_alive())
+
+    def restart_clock(self) -> None:
+        self._due_at = time.monotonic() + self._interval
+
+    def next_run(self) -> int:
+        return 1 + max((stamp.run for stamp, _ in self._files()), default=0)
+
+    def load_newest(self) -> tuple[Path, dict[str, Any]] | None:
+        damaged: list[Path] = []
+        for path in self._complete():
+            try:
+                state = _read(path)
+            except FileNotFoundError:
+                continue
+            except _DAMAGE as error:
+                log.warning("the checkpoint %s is damaged: %s", path, error)
+                damaged.append(path)
+                continue
+            # Set aside, so that they do not push sound ones out of those kept.
+            for other in damaged:
+                other.rename(other.with_suffix(".damaged"))
+            return path, state
+        if damaged:
+            raise CheckpointError(
+                f"every checkpoint in {self.folder} is damaged; restore one from a backup, or "
+                "move them away to train from the start"
+            )
+        return None
+
+    def save_in_background(self, stamp: Stamp, state: dict[str, Any]) -> None:
+        """`state` must be a copy, since training goes on. The interpreter waits for it at exit."""
+
+        def write() -> None:
+            try:
+                self._write(stamp, state)
+            except CheckpointError as error:
+                log.warning("%s", error)
+
+        self._await_writer()
+        self.restart_clock()
+        self._writer = threading.Thread(target=write, name="ebbtide-checkpoint")
+        self._writer.start()
+
+    def save(self, stamp: Stamp, state: dict[str, Any]) -> None:
+        self._await_writer()
+        self._write(stamp, state)
+
+    def _await_writer(self) -> None:
+        if self._writer:
+            self._writer.join()
+
+    def _write(self, stamp: Stamp, state: dict[str, Any]) -> None:
+        path = self.folder / f"run{stamp.run}-generation{stamp.generation}-step{stamp.step}.pt"
+        partial = path.with_suffix(".partial")
+        if path.exists():
+            return
+        try:
+            with partial.open("xb") as file:
+                torch.save(state, file)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.rename(path)
+            _sync_folder(self.folder)
+        except FileExistsError:
+            # Workers that have lost each other all try, and one is enough.
+            return
+        except (OSError, RuntimeError) as error:
+            with suppress(OSError):
+                partial.unlink()
+            # A newer writer clears away a partial file that it has outranked.
+            if not isinstance(error, FileNotFoundError) or not self.folder.exists():
+                raise self._unwritable(error.__context__ or error) from None
+        self._prune(stamp)
+
+    def _prune(self, written: Stamp) -> None:
+        with suppress(OSError):
+            partial = (p for stamp, p in self._files() if p.suffix == ".partial" and stamp < written)
+            for path in [*self._complete()[self._kept :], *partial]:
+                path.unlink(missing_ok=True)
+
+    def _complete(self) -> list[Path]:
+        """Newest first."""
+        return [path for _, path in sorted(self._files(), reverse=True) if path.suffix == ".pt"]
+
+    def _files(self) -> list[tuple[Stamp, Path]]:
+        matches = ((_NAME.fullmatch(path.name), path) for path in self.folder.iterdir())
+        return [(Stamp(*map(int, match.groups()[:3])), path) for match, path in matches if match]
+
+    def _unwritable(self, cause: BaseException) -> CheckpointError:
+        return CheckpointError(
+            f"cannot write a checkpoint in {self.folder} ({cause}); make room there, or choose "
+            "another folder with --checkpoint-dir"
+        )
+
+
+def _read(path: Path) -> dict[str, Any]:
+    # torch.load checks no checksum, so it would take a flipped bit for a weight.
+    with zipfile.ZipFile(path) as archive:
+        if (member := archive.testzip()) is not None:
+            raise zipfile.BadZipFile(f"{member} fails its checksum")
+    state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+    return state
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        # Some network file systems cannot, and need not.
+        with suppress(OSError):
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

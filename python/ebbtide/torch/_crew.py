@@ -1,0 +1,133 @@
+"""Keeps this worker in a sound group that shares one state, or makes it leave."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NoReturn
+
+import torch
+
+from ebbtide._log import log
+from ebbtide._stop import StopNotice
+from ebbtide.errors import EbbtideError
+from ebbtide.torch._group import Group, PeerLostError
+from ebbtide.torch._state import TrainingState
+from ebbtide.torch.model import Replica
+
+if TYPE_CHECKING:
+    from ebbtide.torch._membership import Generation, Membership
+
+_MOST_FAILED_ATTEMPTS = 8
+
+
+class FixedCrew:
+    """The workers that were started together, by torchrun or for a job that restarts to resize."""
+
+    successor_known = False
+    pause = None
+
+    def __init__(self, group: Group, stop: StopNotice) -> None:
+        self.group = group
+        self._stop = stop
+
+    def assemble(self, state: TrainingState, replicas: Sequence[Replica], step_time: float) -> None:
+        state.share(self.group, suspect=False)
+        for replica in replicas:
+            replica.attach(self.group)
+
+    def stop(self, state: TrainingState) -> NoReturn:
+        if self.group.rank == 0:
+            state.save()
+        # A launcher ends all workers when one exits, so none may before the checkpoint is whole.
+        if self.group.size > 1:
+            torch.distributed.all_reduce(torch.zeros(1, device="cpu"))
+        self.group.disband()
+        sys.exit(self._stop.exit_code)
+
+    def close(self) -> None:
+        """The group stays, for the code after the loop."""
+
+
+class ChangingCrew:
+    """The workers of an in-place job."""
+
+    group: Group
+
+    def __init__(self, membership: Membership, device: torch.device, stop: StopNotice) -> None:
+        self.membership = membership
+        # How long training stood still for the present group, unless this worker is new to it.
+        self.pause: float | None = None
+        self._device = device
+        self._stop = stop
+        self._colleagues: tuple[int, ...] = ()
+
+    @property
+    def successor_known(self) -> bool:
+        return self.membership.successor_known
+
+    def assemble(self, state: TrainingState, replicas: Sequence[Replica], step_time: float) -> None:
+        """Moves on to the next generation that forms. It exits if this worker is not wanted."""
+        self.membership.join(state.order.most_ranks(state.position))
+        began, was_training = time.monotonic(), state.is_held
+        suspect = was_training and self.group.broken
+        seen = self.group.generation if was_training else 0
+        for replica in replicas:
+            replica.detach()
+        for attempts_left in reversed(range(_MOST_FAILED_ATTEMPTS)):
+            generation = self._await_place(state, seen, step_time)
+            seen = generation.number
+            self._disband()
+            try:
+                group = self.membership.form(generation, self._device)
+                state.share(group, suspect=suspect)
+                break
+            except PeerLostError as error:
+                log.debug("generation %d did not form: %s", seen, error)
+                if not attempts_left:
+                    raise EbbtideError(
+                        f"{_MOST_FAILED_ATTEMPTS} generations in a row did not form. If the nodes "
+                        "cannot reach each other, name the right network interface in "
+                        "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME"
+                    ) from error
+                suspect = True
+        self.group, self._colleagues = group, generation.members
+        for replica in replicas:
+            replica.attach(group)
+        self.pause = time.monotonic() - began if was_training else None
+
+    def stop(self, state: TrainingState) -> None:
+        """Returns on a worker that was not itself told to stop, whose exit would end the job."""
+        if self.group.rank == 0:
+            state.save()
+        if self._stop.received:
+            self._leave(self._stop.exit_code)
+
+    def close(self) -> None:
+        self.membership.close()
+
+    def _await_place(self, state: TrainingState, seen: int, step_time: float) -> Generation:
+        while generation := self.membership.await_generation(seen, step_time):
+            if self.membership.worker in generation.members:
+                return generation
+            if state.is_held:
+                if set(generation.members).isdisjoint(self._colleagues):
+                    self._save_unless_a_peer_will(state)
+                self._leave(0)
+            seen = generation.number
+        state.save()
+        self._leave(self._stop.exit_code)
+
+    def _save_unless_a_peer_will(self, state: TrainingState) -> None:
+        if self.group.rank == 0 or self.group.broken or self.group is not self.membership.group:
+            state.save()
+
+    def _disband(self) -> None:
+        if self.membership.group:
+            self.membership.group.disband()
+
+    def _leave(self, exit_code: int) -> NoReturn:
+        self.close()
+        self._disband()
+        sys.exit(exit_code)

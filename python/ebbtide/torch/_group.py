@@ -1,0 +1,143 @@
+"""One generation's process group, and how it ends when a member fails."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.distributed_c10d import _set_pg_timeout
+
+# All members are known to be present by then, so this is only spent on one that has just died.
+_CONNECT_TIMEOUT = timedelta(seconds=30)
+_TAG_NEVER_SENT = 0x0EBB
+
+
+class PeerLostError(Exception):
+    """A collective failed in a group that can be replaced."""
+
+
+class Group:
+    """It is also PyTorch's default group, so that a script's own collectives use it."""
+
+    def __init__(self, generation: int, device: torch.device, *, replaceable: bool) -> None:
+        self.generation = generation
+        self.device = device
+        self.replaceable = replaceable
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
+        self.broken = False
+        self.waiting_since: float | None = None
+        self._process_group = dist.distributed_c10d._get_default_group()
+        self._aborting = threading.Lock()
+
+    @classmethod
+    def fixed(cls, generation: int, device: torch.device, timeout: timedelta) -> Group:
+        """The group that torchrun's variables describe, or else this process alone."""
+        if not dist.is_initialized():
+            if int(os.environ.get("WORLD_SIZE") or 1) > 1:
+                dist.init_process_group(_backend(device), timeout=timeout)
+            else:
+                _init_alone(_backend(device))
+        return cls(generation, device, replaceable=False)
+
+    @classmethod
+    def connect(
+        cls,
+        store: dist.Store,
+        generation: int,
+        rank: int,
+        size: int,
+        device: torch.device,
+        timeout: timedelta,
+    ) -> Group:
+        # PyTorch wraps the hook again for each group, and would print every rank ever held.
+        excepthook = sys.excepthook
+        try:
+            dist.init_process_group(
+                _backend(device), store=store, rank=rank, world_size=size, timeout=_CONNECT_TIMEOUT
+            )
+        except BaseException as error:
+            # A failed attempt uses up the group's name. Only destroying a group gives it back, and
+            # without it this worker would look for its peers under other keys than they use.
+            if not dist.is_initialized():
+                _init_alone("gloo")
+            dist.destroy_process_group()
+            if isinstance(error, RuntimeError):
+                raise PeerLostError(str(error)) from error
+            raise
+        finally:
+            sys.excepthook = excepthook
+        _set_pg_timeout(timeout)
+        return cls(generation, device, replaceable=True)
+
+    @contextmanager
+    def communicating(self) -> Iterator[None]:
+        """Goes around collectives. If it raises nothing, their results can be trusted."""
+        if self.broken:
+            raise PeerLostError("the group was given up")
+        try:
+            with self.waiting():
+                yield
+        except RuntimeError as error:
+            if not self.replaceable:
+                raise
+            self.abort()
+            raise PeerLostError(str(error)) from error
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Lets the watchdog see for how long this worker has been waiting for its peers."""
+        self.waiting_since = time.monotonic()
+        try:
+            yield
+        finally:
+            self.waiting_since = None
+
+    def await_device(self) -> None:
+        """NCCL only queues its work, and an aborted kernel ends as if it had succeeded."""
+        if self.replaceable and self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+            if self.broken:
+                raise PeerLostError("the group was given up")
+
+    def abort(self) -> None:
+        """Fails the collectives under way, from any thread."""
+        with self._aborting:
+            if self.broken:
+                return
+            self.broken = True
+            self._close_sockets()
+            if self.device.type == "cuda":
+                self._process_group.abort()
+
+    def disband(self) -> None:
+        with self._aborting:
+            if dist.is_initialized() and dist.group.WORLD is self._process_group:
+                dist.destroy_process_group()
+
+    def _close_sockets(self) -> None:
+        # gloo cannot abort, but it closes all of a group's connections when one receive times out.
+        # That also wakes the peers that are waiting for this worker and not for the one that failed.
+        for peer in set(range(self.size)) - {self.rank}:
+            with suppress(RuntimeError):
+                nothing = [torch.empty(1, device="cpu")]
+                receive = self._process_group.recv(nothing, peer, _TAG_NEVER_SENT)
+                receive.wait(timedelta(milliseconds=1))
+
+
+def _backend(device: torch.device) -> str:
+    # The workers' own small talk goes over gloo even on GPUs, where it would stall the stream.
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+
+
+def _init_alone(backend: str) -> None:
+    excepthook = sys.excepthook
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    sys.excepthook = excepthook

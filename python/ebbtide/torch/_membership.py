@@ -1,0 +1,154 @@
+"""Follows the generations that the manager publishes for an in-place job, and forms their groups."""
+
+from __future__ import annotations
+
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+
+from ebbtide import _fields
+from ebbtide._connection import Connection
+from ebbtide._log import log
+from ebbtide._stop import StopNotice
+from ebbtide.errors import ManagerAwayError, RefusedError
+from ebbtide.torch._group import Group, PeerLostError
+from ebbtide.torch._store import ManagerStore
+from ebbtide.torch._watchdog import Watchdog
+
+_RETRY_S = 0.5
+_POLL_S = 0.1
+
+
+@dataclass(frozen=True)
+class Generation:
+    number: int
+    members: tuple[int, ...]
+
+
+class Membership:
+    def __init__(
+        self,
+        manager: Connection,
+        worker: int,
+        stop: StopNotice,
+        timeout: timedelta,
+        frozen_after: float,
+    ) -> None:
+        self.worker = worker
+        self.newest: Generation | None = None
+        # The generation that this worker trains in or is forming, and its group once it has one.
+        self.current: Generation | None = None
+        self.group: Group | None = None
+        self._manager = manager
+        self._stop = stop
+        self._timeout = timeout
+        self._frozen_after = frozen_after
+        self._watchdog = Watchdog(manager, self, frozen_after, timeout.total_seconds())
+        self._news = threading.Condition()
+        self._refusal: RefusedError | None = None
+        self._follower: threading.Thread | None = None
+        self._in_touch = False
+        self._closed = False
+        self._last_broken = 0
+        # PyTorch holds only the C++ half of a store.
+        self._store: ManagerStore | None = None
+
+    @property
+    def successor_known(self) -> bool:
+        """Whether to switch. A group can only form through the manager, so not while it is away."""
+        return self._in_touch and self.newest != self.current
+
+    def join(self, most_ranks: int) -> None:
+        """Says that this worker is ready to train, unless it has said so."""
+        if self._follower is None:
+            self._follower = threading.Thread(
+                target=self._follow, args=(most_ranks,), name="ebbtide-generations", daemon=True
+            )
+            self._follower.start()
+            self._watchdog.start()
+
+    def close(self) -> None:
+        self._closed = True
+        self._watchdog.close()
+
+    def await_generation(self, after: int, step_time: float) -> Generation | None:
+        """The newest one, once it is later than `after`, or None if told to stop first."""
+        asked_at = -float("inf")
+        while not self._stop.received:
+            with self._news:
+                if self._news.wait_for(lambda: self._newest_number() > after, _POLL_S):
+                    return self.newest
+            if self._refusal:
+                raise self._refusal
+            # Peers notice a failure only at their next collective, which may be a step away.
+            if self.current and self.current.number == after and time.monotonic() > asked_at + 2:
+                asked_at = time.monotonic()
+                self.give_up(after, patience=self._frozen_after + 2 * step_time)
+        return None
+
+    def form(self, generation: Generation, device: torch.device) -> Group:
+        self.current, self.group = generation, None
+        number, size = generation.number, len(generation.members)
+        rank = generation.members.index(self.worker)
+        store = ManagerStore(
+            self._manager, number, lambda: self._stop.received or self._newest_number() > number
+        )
+        try:
+            # gloo's own wait for a peer cannot be interrupted, so meet before connecting.
+            store.set(f"present/{rank}", b"")
+            if rank == 0:
+                store.wait([f"present/{peer}" for peer in range(1, size)])
+                store.set("all-present", b"")
+            else:
+                store.wait(["all-present"])
+        except RuntimeError as error:
+            raise PeerLostError(str(error)) from error
+        self.group = Group.connect(store, number, rank, size, device, self._timeout)
+        self._store = store
+        self._abort_if_broken()
+        return self.group
+
+    def give_up(self, generation: int, patience: float) -> None:
+        """Asks for a successor without the members that do not ask too."""
+        self._note_broken(generation)
+        with suppress(ManagerAwayError, RefusedError):
+            self._manager.call(
+                "Regroup",
+                worker=self.worker,
+                generation=generation,
+                patience=_fields.duration(patience),
+            )
+
+    def _newest_number(self) -> int:
+        return self.newest.number if self.newest else 0
+
+    def _note_broken(self, generation: int) -> None:
+        self._last_broken = max(self._last_broken, generation)
+        self._abort_if_broken()
+
+    def _abort_if_broken(self) -> None:
+        if not self._closed and (group := self.group) and group.generation <= self._last_broken:
+            group.abort()
+
+    def _follow(self, most_ranks: int) -> None:
+        while not self._closed:
+            try:
+                # Once training is under way, its reports tell the limit.
+                limit = 0 if self.current else most_ranks
+                for news in self._manager.stream("Join", worker=self.worker, most_ranks=limit):
+                    with self._news:
+                        self._in_touch, self._refusal = True, None
+                        if news.number > self._newest_number():
+                            self.newest = Generation(news.number, tuple(news.members))
+                        self._news.notify_all()
+                    self._note_broken(news.broken)
+            except ManagerAwayError as error:
+                log.debug("%s", error)
+            except RefusedError as error:
+                self._refusal = error
+            self._in_touch = False
+            time.sleep(_RETRY_S)

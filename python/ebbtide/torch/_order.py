@@ -1,0 +1,122 @@
+"""Which samples each step trains on. The number of workers only decides who loads which."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import torch
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far training has come, in steps consumed and never in steps fetched."""
+
+    step: int = 0
+    epoch: int = 0
+    # Samples done in this epoch.
+    offset: int = 0
+    # A batch set on demand. It holds until the schedule's next entry.
+    chosen_batch: int | None = None
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's part of one step's batch."""
+
+    start: int
+    stop: int
+    epoch: int
+    # Its share of the batch's samples.
+    weight: float
+
+
+@dataclass(frozen=True)
+class Order:
+    samples: int
+    # The global batch from each of these epochs on.
+    schedule: Mapping[int, int]
+    epochs: int
+    shuffle: bool = True
+    seed: int = 0
+    drop_last: bool = False
+
+    def __post_init__(self) -> None:
+        if self.samples == 0:
+            raise ValueError("the dataset is empty")
+        if self.epochs < 0:
+            raise ValueError(f"epochs={self.epochs} is negative")
+        if min(self.schedule, default=None) != 0:
+            raise ValueError("a global_batch schedule must begin at epoch 0, as in {0: 64, 5: 128}")
+        for batch in self.schedule.values():
+            self.check_batch(batch)
+
+    def check_batch(self, batch: int) -> None:
+        if operator.index(batch) < 1:
+            raise ValueError(f"a global batch must hold at least one sample, not {batch}")
+        if self.drop_last and batch > self.samples:
+            raise ValueError(
+                f"drop_last would drop all {self.samples} samples from batches of {batch}; "
+                "choose a smaller batch"
+            )
+
+    def is_done(self, at: Position) -> bool:
+        return at.epoch >= self.epochs
+
+    def batch(self, at: Position) -> int:
+        epoch = min(at.epoch, max(self.epochs - 1, 0))
+        return at.chosen_batch or self.schedule[max(e for e in self.schedule if e <= epoch)]
+
+    def most_ranks(self, at: Position) -> int:
+        return min(self.batch(at), self.samples)
+
+    def after(self, at: Position, chosen_batch: int | None = None) -> Position:
+        """The position after the step at `at`, during which `chosen_batch` may have been set."""
+        offset = at.offset + self.batch(at)
+        following = Position(at.step + 1, at.epoch, offset, chosen_batch or at.chosen_batch)
+        if self._steps_left_in_epoch(following) > 0:
+            return following
+        following = self._next_epoch(following)
+        return replace(following, chosen_batch=chosen_batch) if chosen_batch else following
+
+    def outlook(self, at: Position) -> tuple[int, dict[int, int]]:
+        """The total number of steps, and the steps at which the batch will change to what."""
+        changes = {}
+        while not self.is_done(at):
+            batch = self.batch(at)
+            at = self._next_epoch(replace(at, step=at.step + self._steps_left_in_epoch(at)))
+            if not self.is_done(at) and self.batch(at) != batch:
+                changes[at.step] = self.batch(at)
+        return at.step, changes
+
+    def shard(self, at: Position, rank: int, size: int) -> Shard:
+        count = min(self.batch(at), self.samples - at.offset)
+        start, stop = (at.offset + count * edge // size for edge in (rank, rank + 1))
+        if start == stop:
+            # An epoch's last batch can be smaller than the group, yet every rank must take a step.
+            return Shard(at.offset, at.offset + 1, at.epoch, weight=0.0)
+        return Shard(start, stop, at.epoch, weight=(stop - start) / count)
+
+    def indices(self, shard: Shard) -> list[int]:
+        if not self.shuffle:
+            return list(range(shard.start, shard.stop))
+        return _permutation(self.samples, self.seed, shard.epoch)[shard.start : shard.stop].tolist()
+
+    def _steps_left_in_epoch(self, at: Position) -> int:
+        whole, rest = divmod(max(self.samples - at.offset, 0), self.batch(at))
+        return whole + (rest > 0 and not self.drop_last)
+
+    def _next_epoch(self, at: Position) -> Position:
+        epoch = at.epoch + 1
+        scheduled = epoch in self.schedule and epoch < self.epochs
+        return Position(at.step, epoch, 0, None if scheduled else at.chosen_batch)
+
+
+# Two, because a prefetching loader runs an epoch ahead and may be called back by a resize.
+@lru_cache(maxsize=2)
+def _permutation(samples: int, seed: int, epoch: int) -> torch.Tensor:
+    # As DistributedSampler seeds it, so that a script sees the order that it saw under plain DDP.
+    generator = torch.Generator().manual_seed(seed + epoch)
+    return torch.randperm(samples, generator=generator, device="cpu")

@@ -1,0 +1,114 @@
+"""State as plain data: what `torch.load` opens by default, and what can be sent without pickle."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+_SCALARS = (bool, int, float, str, bytes, type(None))
+_SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set)}
+_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
+# The one key of a dict that stands for a NumPy array, which `torch.load` would refuse.
+_ARRAY = "numpy.ndarray"
+
+
+def simplify(value: Any, each: Callable[[torch.Tensor], torch.Tensor], path: str = "") -> Any:
+    """Copies all of `value` but its tensors, which go through `each`."""
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+        return each(value.detach())
+    if isinstance(value, np.generic):
+        return simplify(value.item(), each, path)
+    if isinstance(value, np.ndarray):
+        return {_ARRAY: each(torch.from_numpy(value.copy()))}
+    if isinstance(value, Mapping):
+        entries = {
+            simplify(key, each, path): simplify(item, each, f"{path}[{key!r}]")
+            for key, item in value.items()
+        }
+        return _keep_metadata(value, _MAPPINGS.get(type(value).__name__, dict)(entries))
+    for kind in _SEQUENCES.values():
+        if isinstance(value, kind):
+            return kind(simplify(item, each, path) for item in value)
+    raise TypeError(
+        f"the state of {path} holds a {type(value).__name__}, which only pickle could send; make "
+        "state_dict return dense tensors, arrays, numbers and text, in dicts, lists and tuples"
+    )
+
+
+def revive(value: Any) -> Any:
+    """Gives simplified state its NumPy arrays back."""
+    if isinstance(value, dict):
+        if value.keys() == {_ARRAY}:
+            return value[_ARRAY].numpy()
+        entries = {key: revive(item) for key, item in value.items()}
+        return _keep_metadata(value, type(value)(entries))
+    if type(value) in (list, tuple):
+        return type(value)(map(revive, value))
+    return value
+
+
+def encode(state: Any) -> tuple[bytes, list[torch.Tensor]]:
+    """Splits simplified state into JSON that outlines it, and its tensors."""
+    tensors: list[torch.Tensor] = []
+
+    def outline(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+            return ["tensor", str(value.dtype).removeprefix("torch."), list(value.shape)]
+        if isinstance(value, bytes):
+            return ["bytes", value.hex()]
+        if isinstance(value, dict):
+            entries = [[outline(key), outline(item)] for key, item in value.items()]
+            return [type(value).__name__, entries, getattr(value, "_metadata", None)]
+        if isinstance(value, list | tuple | set):
+            return [type(value).__name__, [outline(item) for item in value]]
+        return value
+
+    return json.dumps(outline(state)).encode(), tensors
+
+
+def decode(outline: bytes) -> tuple[Any, list[torch.Tensor]]:
+    """The state that `encode` outlined, and its tensors, which the caller has yet to fill."""
+    tensors: list[torch.Tensor] = []
+
+    def build(node: Any) -> Any:
+        match node:
+            case ["tensor", dtype, shape]:
+                tensors.append(torch.empty(shape, dtype=getattr(torch, dtype), device="cpu"))
+                return tensors[-1]
+            case ["bytes", digits]:
+                return bytes.fromhex(digits)
+            case [kind, items]:
+                return _SEQUENCES[kind](map(build, items))
+            case [kind, entries, metadata]:
+                mapping = _MAPPINGS[kind]({build(key): build(item) for key, item in entries})
+                if metadata is not None:
+                    mapping._metadata = metadata
+                return mapping
+        return node
+
+    return build(json.loads(outline)), tensors
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple | set):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def _keep_metadata(original: Any, copy: Any) -> Any:
+    # A module's state_dict carries the versions of its layers in an attribute.
+    if isinstance(copy, OrderedDict) and hasattr(original, "_metadata"):
+        vars(copy)["_metadata"] = original._metadata
+    return copy

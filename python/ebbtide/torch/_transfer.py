@@ -1,0 +1,86 @@
+"""Sends descriptions and state between the members of a group. Nothing is pickled."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ebbtide.torch import _plain
+from ebbtide.torch._group import Group
+
+# Small tensors travel together, in parcels that are also all the device memory this needs.
+_PARCEL_BYTES = 4 << 20
+
+
+def exchange(group: Group, mine: Any) -> list[Any]:
+    """Every member's JSON value, by rank."""
+    text = json.dumps(mine).encode()
+    with group.communicating():
+        longest = torch.tensor([len(text)], device="cpu")
+        dist.all_reduce(longest, dist.ReduceOp.MAX)
+        padded = _as_tensor(text.ljust(int(longest)))
+        texts = [torch.empty_like(padded) for _ in range(group.size)]
+        dist.all_gather(texts, padded)
+    return [json.loads(text.numpy().tobytes()) for text in texts]
+
+
+def send(group: Group, state: Any) -> None:
+    """The other members must call `receive`."""
+    outline, tensors = _plain.encode(state)
+    with group.communicating():
+        dist.broadcast(torch.tensor([len(outline)], device="cpu"), group.rank)
+        dist.broadcast(_as_tensor(outline), group.rank)
+    for parcel in _parcels(tensors):
+        parts = [_bytes_of(tensor.contiguous().to(group.device)) for tensor in parcel]
+        with group.communicating():
+            dist.broadcast(parts[0] if len(parts) == 1 else torch.cat(parts), group.rank)
+            group.await_device()
+
+
+def receive(group: Group, sender: int) -> Any:
+    """The state arrives in host memory, so that a transfer that fails has changed nothing."""
+    with group.communicating():
+        length = torch.tensor([0], device="cpu")
+        dist.broadcast(length, sender)
+        outline = torch.empty(int(length), dtype=torch.uint8, device="cpu")
+        dist.broadcast(outline, sender)
+    state, tensors = _plain.decode(outline.numpy().tobytes())
+    for parcel in _parcels(tensors):
+        parts = [_bytes_of(tensor) for tensor in parcel]
+        lengths = [len(part) for part in parts]
+        direct = len(parts) == 1 and group.device.type == "cpu"
+        whole = parts[0] if direct else parts[0].new_empty(sum(lengths), device=group.device)
+        with group.communicating():
+            dist.broadcast(whole, sender)
+            group.await_device()
+        if not direct:
+            for part, received in zip(parts, whole.cpu().split(lengths), strict=True):
+                part.copy_(received)
+    return state
+
+
+def _parcels(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    parcel: list[torch.Tensor] = []
+    room = _PARCEL_BYTES
+    for tensor in tensors:
+        if parcel and tensor.nbytes > room:
+            yield parcel
+            parcel, room = [], _PARCEL_BYTES
+        if tensor.nbytes:
+            parcel.append(tensor)
+            room -= tensor.nbytes
+    if parcel:
+        yield parcel
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    # A tensor of one element counts as contiguous whatever its stride, but cannot be viewed so.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _as_tensor(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)

@@ -1,0 +1,51 @@
+"""How the workers agree on the step at which to switch or stop."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from ebbtide.errors import MismatchError
+from ebbtide.torch._group import Group
+
+# A vote costs a round trip, so short steps share one. Training goes on while a switch waits for it.
+_SECONDS_BETWEEN_VOTES = 0.5
+_MOST_STEPS_BETWEEN_VOTES = 64
+_DRIFT_TOLERANCE = 1e-6
+
+
+@dataclass(frozen=True)
+class Verdict:
+    # Any worker was told to stop.
+    stop: bool
+    # All workers know of a later generation.
+    switch: bool
+    steps_to_next_vote: int
+    drifted: bool
+
+
+def vote(
+    group: Group, *, stop: bool, switch: bool, step_time: float, batch: int, checksum: float
+) -> Verdict:
+    mine = torch.tensor([stop, switch, step_time, batch, checksum], dtype=torch.float64, device="cpu")
+    extremes = torch.stack([mine, -mine])
+    if group.size > 1:
+        with group.communicating():
+            dist.all_reduce(extremes, dist.ReduceOp.MAX)
+    any_stop, _, slowest, largest_batch, highest = extremes[0].tolist()
+    _, all_switch, _, smallest_batch, lowest = extremes[1].neg().tolist()
+    if smallest_batch != largest_batch:
+        raise MismatchError(
+            f"the workers disagree on the global batch: {smallest_batch:.0f} and "
+            f"{largest_batch:.0f}. Call job.set_batch on all of them, in the same step and with "
+            "the same size; job.mean gives all the same number to decide by"
+        )
+    steps = int(_SECONDS_BETWEEN_VOTES / slowest) if slowest else 1
+    return Verdict(
+        stop=bool(any_stop),
+        switch=bool(all_switch),
+        steps_to_next_vote=min(max(steps, 1), _MOST_STEPS_BETWEEN_VOTES),
+        drifted=highest - lowest > _DRIFT_TOLERANCE * highest,
+    )
