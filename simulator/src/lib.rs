@@ -1,13 +1,20 @@
 //! A virtual clock around the scheduler, with baselines and reports.
 
+mod bound;
+mod energy_baselines;
 mod generate;
 mod outcome;
+pub mod report;
 pub mod scenario;
 mod summary;
+mod sweep;
 mod work;
 
+pub use bound::{BoundError, least_cost};
+pub use energy_baselines::{carbon_scaler, suspend_and_resume};
 pub use generate::Recipe;
 pub use outcome::{JobOutcome, Outcome};
 pub use scenario::Scenario;
 pub use summary::Summary;
+pub use sweep::{Sweep, SweepPoint};
 pub use work::Draw;

@@ -1,0 +1,207 @@
+//! The least that the work could have cost: a linear program that knows the future.
+//!
+//! It resizes for free, treats rigid jobs as malleable, ignores the order of phases and needs
+//! capacity only on average within each step of the signal. So no real schedule reaches it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use clarabel::algebra::CscMatrix;
+use clarabel::solver::{DefaultSettings, DefaultSolver, IPSolver, SolverStatus, SupportedConeT};
+use ebbtide_scheduler::{GpuType, Instant, Signal, Watts};
+use itertools::Itertools;
+
+use crate::scenario::Job;
+use crate::{Outcome, Scenario};
+
+/// The solver needs about a gigabyte for this many.
+const MOST_VARIABLES: usize = 1_000_000;
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum BoundError {
+    #[error("it needs a price signal, or a carbon signal and a carbon_price")]
+    NoSignal,
+    #[error("the signal has no value for {0}, when a job could run")]
+    Uncovered(Instant),
+    #[error("a profile of job `{0}` has no watts")]
+    NoWatts(String),
+    #[error("it would take over {MOST_VARIABLES} variables; simulate fewer or shorter jobs")]
+    TooLarge,
+    #[error("the solver gave up: {0}")]
+    Unsolved(String),
+}
+
+/// Bounds the `cost_with_carbon` of any schedule that does the jobs that `outcome` finished, each
+/// by its deadline. A job that has none, or missed it, has until `outcome` finished it.
+pub fn least_cost(scenario: &Scenario, outcome: &Outcome) -> Result<f64, BoundError> {
+    let finished = scenario.jobs.iter().zip(&outcome.jobs).filter_map(|(job, outcome)| {
+        Some((job, job.deadline.unwrap_or(Instant::DAWN).max(outcome.finish?)))
+    });
+    let jobs = finished.collect_vec();
+    let from = jobs.iter().map(|(job, _)| job.submit).min().unwrap_or_default();
+    let until = jobs.iter().map(|&(_, due)| due).max().unwrap_or_default();
+
+    let mut program = Program::default();
+    let slots = slots(scenario, from, until, &mut program)?;
+    for (job, due) in jobs {
+        program.add_job(scenario, job, due, &slots)?;
+    }
+    program.solve()
+}
+
+/// A time with one rate and one limit.
+struct Slot {
+    start: Instant,
+    end: Instant,
+    /// For a kWh; `None` in a gap of a signal.
+    rate: Option<f64>,
+    /// The constraints on each type's GPU hours, and on the kWh above idle.
+    capacity: BTreeMap<GpuType, (u32, Row)>,
+    energy: Option<Row>,
+}
+
+fn slots(
+    scenario: &Scenario,
+    from: Instant,
+    until: Instant,
+    program: &mut Program,
+) -> Result<Vec<Slot>, BoundError> {
+    let signals = &scenario.signals;
+    let terms = [(&signals.price, 1.0), (&signals.carbon, signals.carbon_price / 1000.0)];
+    let terms: Vec<(&Signal, f64)> = terms
+        .into_iter()
+        .filter_map(|(signal, weight)| Some((signal.as_ref().filter(|_| weight > 0.0)?, weight)))
+        .collect();
+    if terms.is_empty() {
+        return Err(BoundError::NoSignal);
+    }
+    let steps = terms.iter().flat_map(|(signal, _)| signal.within(from, until));
+    let edges: BTreeSet<_> = steps
+        .flat_map(|interval| [interval.start, interval.end])
+        .chain(scenario.restrictions.iter().flat_map(|limit| [limit.from, limit.until]))
+        .chain([from, until])
+        .filter(|edge| (from..=until).contains(edge))
+        .collect();
+
+    let (capacity, idle) = (scenario.capacity(), scenario.idle_total());
+    let slot = |(start, end): (Instant, Instant)| {
+        let hours = (end - start).hours();
+        let limits = scenario.restrictions.iter().filter(|l| (l.from..l.until).contains(&start));
+        let most_kw = limits.map(|limit| kilowatts(limit.most - idle)).reduce(f64::min);
+        let capacity = capacity.iter().map(|(gpu_type, &count)| {
+            (gpu_type.clone(), (count, program.at_most(f64::from(count) * hours)))
+        });
+        Slot {
+            start,
+            end,
+            rate: terms.iter().map(|(signal, weight)| Some(signal.at(start)? * weight / 1e3)).sum(),
+            capacity: capacity.collect(),
+            energy: most_kw.map(|kw| program.at_most(kw * hours)),
+        }
+    };
+    Ok(edges.into_iter().tuple_windows().map(slot).collect())
+}
+
+fn kilowatts(power: Watts) -> f64 {
+    power.0 / 1000.0
+}
+
+#[derive(Clone, Copy)]
+struct Row(usize);
+
+/// Each variable is the hours that one phase of a job runs one way within one slot.
+#[derive(Default)]
+struct Program {
+    costs: Vec<f64>,
+    limits: Vec<f64>,
+    cones: Vec<SupportedConeT<f64>>,
+    /// Row, variable and coefficient.
+    entries: Vec<(usize, usize, f64)>,
+}
+
+impl Program {
+    fn add_job(
+        &mut self,
+        scenario: &Scenario,
+        job: &Job,
+        due: Instant,
+        slots: &[Slot],
+    ) -> Result<(), BoundError> {
+        let work = job.phases.iter().map(|_| self.exactly(1.0)).collect_vec();
+        let first = slots.partition_point(|slot| slot.end <= job.submit);
+        for slot in slots[first..].iter().take_while(|slot| slot.start < due) {
+            let rate = slot.rate.ok_or(BoundError::Uncovered(slot.start))?;
+            let time = self.at_most((slot.end.min(due) - slot.start.max(job.submit)).hours());
+            for (phase, &work) in job.phases.iter().zip(&work) {
+                for speed in phase.speeds.iter() {
+                    let (gpu_type, size) = (&speed.allotment.gpu_type, speed.allotment.size);
+                    let pool = slot.capacity.get(gpu_type).filter(|(count, _)| size <= *count);
+                    let Some(&(_, gpus)) = pool else { continue };
+                    let watts = speed.watts.ok_or_else(|| BoundError::NoWatts(job.name.clone()))?;
+                    let kw = kilowatts(watts - scenario.idle(gpu_type) * f64::from(size));
+                    let share_an_hour = 3600.0 / (speed.step_s * phase.steps);
+                    let uses = [(work, share_an_hour), (time, 1.0), (gpus, size.into())];
+                    self.variable(rate * kw, uses.into_iter().chain(slot.energy.zip(Some(kw))));
+                }
+            }
+            if self.costs.len() > MOST_VARIABLES {
+                return Err(BoundError::TooLarge);
+            }
+        }
+        Ok(())
+    }
+
+    fn exactly(&mut self, amount: f64) -> Row {
+        self.row(SupportedConeT::ZeroConeT(1), amount)
+    }
+
+    fn at_most(&mut self, amount: f64) -> Row {
+        self.row(SupportedConeT::NonnegativeConeT(1), amount)
+    }
+
+    fn row(&mut self, cone: SupportedConeT<f64>, limit: f64) -> Row {
+        self.cones.push(cone);
+        self.limits.push(limit);
+        Row(self.limits.len() - 1)
+    }
+
+    fn variable(&mut self, cost: f64, uses: impl Iterator<Item = (Row, f64)>) {
+        let (index, not_negative) = (self.costs.len(), self.at_most(0.0));
+        self.costs.push(cost);
+        let uses = uses.chain([(not_negative, -1.0)]);
+        self.entries.extend(uses.map(|(Row(row), amount)| (row, index, amount)));
+    }
+
+    fn solve(self) -> Result<f64, BoundError> {
+        let count = self.costs.len();
+        if count == 0 {
+            return Ok(0.0);
+        }
+        let (rows, columns, values) = self.entries.into_iter().multiunzip();
+        let matrix = CscMatrix::new_from_triplets(self.limits.len(), count, rows, columns, values);
+        let settings = DefaultSettings {
+            verbose: false,
+            tol_gap_rel: 1e-5,
+            tol_feas: 1e-6,
+            ..DefaultSettings::default()
+        };
+        let no_squares = CscMatrix::zeros((count, count));
+        let mut solver = DefaultSolver::new(
+            &no_squares,
+            &self.costs,
+            &matrix,
+            &self.limits,
+            &self.cones,
+            settings,
+        )
+        .map_err(|error| BoundError::Unsolved(error.to_string()))?;
+        solver.solve();
+        match solver.solution.status {
+            // The dual's value approaches the optimum from below, as a bound should.
+            SolverStatus::Solved | SolverStatus::AlmostSolved => Ok(solver.solution.obj_val_dual),
+            status => Err(BoundError::Unsolved(status.to_string())),
+        }
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests;

@@ -1,0 +1,169 @@
+//! Where the energy went, by job and by period, in a real cluster or a simulated one.
+
+pub(crate) mod amounts;
+mod calendar;
+pub(crate) mod chart;
+mod comparison;
+mod page;
+mod record;
+mod simulated;
+mod summary;
+pub(crate) mod table;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+
+use ebbtide_scheduler::energy::{Account, Usage};
+use ebbtide_scheduler::{Instant, JobId};
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
+use serde::Serialize;
+
+pub use amounts::Amounts;
+pub use calendar::Grain;
+pub use comparison::{Comparison, Side};
+pub use record::{Held, JobRecord, JobState, Record};
+pub use simulated::TooLong;
+pub use summary::Headline;
+pub use table::Table;
+
+/// Its JSON form is a stable interface.
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub from: Timestamp,
+    pub until: Timestamp,
+    pub currency: Option<String>,
+    pub simulated: bool,
+    /// The jobs and the idle GPUs together.
+    pub total: Amounts,
+    pub idle: Amounts,
+    pub deadlines: Deadlines,
+    pub first_come_first_served: Option<Comparison>,
+    pub jobs: Vec<JobLine>,
+    pub periods: Vec<PeriodLine>,
+    /// What the figures do and do not cover.
+    pub notes: Vec<String>,
+    #[serde(skip)]
+    record: Record,
+    #[serde(skip)]
+    grain: Grain,
+    #[serde(skip)]
+    zone: TimeZone,
+}
+
+#[derive(Debug, Serialize)]
+pub struct JobLine {
+    pub id: JobId,
+    pub name: String,
+    pub state: JobState,
+    pub submitted_at: Timestamp,
+    pub ended_at: Option<Timestamp>,
+    pub deadline: Option<Timestamp>,
+    /// `None` without a deadline, while it is open, and for a job withdrawn before it.
+    pub deadline_met: Option<bool>,
+    #[serde(flatten)]
+    pub amounts: Amounts,
+}
+
+#[derive(Debug, Serialize)]
+pub struct PeriodLine {
+    pub start: Timestamp,
+    pub end: Timestamp,
+    pub total: Amounts,
+    pub idle: Amounts,
+    pub deadlines: Deadlines,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Deadlines {
+    pub met: usize,
+    pub missed: usize,
+}
+
+impl Deadlines {
+    fn count(&mut self, met: bool) {
+        *(if met { &mut self.met } else { &mut self.missed }) += 1;
+    }
+}
+
+impl Report {
+    /// Reports on a real run, against an estimate of first come, first served. Without a `grain`,
+    /// the periods suit the record's length.
+    pub fn observed(record: Record, grain: Option<Grain>, zone: TimeZone) -> Self {
+        let comparison = Comparison::estimated(&record);
+        Self::new(record, comparison, grain, zone)
+    }
+
+    fn new(
+        record: Record,
+        comparison: Option<Comparison>,
+        grain: Option<Grain>,
+        zone: TimeZone,
+    ) -> Self {
+        let grain = grain.unwrap_or(Grain::suiting(record.until - record.from));
+        let accounts = record.accounts();
+        let of = |account| Amounts::from(accounts.get(&account).copied().unwrap_or_default());
+        let jobs = record.jobs.iter().map(|job| JobLine {
+            id: job.id,
+            name: job.name.clone(),
+            state: job.state,
+            submitted_at: job.submitted.timestamp(),
+            ended_at: job.ended.map(Instant::timestamp),
+            deadline: job.deadline.map(Instant::timestamp),
+            deadline_met: job.verdict(record.until).map(|verdict| verdict.met),
+            amounts: of(Account::Job(job.id)),
+        });
+        let (jobs, periods) = (jobs.collect(), periods(&record, grain, &zone));
+        let (total, deadlines) = (record.total().into(), record.deadlines());
+        let mut report = Self {
+            from: record.from.timestamp(),
+            until: record.until.timestamp(),
+            currency: record.currency.clone(),
+            simulated: record.simulated,
+            total,
+            idle: of(Account::Idle),
+            deadlines,
+            first_come_first_served: comparison,
+            jobs,
+            periods,
+            notes: Vec::new(),
+            record,
+            grain,
+            zone,
+        };
+        report.notes = report.caveats();
+        report
+    }
+}
+
+fn periods(record: &Record, grain: Grain, zone: &TimeZone) -> Vec<PeriodLine> {
+    #[derive(Default)]
+    struct Sums {
+        total: Usage,
+        idle: Usage,
+        deadlines: Deadlines,
+    }
+
+    let mut periods = BTreeMap::<_, Sums>::new();
+    for rows in record.usage.chunk_by(|a, b| a.period == b.period) {
+        let sums = periods.entry(grain.around(rows[0].period, zone)).or_default();
+        for row in rows {
+            sums.total += row.usage;
+            if row.account == Account::Idle {
+                sums.idle += row.usage;
+            }
+        }
+    }
+    for verdict in record.verdicts() {
+        periods.entry(grain.around(verdict.at, zone)).or_default().deadlines.count(verdict.met);
+    }
+    let line = |((start, end), sums): ((Instant, Instant), Sums)| PeriodLine {
+        start: start.timestamp(),
+        end: end.timestamp(),
+        total: sums.total.into(),
+        idle: sums.idle.into(),
+        deadlines: sums.deadlines,
+    };
+    periods.into_iter().map(line).collect()
+}

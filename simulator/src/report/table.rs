@@ -1,0 +1,175 @@
+//! The report's rows, for people and for spreadsheets.
+
+use std::io;
+
+use askama::Template;
+use itertools::{Itertools, chain};
+use jiff::Timestamp;
+
+use super::amounts::{UNKNOWN, decimals};
+use super::{Amounts, Report};
+
+const AMOUNT_FIELDS: [&str; 9] = [
+    "gpu_hours",
+    "kwh",
+    "measured_kwh",
+    "estimated_kwh",
+    "cost",
+    "co2_kg",
+    "kwh_without_price",
+    "kwh_without_carbon",
+    "currency",
+];
+
+/// Cells that hold users' text as it is. It displays as HTML.
+#[derive(Clone, Debug, PartialEq, Eq, Template)]
+#[template(path = "table.html")]
+pub struct Table {
+    pub header: Vec<String>,
+    pub rows: Vec<Vec<String>>,
+    /// The columns after these hold numbers.
+    pub text_columns: usize,
+}
+
+/// A number, and whether it leaves some energy out.
+type Cell = (Option<f64>, bool);
+
+impl Table {
+    /// Adds a column whose numbers all have the same decimals.
+    fn add_numbers(&mut self, title: &str, cells: Vec<Cell>) {
+        let sizes = cells.iter().filter_map(|cell| cell.0).map(f64::abs).filter(|&size| size > 0.0);
+        let sizes = sizes.sorted_by(f64::total_cmp).collect_vec();
+        let decimals = decimals(sizes.get(sizes.len() / 2).copied().unwrap_or(100.0));
+        self.header.push(title.into());
+        for (row, (value, partial)) in self.rows.iter_mut().zip(cells) {
+            let mark = if partial { "*" } else { "" };
+            row.push(value.map_or(UNKNOWN.into(), |value| format!("{mark}{value:.decimals$}")));
+        }
+    }
+}
+
+impl Report {
+    /// A row for each job, then one for the idle GPUs and the total.
+    pub fn job_table(&self) -> Table {
+        let mut rows = Vec::new();
+        for job in &self.jobs {
+            let deadline = match job.deadline_met {
+                Some(true) => "met",
+                Some(false) => "missed",
+                None if job.deadline.is_some_and(|deadline| deadline >= self.until) => "open",
+                None => "",
+            };
+            let state = job.state.to_string();
+            rows.push(vec![job.id.to_string(), job.name.clone(), state, deadline.into()]);
+        }
+        rows.extend(["idle", "total"].map(|name| [name, "", "", ""].map(Into::into).into()));
+        let header = ["Job", "Name", "State", "Deadline"].map(Into::into).into();
+        let mut table = Table { header, rows, text_columns: 4 };
+        let amounts = self.jobs.iter().map(|job| job.amounts).chain([self.idle, self.total]);
+        self.add_amounts(&mut table, &amounts.collect_vec());
+        table
+    }
+
+    /// A row for each period, then the total.
+    pub fn period_table(&self) -> Table {
+        let periods = self.periods.iter().map(|period| {
+            let label = self.grain.label(period.start.into(), &self.zone);
+            (vec![label], period.total, period.idle, period.deadlines)
+        });
+        let total = (vec!["total".into()], self.total, self.idle, self.deadlines);
+        let (rows, totals, idle, deadlines): (_, Vec<_>, Vec<_>, Vec<_>) =
+            periods.chain([total]).multiunzip();
+        let mut table = Table { header: vec!["Period".into()], rows, text_columns: 1 };
+        self.add_amounts(&mut table, &totals);
+        table.add_numbers("Idle GPU h", idle.iter().map(|a| (Some(a.gpu_hours), false)).collect());
+        table.add_numbers("Idle kWh", idle.iter().map(|idle| (idle.kwh, false)).collect());
+        table.header.extend(["Met", "Missed"].map(Into::into));
+        for (row, deadlines) in table.rows.iter_mut().zip(deadlines) {
+            row.extend([deadlines.met, deadlines.missed].map(|count| count.to_string()));
+        }
+        table
+    }
+
+    fn add_amounts(&self, table: &mut Table, rows: &[Amounts]) {
+        let mut add = |title: &str, cell: fn(&Amounts) -> Cell| {
+            // A job that has yet to run has used nothing, with or without a signal.
+            let cell =
+                |row: &Amounts| if row.kwh == Some(0.0) { (row.kwh, false) } else { cell(row) };
+            table.add_numbers(title, rows.iter().map(cell).collect());
+        };
+        add("GPU h", |row| (Some(row.gpu_hours), false));
+        add("Measured kWh", |row| (row.kwh.and(Some(row.measured_kwh)), false));
+        add("Estimated kWh", |row| (row.kwh.and(Some(row.estimated_kwh)), false));
+        if self.total.cost.is_some() {
+            add(format!("Cost {}", self.money()).trim_end(), |r| {
+                (r.cost, r.kwh_without_price > 0.0)
+            });
+        }
+        if self.total.co2_kg.is_some() {
+            add("CO2 kg", |row| (row.co2_kg, row.kwh_without_carbon > 0.0));
+        }
+    }
+
+    /// A row for each job and one for the idle GPUs, so that the columns add up to the total.
+    pub fn write_job_csv(&self, out: impl io::Write) -> io::Result<()> {
+        let mut writer = csv::Writer::from_writer(out);
+        let fields =
+            ["job", "name", "state", "submitted_at", "ended_at", "deadline", "deadline_met"];
+        writer.write_record(chain(fields, AMOUNT_FIELDS))?;
+        for job in &self.jobs {
+            let names = [job.id.to_string(), as_text(&job.name), job.state.to_string()];
+            let times = [Some(job.submitted_at), job.ended_at, job.deadline].map(time);
+            let met = job.deadline_met.map(|met| met.to_string()).unwrap_or_default();
+            writer.write_record(chain!(names, times, [met], self.fields(&job.amounts)))?;
+        }
+        let idle = ["idle", "", "", "", "", "", ""].map(String::from);
+        writer.write_record(chain(idle, self.fields(&self.idle)))?;
+        writer.flush()
+    }
+
+    pub fn write_period_csv(&self, out: impl io::Write) -> io::Result<()> {
+        let mut writer = csv::Writer::from_writer(out);
+        let more = ["idle_gpu_hours", "idle_kwh", "deadlines_met", "deadlines_missed"];
+        writer.write_record(chain!(["start", "end"], AMOUNT_FIELDS, more))?;
+        for period in &self.periods {
+            let local =
+                |at| format!("{:.0}", Timestamp::display_with_offset(&at, self.zone.to_offset(at)));
+            writer.write_record(chain!(
+                [period.start, period.end].map(local),
+                self.fields(&period.total),
+                [Some(period.idle.gpu_hours), period.idle.kwh].map(number),
+                [period.deadlines.met, period.deadlines.missed].map(|count| count.to_string()),
+            ))?;
+        }
+        writer.flush()
+    }
+
+    /// In the order of [`AMOUNT_FIELDS`].
+    fn fields(&self, amounts: &Amounts) -> impl Iterator<Item = String> {
+        let numbers = [
+            Some(amounts.gpu_hours),
+            amounts.kwh,
+            Some(amounts.measured_kwh),
+            Some(amounts.estimated_kwh),
+            amounts.cost,
+            amounts.co2_kg,
+            Some(amounts.kwh_without_price),
+            Some(amounts.kwh_without_carbon),
+        ];
+        numbers.into_iter().map(number).chain([as_text(self.money())])
+    }
+}
+
+/// Keeps a spreadsheet from taking a name for a formula.
+pub(crate) fn as_text(name: &str) -> String {
+    let formula = name.trim_start().starts_with(['=', '+', '-', '@']);
+    if formula && name.parse::<f64>().is_err() { format!("'{name}") } else { name.into() }
+}
+
+fn number(value: Option<f64>) -> String {
+    value.map(|value| ((value * 1e9).round() / 1e9).to_string()).unwrap_or_default()
+}
+
+fn time(at: Option<Timestamp>) -> String {
+    at.map(|at| format!("{at:.0}")).unwrap_or_default()
+}
