@@ -63,7 +63,9 @@ for x, y in job.batches(
     if job.ends_epoch:
         scheduler.step()
         if job.is_main:
-            print(f"epoch {job.epoch}: accuracy {accuracy():.3f}, size {job.world_size}", flush=True)
+            print(
+                f"epoch {job.epoch}: accuracy {accuracy():.3f}, size {job.world_size}", flush=True
+            )
 
 if job.is_main:
     print(f"finished {job.step} steps with accuracy {accuracy():.3f}")

@@ -52,7 +52,8 @@ class Reporter:
             self._facts.update(total_steps=total_steps, batch=batch, phases=phases)
 
     def limit_ranks(self, most: int) -> None:
-        self._announce(most_ranks=most)
+        with self._lock:
+            self._facts["most_ranks"] = most
 
     def formed(self, generation: int, pause: float | None) -> None:
         with self._lock:

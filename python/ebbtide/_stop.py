@@ -25,7 +25,9 @@ class StopNotice:
         if self.signal == signal.SIGKILL or self._listening:
             return
         if threading.current_thread() is not threading.main_thread():
-            log.warning("only the main thread can catch %s: a stop will lose work", self.signal.name)
+            log.warning(
+                "only the main thread can catch %s: a stop will lose work", self.signal.name
+            )
             return
         self._displaced = signal.signal(self.signal, self._note)
         self._listening = True

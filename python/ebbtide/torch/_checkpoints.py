@@ -26,7 +26,14 @@ from ebbtide._log import log
 from ebbtide.errors import CheckpointError
 
 _NAME = re.compile(r"run(\d+)-generation(\d+)-step(\d+)\.(pt|partial|damaged)")
-_DAMAGE = (zipfile.BadZipFile, zlib.error, pickle.UnpicklingError, EOFError, RuntimeError, ValueError)
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    pickle.UnpicklingError,
+    EOFError,
+    RuntimeError,
+    ValueError,
+)
 
 
 class Stamp(NamedTuple):
@@ -45,7 +52,7 @@ class Checkpoints:
         self._interval = interval
         self._kept = kept
         self._writer: threading.Thread | None = None
-        self.restart_clock()
+        self._due_at = time.monotonic() + interval
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.folder).close()
@@ -55,9 +62,6 @@ class Checkpoints:
     @property
     def due(self) -> bool:
         return time.monotonic() >= self._due_at and not (self._writer and self._writer.is_alive())
-
-    def restart_clock(self) -> None:
-        self._due_at = time.monotonic() + self._interval
 
     def next_run(self) -> int:
         return 1 + max((stamp.run for stamp, _ in self._files()), default=0)
@@ -94,7 +98,7 @@ class Checkpoints:
                 log.warning("%s", error)
 
         self._await_writer()
-        self.restart_clock()
+        self._due_at = time.monotonic() + self._interval
         self._writer = threading.Thread(target=write, name="ebbtide-checkpoint")
         self._writer.start()
 
@@ -131,7 +135,9 @@ class Checkpoints:
 
     def _prune(self, written: Stamp) -> None:
         with suppress(OSError):
-            partial = (p for stamp, p in self._files() if p.suffix == ".partial" and stamp < written)
+            partial = (
+                p for stamp, p in self._files() if p.suffix == ".partial" and stamp < written
+            )
             for path in [*self._complete()[self._kept :], *partial]:
                 path.unlink(missing_ok=True)
 

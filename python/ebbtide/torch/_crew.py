@@ -102,7 +102,7 @@ class ChangingCrew:
         if self.group.rank == 0:
             state.save()
         if self._stop.received:
-            self._leave(self._stop.exit_code)
+            raise self._leaving(self._stop.exit_code)
 
     def close(self) -> None:
         self.membership.close()
@@ -114,10 +114,10 @@ class ChangingCrew:
             if state.is_held:
                 if set(generation.members).isdisjoint(self._colleagues):
                     self._save_unless_a_peer_will(state)
-                self._leave(0)
+                raise self._leaving(0)
             seen = generation.number
         state.save()
-        self._leave(self._stop.exit_code)
+        raise self._leaving(self._stop.exit_code)
 
     def _save_unless_a_peer_will(self, state: TrainingState) -> None:
         if self.group.rank == 0 or self.group.broken or self.group is not self.membership.group:
@@ -127,7 +127,7 @@ class ChangingCrew:
         if self.membership.group:
             self.membership.group.disband()
 
-    def _leave(self, exit_code: int) -> NoReturn:
+    def _leaving(self, exit_code: int) -> SystemExit:
         self.close()
         self._disband()
-        sys.exit(exit_code)
+        return SystemExit(exit_code)

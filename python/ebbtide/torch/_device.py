@@ -36,7 +36,7 @@ def prepare_network(launch: Launch) -> None:
     if launch.host and (interface := interface_of(launch.host)):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     if launch.in_place:
-        # PyTorch would end the process on a peer's failure, and poll a store that has been replaced.
+        # PyTorch would end the process when a peer fails, and poll a store that is gone.
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"
         os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"

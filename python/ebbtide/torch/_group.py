@@ -12,6 +12,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, Store
 from torch.distributed.distributed_c10d import _set_pg_timeout
 
 # All members are known to be present by then, so this is only spent on one that has just died.
@@ -50,7 +51,7 @@ class Group:
     @classmethod
     def connect(
         cls,
-        store: dist.Store,
+        store: Store,
         generation: int,
         rank: int,
         size: int,
@@ -124,7 +125,7 @@ class Group:
 
     def _close_sockets(self) -> None:
         # gloo cannot abort, but it closes all of a group's connections when one receive times out.
-        # That also wakes the peers that are waiting for this worker and not for the one that failed.
+        # That also wakes the peers that are waiting for this worker, not for the failed one.
         for peer in set(range(self.size)) - {self.rank}:
             with suppress(RuntimeError):
                 nothing = [torch.empty(1, device="cpu")]
@@ -139,5 +140,5 @@ def _backend(device: torch.device) -> str:
 
 def _init_alone(backend: str) -> None:
     excepthook = sys.excepthook
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group(backend, store=HashStore(), rank=0, world_size=1)
     sys.excepthook = excepthook

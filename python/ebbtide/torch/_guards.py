@@ -62,8 +62,8 @@ def check_model(model: nn.Module) -> None:
 def check_ddp_options(options: Mapping[str, object]) -> None:
     if unknown := sorted(options.keys() - _DDP_OPTIONS):
         raise TypeError(
-            f"job.ddp takes no {unknown[0]}: it chooses the device and the group itself, and passes "
-            f"on only {', '.join(sorted(_DDP_OPTIONS))}"
+            f"job.ddp takes no {unknown[0]}: it chooses the device and the group itself, and "
+            f"passes on only {', '.join(sorted(_DDP_OPTIONS))}"
         )
 
 

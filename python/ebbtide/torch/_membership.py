@@ -1,4 +1,4 @@
-"""Follows the generations that the manager publishes for an in-place job, and forms their groups."""
+"""Follows the generations that the manager publishes, and forms their groups."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Takes one step in several passes, so that a worker's memory does not limit how far a job shrinks."""
+"""Takes one step in several passes, so that memory does not limit how far a job can shrink."""
 
 from __future__ import annotations
 

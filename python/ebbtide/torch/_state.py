@@ -35,7 +35,10 @@ class TrainingState:
             **tracked.describe(),
             "the dataset's length": str(order.samples),
             "global_batch": str(dict(sorted(order.schedule.items()))),
-            **{name: str(getattr(order, name)) for name in ("epochs", "shuffle", "seed", "drop_last")},
+            **{
+                name: str(getattr(order, name))
+                for name in ("epochs", "shuffle", "seed", "drop_last")
+            },
         }
 
     @property
@@ -48,7 +51,9 @@ class TrainingState:
         `suspect` says that a failure may have left this worker apart from others at the same step.
         """
         step = self.position.step if self.is_held else -1
-        members = _transfer.exchange(group, {"step": step, "suspect": suspect, "setup": self._setup})
+        members = _transfer.exchange(
+            group, {"step": step, "suspect": suspect, "setup": self._setup}
+        )
         steps = [member["step"] for member in members]
         leader = steps.index(max(steps))
         self._check_setups([member["setup"] for member in members], leader, max(steps) >= 0)
@@ -102,7 +107,9 @@ class TrainingState:
             if own.get("format") != _FORMAT:
                 raise ValueError("this release of Ebbtide did not write it")
             if own["samples"] != self.order.samples:
-                raise ValueError(f"its dataset had {own['samples']} samples, not {self.order.samples}")
+                raise ValueError(
+                    f"its dataset had {own['samples']} samples, not {self.order.samples}"
+                )
             self._load(state)
         except (KeyError, RuntimeError, ValueError) as error:
             cause = f"it holds no {error}" if isinstance(error, KeyError) else error
@@ -134,4 +141,6 @@ class TrainingState:
         self.gradients_pending = own["gradients"] is not None
         for index, parameter in enumerate(self.tracked.parameters()):
             gradient = own["gradients"][index] if self.gradients_pending else None
-            parameter.grad = None if gradient is None else torch.empty_like(parameter).copy_(gradient)
+            parameter.grad = (
+                None if gradient is None else torch.empty_like(parameter).copy_(gradient)
+            )

@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from ebbtide._connection import Connection, ReplacedError
 from ebbtide.errors import ManagerAwayError
@@ -16,7 +17,7 @@ _WAIT_SLICE_S = 2.0
 _RETRY_S = 0.2
 
 
-class ManagerStore(dist.Store):
+class ManagerStore(Store):
     """One generation's keys. A call fails once it is replaced, and waits for an absent manager."""
 
     def __init__(self, manager: Connection, generation: int, give_up: Callable[[], bool]) -> None:

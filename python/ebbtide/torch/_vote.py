@@ -29,7 +29,9 @@ class Verdict:
 def vote(
     group: Group, *, stop: bool, switch: bool, step_time: float, batch: int, checksum: float
 ) -> Verdict:
-    mine = torch.tensor([stop, switch, step_time, batch, checksum], dtype=torch.float64, device="cpu")
+    mine = torch.tensor(
+        [stop, switch, step_time, batch, checksum], dtype=torch.float64, device="cpu"
+    )
     extremes = torch.stack([mine, -mine])
     if group.size > 1:
         with group.communicating():

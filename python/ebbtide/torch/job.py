@@ -146,7 +146,7 @@ class Job:
         return resizable
 
     def track(self, *things: Stateful, **named: Stateful) -> None:
-        """Makes objects part of what newcomers get and checkpoints hold, under a keyword if given."""
+        """Adds objects to what newcomers get and checkpoints hold. A keyword names the entry."""
         self._before_loop("track")
         for name, thing in [*((None, thing) for thing in things), *named.items()]:
             _guards.refuse_sharded(thing)
@@ -214,7 +214,9 @@ class Job:
         if weight is None:
             weight = self._loop.shard.weight if self._loop and self._loop.shard else 1.0
         own = float(value.detach()) if isinstance(value, torch.Tensor) else float(value)
-        sums = torch.tensor([own * weight if weight else 0, weight], dtype=torch.float64, device="cpu")
+        sums = torch.tensor(
+            [own * weight if weight else 0, weight], dtype=torch.float64, device="cpu"
+        )
         try:
             with self._crew.group.communicating():
                 dist.all_reduce(sums)

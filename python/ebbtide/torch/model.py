@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._C._distributed_c10d import GradBucket
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
@@ -95,7 +96,7 @@ class Replica:
                 with group.waiting():
                     return self._ddp(*args, **kwargs)
             except RuntimeError as error:
-                # DDP's forward runs collectives of its own, whose errors have no class of their own.
+                # DDP's forward runs collectives of its own, whose errors have no common class.
                 if not (group.broken or isinstance(error, dist.DistError) or "gloo" in str(error)):
                     raise
                 group.abort()
@@ -105,7 +106,7 @@ class Replica:
     def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self._device, non_blocking=True)
 
-    def _reduce(self, _state: object, bucket: dist.GradBucket) -> Future[torch.Tensor]:
+    def _reduce(self, _state: object, bucket: GradBucket) -> Future[torch.Tensor]:
         """Sums the weighted gradients, and keeps a peer's failure from raising in `backward`.
 
         DDP reads no bucket before it has handed over the last. So each is declared done at once,
