@@ -21,8 +21,10 @@ const LONGEST_INTERVAL: Duration = Duration::from_secs(60);
 /// Orders count as ceased once this many reports have gone unanswered.
 const UNANSWERED_REPORTS: u32 = 3;
 
-/// Serves the manager until it says to leave or `stop` is cancelled, and returns once no worker is
-/// left. A missing manager is waited for. Dropping the future kills the workers.
+/// Serves the manager until it says to leave, a newer agent of the same name attaches, or `stop` is
+/// cancelled. Returns once no worker is left.
+///
+/// A missing manager is waited for. Dropping the future kills the workers.
 pub async fn run(options: Options, stop: CancellationToken) {
     let devices = tokio::select! {
         devices = Devices::open(&options) => devices,
@@ -34,7 +36,11 @@ pub async fn run(options: Options, stop: CancellationToken) {
 
     while agent.phase == Phase::Serving || agent.workforce.any_running() {
         let worth_reporting = tokio::select! {
-            orders = link.orders() => agent.obey(orders),
+            orders = link.orders() => match orders {
+                Some(orders) => agent.obey(orders),
+                // The manager has written these workers off, and may be starting their successors.
+                None => break,
+            },
             () = agent.workforce.next_exit() => true,
             () = sleep_until(next_report) => true,
             () = stop.cancelled(), if agent.phase == Phase::Serving => {
@@ -51,6 +57,7 @@ pub async fn run(options: Options, stop: CancellationToken) {
         }
         next_report = next_report.min(Instant::now() + agent.terms.interval);
     }
+    agent.workforce.kill_all().await;
     link.close().await;
     agent.devices.close().await;
 }

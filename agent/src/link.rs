@@ -1,6 +1,5 @@
 //! The stream to the manager, dialled again whenever it breaks.
 
-use std::future;
 use std::time::Duration;
 
 use ebbtide_proto::v1::agents_client::AgentsClient;
@@ -10,6 +9,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_stream::wrappers::WatchStream;
+use tonic::Code;
 use tracing::{Instrument, info, warn};
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
@@ -38,11 +38,9 @@ impl Link {
         self.reports.send_replace(report);
     }
 
-    pub async fn orders(&mut self) -> Orders {
-        match self.orders.recv().await {
-            Some(orders) => orders,
-            None => future::pending().await,
-        }
+    /// `None` once a newer agent has taken this one's place.
+    pub async fn orders(&mut self) -> Option<Orders> {
+        self.orders.recv().await
     }
 
     /// Gives the last report a moment to arrive.
@@ -78,8 +76,12 @@ impl Dialler {
             if self.outbox.has_changed().is_err() {
                 return;
             }
-            if let Err(cause) = outcome {
-                self.complain(&cause);
+            match outcome {
+                Ok(()) => {}
+                Err(Break::Stream(status)) if status.code() == Code::Aborted => {
+                    return warn!("{}", status.message());
+                }
+                Err(cause) => self.complain(&cause),
             }
             sleep(self.retry).await;
             self.retry = SLOWEST_RETRY.min(self.retry * 2);

@@ -110,6 +110,13 @@ impl Workforce {
         self.running_mut().fold(false, |any, worker| worker.stop() | any)
     }
 
+    pub async fn kill_all(&mut self) {
+        self.running_mut().for_each(Worker::kill);
+        while self.any_running() {
+            self.next_exit().await;
+        }
+    }
+
     pub fn stop_ahead_of_restrictions(&mut self, now: SystemTime) {
         for worker in self.running_mut() {
             if worker.must_stop_for_restriction(now) && worker.stop() {

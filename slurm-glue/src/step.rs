@@ -25,14 +25,16 @@ const SHAPE_VARIABLES: [&str; 10] = [
 ///
 /// Slurm reports success for a step whose node died, so its exit code proves nothing.
 pub fn step_on(job: JobId, grant: &Grant, settings: &Settings, program: &Path) -> Command {
-    let gres = match grant.gpus.len() {
-        0 => "none".into(),
-        count => format!("gpu:{count}"),
+    let gpus = match grant.gpus.len() {
+        0 => "--gres=none".into(),
+        // For a job that asked for a total, Slurm refuses a count per node above the mean.
+        count if env::var_os("SLURM_GPUS").is_some() => format!("--gpus={count}"),
+        count => format!("--gres=gpu:{count}"),
     };
     let mut srun = Command::new("srun");
     srun.args([format!("--jobid={job}"), format!("--nodelist={}", grant.node)])
         .args(["--job-name=ebbtide-agent", "--nodes=1", "--ntasks=1", "--mpi=none", "--export=ALL"])
-        .args(["--whole", "--cpu-bind=none", "--mem=0", &format!("--gres={gres}")])
+        .args(["--whole", "--mem=0", &gpus])
         // A dead agent's step may linger, and users may want a shell on the node.
         .arg("--overlap")
         .args(&settings.srun_args)

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 use ebbtide_agent::Allocation;
 use tempfile::TempDir;
 use tokio::sync::watch;
+use tonic::Status;
 
 use crate::rig::{FOR_EVER, Rig, lives, until};
 
@@ -28,6 +29,15 @@ async fn workers_train_on_while_the_manager_moves_to_a_new_address() {
     let after = rig.later_report().await;
     assert_eq!(after.incarnation, before.incarnation);
     assert!(lives(&pid) && after.workers.iter().all(|worker| worker.exit.is_none()));
+}
+
+#[tokio::test]
+async fn an_agent_that_a_newer_one_has_replaced_kills_its_workers_and_exits() {
+    let mut rig = Rig::simulated().await;
+    let pid = train(&rig, 1).await;
+    rig.replace_manager(Some(Status::aborted("a newer agent serves this node"))).await;
+    rig.agent_exit().await;
+    assert!(!lives(&pid) && !rig.path("saved1").exists());
 }
 
 #[tokio::test]

@@ -26,6 +26,7 @@ struct Manager {
     orders: watch::Receiver<Orders>,
     reports: watch::Sender<NodeReport>,
     alive: CancellationToken,
+    refusal: Option<Status>,
 }
 
 #[tonic::async_trait]
@@ -37,7 +38,9 @@ impl Agents for Manager {
         request: Request<Streaming<NodeReport>>,
     ) -> Result<Response<Self::AttachStream>, Status> {
         assert_eq!(request.metadata().get("authorization").unwrap(), "Bearer secret");
-        let (Self { orders, reports, alive }, mut incoming) = (self.clone(), request.into_inner());
+        let Self { orders, reports, alive, refusal } = self.clone();
+        refusal.map_or(Ok(()), Err)?;
+        let mut incoming = request.into_inner();
         let (answers, stream) = mpsc::channel(1);
         tokio::spawn(alive.run_until_cancelled_owned(async move {
             while let Ok(Some(report)) = incoming.message().await {
@@ -82,7 +85,8 @@ impl Rig {
             ..Orders::default()
         });
         let reports = watch::Sender::default();
-        let manager = Manager { orders: latest, reports, alive: CancellationToken::new() };
+        let manager =
+            Manager { orders: latest, reports, alive: CancellationToken::new(), refusal: None };
         let stop = CancellationToken::new();
         let agent = tokio::spawn(ebbtide_agent::run(options, stop.clone()));
         Self { folder, manager, orders, stop, agent }
@@ -104,6 +108,12 @@ impl Rig {
             .add_service(AgentsServer::new(self.manager.clone()))
             .serve_with_incoming(TcpListenerStream::new(listener));
         tokio::spawn(self.manager.alive.clone().run_until_cancelled_owned(server));
+    }
+
+    pub async fn replace_manager(&mut self, refusal: Option<Status>) {
+        self.kill_manager();
+        self.manager.refusal = refusal;
+        self.start_manager().await;
     }
 
     pub fn kill_manager(&self) {
