@@ -63,7 +63,7 @@ impl Workload {
 
     pub(super) fn restart(&self, phase: usize, allotment: &Allotment, default: Span) -> Span {
         let declared = self.row(phase, allotment).and_then(|row| row.restart);
-        declared.max(self.learned.restart).unwrap_or(default)
+        declared.or(self.learned.restart).unwrap_or(default)
     }
 
     /// The phases as all that is known now would have them.

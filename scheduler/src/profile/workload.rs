@@ -129,18 +129,18 @@ impl Workload {
     pub fn report(&mut self, now: Instant, progress: Progress) -> bool {
         let step = (progress.step as f64).min(1e15);
         let sample = self.sample(now, step, &progress);
+        let (expected, regime_before) = (self.steps_done(now), self.regime());
         let mut news = self.move_to(now, step);
         if self.declared.is_exact() {
-            return self.revise(now, false);
+            return self.revise(now, (step - expected).abs() >= 1.0);
         }
-        let regime_before = self.regime();
         if self.declared.table().is_none() {
             news |= self.take_outline(progress);
         }
         let regime = self.regime();
         if let (Some(sample), Some(stretch)) = (sample, &self.stretch) {
-            // The steps before a change of batch size were of the old size.
-            if regime == regime_before || self.learned.speeds.timings().is_empty() {
+            // The steps before a change of phase or batch size were of the old kind.
+            if regime == regime_before || regime_before == Regime::Batch(None) {
                 news |= self.learned.speeds.record(regime, &stretch.allotment, sample);
             }
         }
