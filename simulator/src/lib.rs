@@ -1,10 +1,12 @@
 //! A virtual clock around the scheduler, with baselines and reports.
 
+mod baselines;
 mod bound;
 mod energy_baselines;
 mod generate;
 mod outcome;
 pub mod report;
+mod run;
 pub mod scenario;
 mod summary;
 mod sweep;
@@ -14,6 +16,10 @@ pub use bound::{BoundError, least_cost};
 pub use energy_baselines::{carbon_scaler, suspend_and_resume};
 pub use generate::Recipe;
 pub use outcome::{JobOutcome, Outcome};
+pub use run::{
+    Failures, Options, PolicyChoice, SimulationError, UnknownPolicy, simulate,
+    simulate_with_progress,
+};
 pub use scenario::Scenario;
 pub use summary::Summary;
 pub use sweep::{Sweep, SweepPoint};

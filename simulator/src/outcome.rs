@@ -5,6 +5,7 @@ use std::io;
 use ebbtide_scheduler::Instant;
 use ebbtide_scheduler::planning::Stretch;
 
+use crate::report::table::as_text;
 use crate::scenario::{Job, Scenario};
 use crate::work::Draw;
 
@@ -60,10 +61,4 @@ impl Outcome {
         }
         writer.flush()
     }
-}
-
-/// Keeps a spreadsheet from taking a name for a formula.
-fn as_text(name: &str) -> String {
-    let formula = name.starts_with(['=', '+', '-', '@']) && name.parse::<f64>().is_err();
-    if formula { format!("'{name}") } else { name.into() }
 }

@@ -3,7 +3,7 @@
 use ebbtide_scheduler::planning::{Allotment, Stretch};
 use ebbtide_scheduler::{Instant, Span, Watts};
 
-use crate::scenario::Job;
+use crate::scenario::{Job, JobPhase};
 
 /// Stretches end on whole milliseconds, so a phase this close to its end is over.
 const DUST_S: f64 = 1e-6;
@@ -31,13 +31,32 @@ impl Job {
         self.phases.iter().map(|phase| phase.steps).sum()
     }
 
+    /// The phase that comes after `steps_done`, and the steps done at its end.
+    pub(crate) fn phase_at(&self, steps_done: f64) -> Option<(&JobPhase, f64)> {
+        let mut end = 0.0;
+        self.phases.iter().find_map(|phase| {
+            end += phase.steps;
+            (end > steps_done).then_some((phase, end))
+        })
+    }
+
     /// Runs the job on from `steps_done`. It stalls in a phase that cannot run on the allotment.
-    pub(crate) fn advance(&self, mut steps_done: f64, stretch: &Stretch) -> Advance {
+    pub(crate) fn advance(&self, steps_done: f64, stretch: &Stretch) -> Advance {
+        self.advance_to(steps_done, self.steps(), stretch)
+    }
+
+    /// The same for a job that ends with `last_step`.
+    pub(crate) fn advance_to(
+        &self,
+        mut steps_done: f64,
+        last_step: f64,
+        stretch: &Stretch,
+    ) -> Advance {
         let Stretch { start, end, allotment } = stretch;
         let available_s = (*end - *start).secs();
         let (mut draws, mut elapsed_s, mut phase_end) = (Vec::<Draw>::new(), 0.0, 0.0);
         for phase in &self.phases {
-            phase_end += phase.steps;
+            phase_end = last_step.min(phase_end + phase.steps);
             if phase_end <= steps_done {
                 continue;
             }
@@ -59,7 +78,7 @@ impl Job {
             }
             steps_done = phase_end;
         }
-        let finish = (steps_done >= self.steps()).then(|| draws.last().map_or(*start, |d| d.end));
+        let finish = (steps_done >= last_step).then(|| draws.last().map_or(*start, |d| d.end));
         draws.retain(|draw| draw.start < draw.end);
         Advance { steps_done, finish, draws }
     }

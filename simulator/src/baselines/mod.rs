@@ -1,0 +1,63 @@
+//! The schedulers that the cost search is compared with. None of them makes promises, follows a
+//! signal or resizes a job.
+
+mod hydra;
+mod queue;
+
+use ebbtide_scheduler::planning::{Allotment, Phase, Stretch, Task, Way};
+use ebbtide_scheduler::{Instant, Span};
+
+pub(crate) use hydra::Hydra;
+pub(crate) use queue::Queue;
+
+/// The phases that a task has yet to finish, each with the steps left of it.
+fn phases_left(task: &Task) -> impl Iterator<Item = (f64, &Phase)> {
+    let mut end = 0.0;
+    task.forecast.phases.iter().filter_map(move |phase| {
+        end += phase.steps;
+        (end > task.steps_done).then(|| (phase.steps.min(end - task.steps_done), phase))
+    })
+}
+
+/// A task's remaining work, done in one stretch.
+#[derive(Clone, Copy)]
+struct Run<'a> {
+    /// The way of the phase that draws the most.
+    way: &'a Way,
+    restart: Span,
+    working: Span,
+}
+
+impl<'a> Run<'a> {
+    fn on(task: &'a Task, allotment: &Allotment) -> Option<Self> {
+        let (mut first, mut hungriest, mut seconds) = (None, None::<&Way>, 0.0);
+        for (steps, phase) in phases_left(task) {
+            let way = phase.ways.iter().find(|way| way.allotment == *allotment)?;
+            first = first.or(Some(way));
+            hungriest = hungriest.filter(|other| other.watts >= way.watts).or(Some(way));
+            seconds += steps * way.step_s;
+        }
+        let working = Span::from_secs_f64(seconds).max(Span::from_millis(1));
+        Some(Self { way: hungriest?, restart: first?.restart, working })
+    }
+
+    fn all(task: &'a Task) -> impl Iterator<Item = Self> {
+        let ways = phases_left(task).take(1).flat_map(|(_, phase)| &phase.ways);
+        ways.filter_map(|way| Self::on(task, &way.allotment))
+    }
+
+    /// The run that a task is in the middle of, and its end.
+    fn current(task: &'a Task, now: Instant) -> Option<(Self, Instant)> {
+        let running = task.running.as_ref()?;
+        let run = Self::on(task, &running.allotment)?;
+        Some((run, running.working_from.max(now) + run.working))
+    }
+
+    fn length(&self) -> Span {
+        self.restart + self.working
+    }
+
+    fn stretch(&self, start: Instant, end: Instant) -> Vec<Stretch> {
+        vec![Stretch { start, end, allotment: self.way.allotment.clone() }]
+    }
+}

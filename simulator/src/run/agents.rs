@@ -1,0 +1,83 @@
+//! The nodes' agents, which answer at once.
+
+use std::collections::BTreeMap;
+
+use ebbtide_scheduler::cluster::{
+    Device, Event, Exit, Inventory, NodeReport, Worker, WorkerReport,
+};
+use ebbtide_scheduler::{Instant, NodeName, Span};
+use rand::rngs::ChaCha8Rng;
+use rand::{RngExt, SeedableRng};
+
+use crate::Scenario;
+
+pub(super) struct Agents {
+    agents: Vec<Agent>,
+    by_name: BTreeMap<NodeName, usize>,
+}
+
+struct Agent {
+    last_report: NodeReport,
+    /// Its own, so that every policy meets the same failures.
+    random: ChaCha8Rng,
+}
+
+impl Agents {
+    pub fn new(scenario: &Scenario, seed: u64) -> Self {
+        let mut agents = Vec::new();
+        for group in scenario.nodes.iter().flat_map(|group| (0..group.count).map(move |_| group)) {
+            let name = format!("node{}", agents.len());
+            let device =
+                |index| Device::new(format!("gpu{index}").as_str().into(), group.gpu_type.clone());
+            let last_report = NodeReport {
+                name: name.as_str().into(),
+                incarnation: 0,
+                sequence: 0,
+                inventory: Inventory {
+                    devices: (0..group.gpus).map(device).collect(),
+                    ..<_>::default()
+                },
+                readings: Vec::new(),
+                workers: Vec::new(),
+            };
+            let mut random = ChaCha8Rng::seed_from_u64(seed);
+            random.set_stream(1 + agents.len() as u64);
+            agents.push(Agent { last_report, random });
+        }
+        let names = agents.iter().map(|agent| agent.last_report.name.clone());
+        Self { by_name: names.zip(0..).collect(), agents }
+    }
+
+    pub fn count(&self) -> usize {
+        self.agents.len()
+    }
+
+    pub fn name(&self, node: usize) -> &NodeName {
+        &self.agents[node].last_report.name
+    }
+
+    /// The first report of a node that has come up.
+    pub fn boot(&mut self, node: usize) -> Event {
+        self.agents[node].last_report.incarnation += 1;
+        self.report(node, Vec::new())
+    }
+
+    pub fn exit(&mut self, worker: &Worker, exit: Exit) -> Event {
+        self.report(
+            self.by_name[&worker.node],
+            vec![WorkerReport { id: worker.id, exit: Some(exit) }],
+        )
+    }
+
+    /// Exponentially distributed.
+    pub fn next_failure(&mut self, node: usize, now: Instant, mean_uptime: Span) -> Instant {
+        let chance: f64 = self.agents[node].random.random();
+        now + (mean_uptime * -(1.0 - chance).ln()).max(Span::from_millis(1))
+    }
+
+    fn report(&mut self, node: usize, workers: Vec<WorkerReport>) -> Event {
+        let report = &mut self.agents[node].last_report;
+        report.sequence += 1;
+        Event::Report(Box::new(NodeReport { workers, ..report.clone() }))
+    }
+}

@@ -1,0 +1,341 @@
+//! The virtual clock. It drives the state machine that the manager runs, and tells it nothing
+//! before its time.
+
+mod agents;
+mod options;
+mod script;
+mod submission;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::mem;
+use std::sync::Arc;
+
+use ebbtide_scheduler::cluster::{
+    self, Admission, Cluster, Event, Exit, Rating, Saved, SizeChange, Submission, TrainingReport,
+};
+use ebbtide_scheduler::energy::{self, Limit, Restriction};
+use ebbtide_scheduler::planning::Policy;
+use ebbtide_scheduler::{GpuType, Instant, JobId, Signal, Span};
+use itertools::Itertools;
+use rand::SeedableRng;
+use rand::rngs::ChaCha8Rng;
+
+pub use options::{Failures, Options, PolicyChoice, UnknownPolicy};
+
+use crate::scenario::Infeasible;
+use crate::{Outcome, Scenario};
+use agents::Agents;
+use script::Script;
+
+/// How often the scheduler gets to see more of the signals.
+const SIGNAL_INTERVAL: Span = Span::from_hours(1);
+/// The scheduler estimates the future from this much of a signal's past.
+const SIGNAL_HISTORY: Span = Span::from_hours(14 * 24);
+/// If no job comes or goes for this long, those that are left count as unfinished.
+const PATIENCE: Span = Span::from_hours(5 * 365 * 24);
+const MOST_TICKS_AT_ONCE: u32 = 10_000;
+
+#[derive(Debug, thiserror::Error)]
+pub enum SimulationError {
+    #[error("Hydra schedules only jobs of one GPU, without restrictions; choose another policy")]
+    NotForHydra,
+    #[error("the scheduler does not come to rest at {0} s; this is a bug, please report it")]
+    Restless(f64),
+}
+
+pub fn simulate(scenario: &Scenario, options: &Options) -> Result<Outcome, SimulationError> {
+    simulate_with_progress(scenario, options, |_| ())
+}
+
+/// Calls `progress` now and then with the number of jobs that are finished or declined.
+pub fn simulate_with_progress(
+    scenario: &Scenario,
+    options: &Options,
+    mut progress: impl FnMut(usize),
+) -> Result<Outcome, SimulationError> {
+    if !options.policy.can_run(scenario) {
+        return Err(SimulationError::NotForHydra);
+    }
+    let mut simulation = Simulation::new(scenario, options);
+    while let Some(next) = simulation.next_instant() {
+        simulation.live_through(next)?;
+        progress(simulation.submitted - simulation.live);
+    }
+    Ok(simulation.into_outcome())
+}
+
+/// What happens at one instant happens in this order. A job is its index in the scenario.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Happening {
+    Finish { job: usize },
+    Report { job: usize, stretch: Instant },
+    NodeFails(usize),
+    NodeBoots(usize),
+    Announcement,
+    Submission { job: usize },
+}
+
+struct Simulation<'a> {
+    scenario: &'a Scenario,
+    options: &'a Options,
+    capacity: BTreeMap<GpuType, u32>,
+    policy: Arc<dyn Policy>,
+    cluster: Cluster,
+    agents: Agents,
+    scripts: Vec<Script<'a>>,
+    /// The scenario's index of each job that was submitted, by its id less one.
+    indices: Vec<usize>,
+    ids: Vec<Option<JobId>>,
+    agenda: BinaryHeap<Reverse<(Instant, Happening)>>,
+    /// The jobs whose orders the agents have yet to read.
+    changed: BTreeSet<JobId>,
+    random: ChaCha8Rng,
+    now: Instant,
+    signals_shown_at: Instant,
+    last_turnover: Instant,
+    submitted: usize,
+    live: usize,
+}
+
+impl<'a> Simulation<'a> {
+    fn new(scenario: &'a Scenario, options: &'a Options) -> Self {
+        let (now, agents) = (scenario.start, Agents::new(scenario, options.seed));
+        let policy = options.policy.build(&options.planning);
+        let boots = (0..agents.count()).map(|node| (now, Happening::NodeBoots(node)));
+        let announcements = scenario.restrictions.iter().map(|limit| limit.announced);
+        let submissions = scenario.jobs.iter().enumerate();
+        let agenda = boots
+            .chain(announcements.map(|at| (at, Happening::Announcement)))
+            .chain(submissions.map(|(job, it)| (it.submit, Happening::Submission { job })));
+        Self {
+            scenario,
+            options,
+            capacity: scenario.capacity(),
+            cluster: Cluster::new(
+                now,
+                settings(scenario, options),
+                policy.clone(),
+                Saved::default(),
+            ),
+            policy,
+            agenda: agenda.map(Reverse).collect(),
+            agents,
+            scripts: scenario.jobs.iter().map(Script::new).collect(),
+            indices: Vec::new(),
+            ids: vec![None; scenario.jobs.len()],
+            changed: BTreeSet::new(),
+            random: ChaCha8Rng::seed_from_u64(options.seed),
+            now,
+            signals_shown_at: Instant::DAWN,
+            last_turnover: now,
+            submitted: 0,
+            live: 0,
+        }
+    }
+
+    fn next_instant(&self) -> Option<Instant> {
+        let scheduled = self.agenda.peek().map_or(Instant::NEVER, |Reverse((at, _))| *at);
+        let all_submitted = self.submitted == self.scripts.len();
+        if self.live == 0 {
+            return (!all_submitted).then_some(scheduled);
+        }
+        let more_signal = self.has_signals().then(|| self.signals_shown_at + SIGNAL_INTERVAL);
+        let next =
+            more_signal.into_iter().fold(scheduled.min(self.cluster.wake_at()), Instant::min);
+        (!all_submitted || next < self.last_turnover + PATIENCE).then_some(next)
+    }
+
+    fn live_through(&mut self, instant: Instant) -> Result<(), SimulationError> {
+        self.now = instant;
+        self.show_signals();
+        for _ in 0..MOST_TICKS_AT_ONCE {
+            while let Some(&Reverse((_, happening))) =
+                self.agenda.peek().filter(|it| it.0.0 <= instant)
+            {
+                self.agenda.pop();
+                self.happen(happening);
+            }
+            self.obey_stop_orders();
+            if self.cluster.wake_at() > instant {
+                return Ok(());
+            }
+            self.tell(Event::Tick);
+        }
+        Err(SimulationError::Restless((instant - self.scenario.start).secs()))
+    }
+
+    fn happen(&mut self, happening: Happening) {
+        match happening {
+            Happening::Finish { job } => self.finish(job),
+            Happening::Report { job, stretch } => self.report(job, stretch),
+            Happening::NodeFails(node) => self.fail(node),
+            Happening::NodeBoots(node) => self.boot(node),
+            Happening::Announcement => self.announce(),
+            Happening::Submission { job } => self.submit(job),
+        }
+    }
+
+    /// Hands the cluster an event, and the result of any search that it asks for.
+    fn tell(&mut self, event: Event) -> Option<Admission> {
+        let effects = self.cluster.handle(self.now, event).ok()?;
+        effects.size_changes.into_iter().for_each(|change| self.follow(change));
+        self.changed.extend(effects.jobs);
+        if let Some(snapshot) = effects.search {
+            self.tell(Event::Planned(self.policy.search(&snapshot)));
+        }
+        effects.admission
+    }
+
+    fn obey_stop_orders(&mut self) {
+        let jobs = mem::take(&mut self.changed).into_iter().filter_map(|id| self.cluster.job(id));
+        let stopped = jobs.flat_map(|job| job.workers()).filter(|worker| worker.must_stop());
+        for exit in stopped.map(|worker| self.agents.exit(worker, Exit::Interrupted)).collect_vec()
+        {
+            self.tell(exit);
+        }
+    }
+
+    fn follow(&mut self, change: SizeChange) {
+        let (job, now) = (self.indices[change.job.0 as usize - 1], self.now);
+        let script = &mut self.scripts[job];
+        script.stop(now);
+        let Some(allotment) = change.working else { return };
+        script.start(now, allotment);
+        let finish = script.finish();
+        let first_report = script.take_lost_work().then_some(now).or_else(|| self.next_report(job));
+        self.schedule(finish, Happening::Finish { job });
+        self.schedule(first_report, Happening::Report { job, stretch: now });
+    }
+
+    fn schedule(&mut self, at: Option<Instant>, happening: Happening) {
+        self.agenda.extend(at.map(|at| Reverse((at, happening))));
+    }
+
+    fn submit(&mut self, index: usize) {
+        let job = &self.scenario.jobs[index];
+        self.indices.push(index);
+        let id = JobId(self.indices.len() as u64);
+        let spec = job.spec(&self.capacity, self.options, &mut self.random);
+        let admission = spec.and_then(|mut spec| {
+            spec.run_if_late |= self.scenario.infeasible == Infeasible::Run;
+            // The manager refuses a deadline that has come, so its user would drop it.
+            spec.deadline.take_if(|&mut deadline| spec.run_if_late && deadline <= job.submit);
+            let has_deadline = spec.deadline.is_some();
+            let admission =
+                self.tell(Event::Submit(Box::new(Submission { id, spec, profile: None })));
+            self.scripts[index].outcome.promised =
+                has_deadline && admission == Some(Admission::Accepted);
+            admission
+        });
+        (self.submitted, self.last_turnover) = (self.submitted + 1, self.now);
+        if matches!(admission, None | Some(Admission::Declined(_))) {
+            self.scripts[index].outcome.declined = true;
+        } else {
+            (self.ids[index], self.live) = (Some(id), self.live + 1);
+        }
+    }
+
+    fn finish(&mut self, job: usize) {
+        if self.scripts[job].finish() != Some(self.now) {
+            return;
+        }
+        let record = self.ids[job].and_then(|id| self.cluster.job(id));
+        let workers = record.into_iter().flat_map(|record| record.workers());
+        for exit in workers.map(|worker| self.agents.exit(worker, Exit::Success)).collect_vec() {
+            self.tell(exit);
+        }
+        (self.live, self.last_turnover) = (self.live - 1, self.now);
+    }
+
+    /// With exact estimates, a report would tell the scheduler nothing.
+    fn next_report(&self, job: usize) -> Option<Instant> {
+        (self.options.estimate_error > 0.0).then(|| self.scripts[job].next_report(self.now))?
+    }
+
+    fn report(&mut self, job: usize, stretch: Instant) {
+        let record = self.ids[job].and_then(|id| self.cluster.job(id));
+        let leader = record.and_then(|record| record.workers().first());
+        let Some(leader) = leader.filter(|_| self.scripts[job].started_at() == Some(stretch))
+        else {
+            return;
+        };
+        self.tell(Event::Progress(Box::new(TrainingReport {
+            worker: leader.id,
+            generation: 0,
+            progress: self.scripts[job].progress(self.now),
+            pause: None,
+            most_ranks: None,
+            finished: false,
+        })));
+        self.schedule(self.next_report(job), Happening::Report { job, stretch });
+    }
+
+    fn boot(&mut self, node: usize) {
+        let report = self.agents.boot(node);
+        self.tell(report);
+        let uptime = self.options.failures.map(|failures| failures.mean_uptime);
+        let failure = uptime.map(|uptime| self.agents.next_failure(node, self.now, uptime));
+        self.schedule(failure, Happening::NodeFails(node));
+    }
+
+    fn fail(&mut self, node: usize) {
+        let name = self.agents.name(node).clone();
+        for (worker, _) in self.cluster.node(&name).into_iter().flat_map(|node| node.workers()) {
+            self.scripts[self.indices[worker.job.0 as usize - 1]].crash(self.now);
+        }
+        self.tell(Event::NodeGone(name));
+        let repaired = self.options.failures.map(|failures| self.now + failures.downtime);
+        self.schedule(repaired, Happening::NodeBoots(node));
+    }
+
+    fn announce(&mut self) {
+        let known = self.scenario.restrictions.iter().filter(|limit| limit.announced <= self.now);
+        let restrictions = known.map(|limit| Restriction {
+            limit: Limit::Power(limit.most),
+            from: Some(limit.from),
+            until: Some(limit.until),
+            every: None,
+        });
+        self.tell(Event::Restrictions(restrictions.collect()));
+    }
+
+    /// The baselines would not look at them.
+    fn has_signals(&self) -> bool {
+        let signals = &self.scenario.signals;
+        (signals.price.is_some() || signals.carbon.is_some())
+            && self.options.policy == PolicyChoice::Search
+    }
+
+    fn show_signals(&mut self) {
+        let (hour, signals) = (self.now.floor(SIGNAL_INTERVAL), &self.scenario.signals);
+        if self.has_signals() && hour > self.signals_shown_at {
+            self.signals_shown_at = hour;
+            let visible =
+                |signal: &Signal| signal.slice(hour - SIGNAL_HISTORY, hour + signals.lookahead);
+            let (price, carbon) = (signals.price.as_ref(), signals.carbon.as_ref());
+            let (price, carbon) = (price.map(visible), carbon.map(visible));
+            self.tell(Event::Signals(energy::Signals { price, carbon }));
+        }
+    }
+
+    fn into_outcome(self) -> Outcome {
+        let outcome = |mut script: Script| {
+            script.stop(self.now);
+            script.outcome
+        };
+        Outcome { jobs: self.scripts.into_iter().map(outcome).collect() }
+    }
+}
+
+fn settings(scenario: &Scenario, options: &Options) -> cluster::Settings {
+    let ratings = scenario.nodes.iter().map(|group| {
+        (group.gpu_type.to_string(), Rating { watts: None, idle_watts: Some(group.idle) })
+    });
+    let carbon_price = scenario.signals.carbon_price;
+    cluster::Settings {
+        budget: energy::Settings { carbon_price, ..options.budget.clone() },
+        ratings: ratings.collect(),
+        ..cluster::Settings::default()
+    }
+}
