@@ -37,6 +37,8 @@ pub enum Fault {
     Value { name: &'static str, value: String, expected: &'static str },
     #[error("there are no nodes; add a [[nodes]] table with gpu_type, count and gpus")]
     NoNodes,
+    #[error("name the work either with `jobs` and `profiles`, or with `start` and [history]")]
+    NoJobs,
     #[error("there are more than {0} GPUs, which is the most that can be simulated")]
     TooManyGpus(u32),
     #[error("the nodes of type {0} differ in idle_w; give them one value, or two type names")]

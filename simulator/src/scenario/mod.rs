@@ -2,6 +2,7 @@
 
 mod error;
 mod jobs;
+mod sacct;
 mod settings;
 pub(crate) mod table;
 #[cfg(test)]

@@ -9,6 +9,7 @@ use toml::Spanned;
 
 use super::error::Expected::{self, Count, NotNegative, Seconds};
 use super::error::{Fault, ScenarioError};
+use super::sacct::History;
 use super::table::read_text;
 use super::{Infeasible, NodeGroup, PowerLimit, Scenario, Signals};
 
@@ -20,8 +21,9 @@ type Number = Spanned<f64>;
 #[serde(deny_unknown_fields)]
 struct Settings {
     start: Option<Spanned<toml::Value>>,
-    jobs: PathBuf,
-    profiles: PathBuf,
+    jobs: Option<PathBuf>,
+    profiles: Option<PathBuf>,
+    history: Option<History>,
     #[serde(default)]
     infeasible: Infeasible,
     #[serde(default)]
@@ -88,7 +90,15 @@ impl Scenario {
             scenario.restrictions.push(source.restriction(restriction, &scenario)?);
         }
         scenario.signals = source.signals(&settings, scenario.start, &mut scenario.warnings)?;
-        scenario.read_jobs(&source.beside(&settings.jobs), &source.beside(&settings.profiles))?;
+        match (&settings.jobs, &settings.profiles, &settings.history) {
+            (Some(jobs), Some(profiles), None) => {
+                scenario.read_jobs(&source.beside(jobs), &source.beside(profiles))?;
+            }
+            (None, None, Some(history)) if settings.start.is_some() => {
+                history.read_into(&mut scenario, &source.beside(&history.file), file)?;
+            }
+            _ => return Err(Fault::NoJobs.at(file, None)),
+        }
         Ok(scenario)
     }
 }

@@ -1,0 +1,88 @@
+use super::*;
+
+const SCENARIO: &str = "start = 2026-03-28T00:00:00Z
+    [[nodes]]\ngpu_type = 'A100'\ncount = 2\ngpus = 4\nidle_w = 50
+    [[nodes]]\ngpu_type = 'V100'\ncount = 1\ngpus = 4
+    [history]\nfile = 'sacct.txt'\nwatts = 300\n";
+const BERLIN: &str = "timezone = 'Europe/Berlin'\n";
+const HEADER: &str = "JobID|State|Submit|Start|End|AllocTRES\n";
+
+fn load(settings: &str, rows: &str) -> Result<Scenario, String> {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("sacct.txt"), format!("{HEADER}{rows}")).unwrap();
+    let file = folder.path().join("scenario.toml");
+    std::fs::write(&file, format!("{SCENARIO}{settings}")).unwrap();
+    Scenario::load(&file).map_err(|error| error.to_string())
+}
+
+fn row(id: &str, start: &str, end: &str, resources: &str) -> String {
+    let time = |at: &str| if at.contains(':') { format!("2026-03-29T{at}:00") } else { at.into() };
+    format!(
+        "{id}|CANCELLED by 1000|2026-03-28T23:00:00|{}|{}|{resources}\n",
+        time(start),
+        time(end)
+    )
+}
+
+fn on(gpu_type: &str, size: u32) -> Allotment {
+    Allotment { gpu_type: gpu_type.into(), size }
+}
+
+#[test]
+fn a_job_takes_as_long_as_it_really_did_across_a_change_of_clocks() {
+    let resources = "billing=8,cpu=8,gres/gpu:a100=2,gres/gpu=2,gres/gpumem=0,mem=64G,node=1";
+    let rows = ["7_1", "7_1.batch", "7_1.0"].map(|id| row(id, "01:00", "04:00", resources));
+    let scenario = load(&format!("{BERLIN}deadline_factor = 3"), &rows.concat()).unwrap();
+    let [job] = &scenario.jobs[..] else { panic!("{:?}", scenario.jobs) };
+    assert_eq!((job.name.as_str(), job.submit - scenario.start), ("7_1", Span::from_hours(22)));
+    assert_eq!(job.deadline, Some(job.submit + Span::from_hours(6)));
+    assert_eq!(job.duration_on(&on("A100", 2)), Some(Span::from_hours(2)));
+    assert_eq!([on("V100", 2), on("A100", 4)].map(|on| job.duration_on(&on)), [None, None]);
+}
+
+#[test]
+fn a_malleable_job_without_a_type_may_run_on_any_at_half_or_twice_its_size() {
+    let rows = "9|COMPLETED|1774700000|1774700000|1774701800|gres/gpu=2\n";
+    let job = &load("mode = 'malleable'\nrestart_s = 0", rows).unwrap().jobs[0];
+    let seconds = |on| job.duration_on(&on).unwrap().secs().round();
+    assert_eq!(
+        [on("V100", 1), on("V100", 2), on("A100", 4)].map(seconds),
+        [3240.0, 1800.0, 1000.0]
+    );
+}
+
+#[test]
+fn the_jobs_that_are_left_out_are_counted_by_reason() {
+    let rows = [
+        row("1", "None", "05:00", ""),
+        row("2", "05:00", "Unknown", "gres/gpu=1"),
+        row("3", "05:00", "06:00", "cpu=4"),
+        row("4", "05:00", "06:00", "gres/gpu=16"),
+        row("5", "05:00", "06:00", "gres/gpu:h100=1"),
+        row("6", "05:00", "06:00", "gres/gpu=1"),
+        HEADER.into(),
+        row("6", "05:00", "06:00", "gres/gpu=1"),
+        row("6", "07:00", "08:00", "gres/gpu=1"),
+    ];
+    let scenario = load(BERLIN, &rows.concat()).unwrap();
+    assert_eq!(scenario.jobs.iter().map(|job| job.name.as_str()).collect_vec(), ["6", "6#2"]);
+    let reasons = ["never started", "not ended", "no GPU", "more GPUs", "GPU type", "repeat"];
+    for reason in reasons {
+        let told = |warning: &String| warning.contains(reason) && warning.ends_with("(1)");
+        assert!(scenario.warnings.iter().any(told), "{reason}: {:?}", scenario.warnings);
+    }
+}
+
+#[test]
+fn a_bad_row_is_refused_with_its_line_and_the_remedy() {
+    let cases = [
+        ("", row("1", "05:00", "06:00", "gres/gpu=1"), "set `timezone`"),
+        (BERLIN, row("1", "Ystday", "06:00", "gres/gpu=1"), "unset SLURM_TIME_FORMAT"),
+        (BERLIN, row("1", "05:00", "06:00", "gres/gpu=two"), "a whole number"),
+        (BERLIN, row("1", "05:00", "06:00", "billing+"), "a list such as"),
+    ];
+    for (settings, row, expected) in cases {
+        let error = load(settings, &row).unwrap_err();
+        assert!(error.contains("sacct.txt:2") && error.contains(expected), "{error}");
+    }
+}
