@@ -1,35 +1,47 @@
 //! Turns a provider's bytes into a price or carbon signal.
+//!
+//! `input` opens the bytes as a grid or a tree. One of the `providers` recognises it and lists the
+//! series on offer. `series` picks those that the user means, and only then reads their numbers,
+//! times and units, in the same way for every provider.
 
 mod error;
+mod input;
+mod limits;
+mod number;
 mod options;
+mod providers;
 mod replay;
+mod series;
 mod table;
 mod tariff;
+mod time;
 mod unit;
+mod words;
 
 use ebbtide_scheduler::{Signal, SignalKind};
 
-pub use error::{Cause, ReadError};
+pub use error::{Cause, Excerpt, ReadError};
+use input::Document;
+pub use limits::{Limit, MAX_BYTES};
 pub use options::{DateOrder, OptionError, Options, Zone, one_or_many};
 pub use replay::Replay;
+use series::Audience;
 pub use tariff::Tariff;
 pub use unit::Unit;
-
-/// The largest file that is read. Ten years of quarter-hours in SMARD's 19 columns take 45 MB.
-pub const MAX_BYTES: usize = 256 << 20;
 
 /// What a file was understood to say.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Reading {
     pub provider: &'static str,
-    /// One series, or a price and then a carbon series. None is empty.
+    /// One series, or one of each kind. None is empty. One that was asked for by name comes
+    /// first, and otherwise the price.
     pub series: Vec<Series>,
     pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Series {
-    /// The zone, node or column, as the file spells it.
+    /// The zone, node or column, as `--series` accepts it.
     pub name: String,
     pub signal: Signal,
 }
@@ -42,5 +54,22 @@ impl Reading {
 
 /// Reads a file of any known layout, which is told from its content alone.
 pub fn read(bytes: &[u8], options: &Options) -> Result<Reading, ReadError> {
-    table::read(&String::from_utf8_lossy(bytes), options)
+    read_for(Audience::ThisFile, bytes, options)
+}
+
+/// Like [`read`], with options that serve a whole folder: a name in `series` that this file lacks
+/// may be meant for another file, and is no reason to refuse it.
+pub fn read_from_folder(bytes: &[u8], options: &Options) -> Result<Reading, ReadError> {
+    read_for(Audience::AnyFile, bytes, options)
+}
+
+fn read_for(audience: Audience, bytes: &[u8], options: &Options) -> Result<Reading, ReadError> {
+    let grids = match input::open(bytes)? {
+        Document::Grids(grids) => grids,
+        Document::Tree(root) => match providers::in_tree(&root)? {
+            Some(offer) => return series::read(offer, options, audience),
+            None => vec![root.to_grid()?],
+        },
+    };
+    series::read(providers::in_grids(&grids)?, options, audience)
 }

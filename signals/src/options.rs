@@ -3,10 +3,11 @@
 use std::fmt;
 use std::str::FromStr;
 
-use jiff::tz::{Offset, TimeZone};
+use jiff::tz::TimeZone;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::Unit;
+use crate::time::zones::parse_offset;
 
 /// Each of these only fills a silence: what a file says about itself wins.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -71,23 +72,6 @@ impl FromStr for Zone {
             .ok_or_else(|| OptionError::Zone(text.into()))?;
         Ok(Self { name: name.into(), rules })
     }
-}
-
-/// Reads `+1`, `-05`, `+0530` or `+05:30`.
-pub(crate) fn parse_offset(text: &str) -> Option<Offset> {
-    let (sign, digits) = match text.split_at_checked(1)? {
-        ("+", digits) => (1, digits),
-        ("-", digits) => (-1, digits),
-        _ => return None,
-    };
-    let (hours, minutes) = match digits.split_once(':') {
-        Some(parts) => parts,
-        None if digits.len() == 4 => digits.split_at_checked(2)?,
-        None => (digits, "0"),
-    };
-    let (hours, minutes) = (hours.parse::<u8>().ok()?, minutes.parse::<u8>().ok()?);
-    let seconds = i32::from(hours) * 3600 + i32::from(minutes) * 60;
-    Offset::from_seconds(sign * seconds).ok().filter(|_| hours <= 14 && minutes < 60)
 }
 
 impl fmt::Display for Zone {

@@ -1,20 +1,24 @@
 //! Units as headers and people spell them, and their conversion to the scheduler's two.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use ebbtide_scheduler::{SignalKind, SignalUnit};
 use serde::{Deserialize, Serialize};
+use unicode_normalization::UnicodeNormalization;
 
 use crate::OptionError;
 
 const KG_PER_LB: f64 = 0.453_592_37;
 
-const CURRENCIES: [&str; 40] = [
-    "AED", "AUD", "BAM", "BGN", "BRL", "CAD", "CHF", "CLP", "CNY", "CZK", "DKK", "EUR", "GBP",
-    "HKD", "HRK", "HUF", "ILS", "INR", "ISK", "JPY", "KRW", "MDL", "MKD", "MXN", "MYR", "NOK",
-    "NZD", "PHP", "PLN", "RON", "RSD", "RUB", "SAR", "SEK", "SGD", "THB", "TWD", "UAH", "USD",
-    "ZAR",
+/// ISO 4217 codes, by the power of ten that is nearest to their number per euro. That serves to
+/// judge whether a price is plausible, never to convert one.
+const CURRENCIES: [&str; 4] = [
+    "AUD BAM BGN CAD CHF EUR GBP NZD SGD USD",
+    "AED BRL CNY CZK DKK HKD HRK ILS MDL MXN MYR NOK PLN RON SAR SEK ZAR",
+    "INR ISK JPY MKD PHP RSD RUB THB TWD UAH",
+    "CLP HUF KRW",
 ];
 
 /// A complete unit of price or carbon intensity, such as `ct/kWh` or `lb/MWh`.
@@ -41,13 +45,25 @@ impl Conversion {
         // Rounding keeps 5.817 p/kWh from becoming 58.169999999999995 GBP/MWh.
         (value * self.factor * 1e9).round() / 1e9
     }
+
+    /// The converted magnitudes that electricity has, scarcity included.
+    pub fn plausible(&self) -> RangeInclusive<f64> {
+        match &self.to {
+            SignalUnit::GramsPerKwh => 2.0..=2000.0,
+            SignalUnit::PerMwh(code) => {
+                let power = CURRENCIES.iter().position(|codes| codes.contains(code)).unwrap_or(0);
+                let per_euro = 10_f64.powi(power as i32);
+                per_euro..=5000.0 * per_euro
+            }
+        }
+    }
 }
 
 /// As much of a unit as some text gives away: `Price (EUR)` lacks the amount of energy.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct UnitClues {
     pub kind: Option<SignalKind>,
-    currency: Option<&'static str>,
+    pub currency: Option<&'static str>,
     /// What `$` or `ct` means unless something else names the currency.
     usual_currency: Option<&'static str>,
     /// The numerator, in whole currency or in kilograms.
@@ -57,28 +73,57 @@ pub(crate) struct UnitClues {
 }
 
 impl UnitClues {
+    pub const GRAMS_PER_KWH: Self = Self {
+        kind: Some(SignalKind::Carbon),
+        currency: None,
+        usual_currency: None,
+        amount: Some(0.001),
+        per_mwh: Some(1000.0),
+    };
+
+    /// Looks in brackets first, so that `Zone C ($/kWh)` is not in cents.
     pub fn find(text: &str) -> Self {
+        let bracketed = text.rfind(['(', '[']).map_or("", |at| &text[at..]);
+        let everywhere = Self::in_words(&words(text));
+        Some(Self::in_words(&words(bracketed)))
+            .filter(|clues| clues.conversion().is_some())
+            .map_or(everywhere, |clues| clues.or(everywhere))
+    }
+
+    /// `None` unless `text` is a unit, or part of one, and nothing else.
+    pub fn of_unit_alone(text: &str) -> Option<Self> {
         let words = words(text);
+        let is_known = |word: &String| {
+            per_mwh(word).or(kilograms(word)).is_some()
+                || currency(word).or(hundredth(word).map(|_| "")).is_some()
+                || is_filler(word)
+                || ["$", "kr"].contains(&&word[..])
+        };
+        let clues = Self::in_words(&words);
+        (words.iter().all(is_known) && clues != Self::default()).then_some(clues)
+    }
+
+    fn in_words(words: &[String]) -> Self {
         let energy = words.iter().enumerate().find_map(|(at, word)| Some((at, per_mwh(word)?)));
         let numerator = &words[..energy.map_or(words.len(), |(at, _)| at)];
         let per_mwh = energy.map(|(_, per_mwh)| per_mwh);
-        let is_link = |word: &&String| matches!(word.as_str(), "per" | "pro" | "par" | "je");
-        let is_gas = |word: &&String| word.starts_with("co2") || matches!(&word[..], "e" | "eq");
-        let mut nearest = numerator.iter().rev().filter(|w| !is_link(w) && !is_gas(w));
+        let backwards = || numerator.iter().rev().filter(|word| !is_filler(word));
+        let last = backwards().next().map_or("", |word| word);
 
-        // Single letters such as `g` and `p` are units only right before the slash.
-        let nearest = [nearest.next(), nearest.next()].map(|w| w.filter(|_| energy.is_some()));
-        if let Some(kilograms) = nearest[0].and_then(|word| kilograms(word)) {
+        if let Some(kilograms) = kilograms(last).filter(|_| energy.is_some()) {
             let kind = Some(SignalKind::Carbon);
             return Self { kind, amount: Some(kilograms), per_mwh, ..Self::default() };
         }
-        let named = numerator.iter().rev().chain(&words).find_map(|word| currency(word));
-        let spelled_out = numerator.iter().filter(|word| word.chars().count() > 2);
-        let cents = nearest.into_iter().flatten().chain(spelled_out).find_map(|w| hundredth(w));
+        let named = backwards().chain(words).find_map(|word| currency(word));
         let dollars = words.iter().any(|word| matches!(&word[..], "$" | "dollar" | "dollars"));
-        let crowns = nearest[0].is_some_and(|word| word == "kr");
-        let whole = (named.is_some() || dollars || crowns).then_some(1.0);
-        let amount = cents.map(|_| 0.01).or(whole);
+        let whole = named.is_some() || dollars || last == "kr";
+        // A lone `c` or `p` counts only at the end, and nobody quotes cents per MWh.
+        let cents = backwards()
+            .enumerate()
+            .filter(|&(back, word)| word.len() > 2 || back <= usize::from(whole))
+            .find_map(|(_, word)| hundredth(word))
+            .filter(|_| !(whole && per_mwh == Some(1.0)));
+        let amount = cents.map(|_| 0.01).or(whole.then_some(1.0));
         Self {
             kind: amount.map(|_| SignalKind::Price),
             currency: named,
@@ -86,6 +131,24 @@ impl UnitClues {
             amount,
             per_mwh,
         }
+    }
+
+    pub fn of_kind(kind: Option<SignalKind>) -> Self {
+        Self { kind, ..Self::default() }
+    }
+
+    pub fn contradicts(self, other: Self) -> bool {
+        fn differ<T: PartialEq>(ours: Option<T>, theirs: Option<T>) -> bool {
+            ours.zip(theirs).is_some_and(|(ours, theirs)| ours != theirs)
+        }
+        let [ours, theirs] = [self, other].map(|clues| clues.currency.or(clues.usual_currency));
+        // A bare `EUR` beside a price in cents names the currency, not the scale.
+        let amount = other.amount.filter(|_| other.per_mwh.is_some() || other.currency.is_none());
+        differ(self.kind, other.kind)
+            || differ(self.currency, other.currency)
+            || (differ(ours, theirs) && other.usual_currency != Some("USD"))
+            || differ(self.amount, amount)
+            || differ(self.per_mwh, other.per_mwh)
     }
 
     /// These clues, with their gaps filled from `other` unless that is of another kind.
@@ -116,9 +179,8 @@ impl UnitClues {
 /// Lower-case words, with each currency sign a word of its own and `gCO2eq` in two.
 fn words(text: &str) -> Vec<String> {
     let mut spaced = String::new();
-    for letter in text.chars().flat_map(char::to_lowercase) {
+    for letter in text.nfkc().flat_map(char::to_lowercase) {
         match letter {
-            '₂' => spaced.push('2'),
             '€' | '$' | '£' | '¢' => spaced.extend([' ', letter, ' ']),
             _ if letter.is_alphanumeric() => spaced.push(letter),
             _ => spaced.push(' '),
@@ -127,7 +189,12 @@ fn words(text: &str) -> Vec<String> {
     // A spreadsheet that saves as Windows-1252 turns the subscript of CO₂ into a question mark.
     let spaced = spaced.replace("gco eq", "gco2eq").replace("co2", " co2");
     let spaced = spaced.replace("perkwh", " kwh").replace("permwh", " mwh");
+    let spaced = spaced.replace("price", "price ");
     spaced.split_whitespace().map(String::from).collect()
+}
+
+fn is_filler(word: &str) -> bool {
+    word.starts_with("co2") || matches!(word, "per" | "pro" | "par" | "je" | "e" | "eq")
 }
 
 fn per_mwh(word: &str) -> Option<f64> {
@@ -154,7 +221,10 @@ fn currency(word: &str) -> Option<&'static str> {
         "£" => Some("GBP"),
         "zł" => Some("PLN"),
         "kč" => Some("CZK"),
-        _ => CURRENCIES.into_iter().find(|code| code.eq_ignore_ascii_case(word)),
+        _ => CURRENCIES
+            .iter()
+            .flat_map(|codes| codes.split(' '))
+            .find(|c| c.eq_ignore_ascii_case(word)),
     }
 }
 
@@ -212,6 +282,8 @@ mod tests {
             ("price_usd_per_mwh", "USD/MWh", 1.0),
             ("LBMP ($/MWHr)", "USD/MWh", 1.0),
             ("Preis in €/kWh", "EUR/MWh", 1000.0),
+            ("Zone C ($/kWh)", "USD/MWh", 1000.0),
+            ("CT $/MWh", "USD/MWh", 1.0),
             ("ct/kWh", "EUR/MWh", 10.0),
             ("c€/kWh", "EUR/MWh", 10.0),
             ("USD cents per kWh", "USD/MWh", 10.0),

@@ -1,0 +1,80 @@
+//! Tells headers, data and footers apart.
+
+use itertools::Itertools;
+
+use crate::input::Row;
+use crate::time::{self, Dash};
+use crate::unit::UnitClues;
+use crate::{number, words};
+
+/// How far down the header may be.
+const MOST_TITLE_ROWS: usize = 200;
+const SUMMARIES: &str = "total totals subtotal sum average avg mean median min minimum max maximum \
+    count summe gesamt mittelwert durchschnitt moyenne somme media";
+
+fn is_date(cell: &str) -> bool {
+    time::parse(cell, Dash::Range)
+        .or_else(|| time::parse(cell, Dash::Offset))
+        .is_some_and(|(start, _)| start.day.is_some())
+}
+
+fn is_number(cell: &str) -> bool {
+    number::parse(cell).is_some()
+}
+
+/// The index of a row that surely is data, and the column of its date.
+pub fn first_data_row(rows: &[Row]) -> Option<(usize, usize)> {
+    let dated = |at: usize| {
+        let row = rows[at];
+        // A price such as 45000 could pass for a date, so a spelled-out date comes first.
+        let dates = row.cells().positions(is_date);
+        dates.min_by_key(|&column| is_number(row.cell(column))).map(|column| (at, column))
+    };
+    let has_value = |&(at, date): &(usize, usize)| {
+        rows[at].cells().enumerate().any(|(column, cell)| column != date && is_number(cell))
+    };
+    let goes_on = |&(at, date): &(usize, usize)| {
+        rows.get(at + 1).is_some_and(|next| is_date(next.cell(date)))
+    };
+    let dated = (0..rows.len().min(MOST_TITLE_ROWS)).filter_map(dated);
+    let mut best = dated.clone().filter(has_value).filter(goes_on);
+    (best.next())
+        .or_else(|| dated.clone().find(has_value))
+        .or_else(|| dated.clone().rfind(|&(at, _)| rows[at].width() > 1))
+}
+
+pub fn is_header(row: Row) -> bool {
+    let filled = row.cells().filter(|cell| !cell.is_empty()).count();
+    let is_value = |cell: &str| is_number(cell) || is_date(cell) || is_mostly_digits(cell);
+    row.width() > 1
+        && (filled > 1 || row.cell(0).is_empty() || UnitClues::find(row.cell(0)).kind.is_some())
+        && !row.cells().any(is_value)
+}
+
+pub fn is_unit_row(names: Row, units: Row, date_column: usize) -> bool {
+    let under_date = units.cell(date_column);
+    let says_format = words::has_part(under_date, "yyyy jjjj hhmm");
+    let says_zone = time::zones::find(under_date).is_some() && words::fold(under_date).len() <= 3
+        || under_date.starts_with(['(', '[']);
+    let all_named =
+        (0..units.width()).all(|c| units.cell(c).is_empty() || !names.cell(c).is_empty());
+    (number::is_missing(under_date) || says_format || says_zone) && all_named && is_header(names)
+}
+
+/// A row that might be damaged data counts as data, so that it is refused and not passed over.
+pub fn is_data(row: Row, date_column: usize) -> bool {
+    let date = row.cell(date_column);
+    if is_mostly_digits(date) || is_date(date) {
+        return true;
+    }
+    let is_remark = |cell: &str| cell.starts_with("# ") || cell.ends_with(':');
+    let is_summary =
+        || is_remark(row.cell(0)) || row.cells().any(|c| words::has_word(c, SUMMARIES));
+    row.cells().any(is_number) && !is_summary()
+}
+
+fn is_mostly_digits(cell: &str) -> bool {
+    let count = |test: fn(&u8) -> bool| cell.bytes().filter(test).count();
+    cell.starts_with(|c: char| c.is_ascii_digit())
+        && count(u8::is_ascii_digit) > count(u8::is_ascii_alphabetic)
+}
