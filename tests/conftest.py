@@ -1,0 +1,54 @@
+"""Fixtures of the end-to-end tests. EBBTIDE_BINARY names the program under test."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from harness import slurm
+from harness.instance import LocalInstance, SlurmInstance
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="session")
+def programs():
+    """The binary, the package and the scripts, copied to where every user can read them."""
+    binary = Path(os.environ.get("EBBTIDE_BINARY", ROOT / "target/debug/ebbtide"))
+    assert binary.is_file(), f"{binary} is missing; run `cargo build`, or set EBBTIDE_BINARY"
+    with tempfile.TemporaryDirectory(prefix="ebbtide-programs-", dir="/tmp") as name:
+        folder = Path(name)
+        (folder / "bin").mkdir()
+        shutil.copy(binary, folder / "bin/ebbtide")
+        for part in ("examples", "python/ebbtide", "tests/scripts"):
+            shutil.copytree(ROOT / part, folder / part)
+        subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
+        yield folder
+
+
+@pytest.fixture
+def testbed():
+    """A fresh Slurm cluster, so that no test inherits another's crashed node."""
+    if obstacle := slurm.obstacle():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(obstacle)
+    with closing(slurm.Testbed()) as cluster:
+        cluster("up")
+        yield cluster
+
+
+@pytest.fixture
+def site(testbed, programs):
+    """An ordinary user on the testbed. `site.sbatch()` starts Ebbtide."""
+    with closing(SlurmInstance(testbed, programs)) as instance:
+        yield instance
+
+
+@pytest.fixture
+def local(tmp_path, programs):
+    """A user on this machine. `local.start("up")` starts Ebbtide."""
+    with closing(LocalInstance(tmp_path, programs)) as instance:
+        yield instance

@@ -1,0 +1,60 @@
+"""The four-node Slurm cluster of `tests/testbed`."""
+
+import os
+import pwd
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+SCRIPT = Path(__file__).parents[1] / "testbed"
+USER = pwd.getpwnam("nobody")
+NEEDED = ("slurmctld", "slurmd", "sbatch", "munged", "tini", "ip")
+
+
+def obstacle():
+    """Why the testbed cannot run here, if it cannot."""
+    if os.geteuid() != 0:
+        return "the Slurm testbed needs root"
+    missing = [program for program in NEEDED if not shutil.which(program)]
+    return missing and f"the Slurm testbed needs {', '.join(missing)}"
+
+
+class Testbed:
+    __test__ = False
+
+    def __init__(self):
+        # Not under pytest's folder: that is private, and too long for Slurm's sockets.
+        self.folder = Path(tempfile.mkdtemp(prefix="ebbtide-slurm-", dir="/tmp"))
+        self.home = self.folder / "home"
+        self.home.mkdir()
+        self.give_to_user(self.home)
+        self.python = self._reachable_python()
+
+    def __call__(self, verb, *arguments):
+        """One of the script's verbs, as in `testbed("crash", "n3")`."""
+        subprocess.run([SCRIPT, verb, self.folder, *arguments], check=True)
+
+    def as_user(self, argv):
+        """The command line that runs `argv` on the login host, as the ordinary user."""
+        user = [f"--reuid={USER.pw_uid}", f"--regid={USER.pw_gid}", "--clear-groups"]
+        return [SCRIPT, "login", self.folder, "setpriv", *user, *argv]
+
+    def give_to_user(self, path):
+        os.chown(path, USER.pw_uid, USER.pw_gid)
+
+    def close(self):
+        self("down")
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _reachable_python(self):
+        """The running Python, mounted elsewhere on the hosts if the user cannot get to it."""
+        prefix = Path(sys.prefix)
+        if all(folder.stat().st_mode & 0o001 for folder in prefix.parents):
+            return Path(sys.executable)
+        mount_point = self.folder / "python"
+        mount_point.mkdir()
+        source = str(prefix).replace(" ", r"\040")
+        (self.folder / "python.fstab").write_text(f"{source} {mount_point} none bind\n")
+        return mount_point / Path(sys.executable).relative_to(prefix)

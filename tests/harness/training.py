@@ -1,0 +1,72 @@
+"""examples/digits.py as a job, and the weights that it should end with."""
+
+import functools
+import os
+import re
+import subprocess
+import sys
+
+# About 1,500 steps: minutes at the slow pace, and seconds once it is lifted.
+EPOCHS = 80
+SLOW_STEP_S = 0.8
+TOLERANCE = 1e-5
+
+
+class Digits:
+    """A job that trains slowly until `finish` is called."""
+
+    def __init__(self, site, *options, name="digits", epochs=EPOCHS, step_s=SLOW_STEP_S):
+        self.site = site
+        self.epochs = epochs
+        self._pace = site.home / f"{name}.pace"
+        self._weights = site.home / f"{name}.pt"
+        self._pace.write_text(str(step_s))
+        paced = [site.python, site.programs / "tests/scripts/paced.py", self._pace]
+        script = [site.programs / "examples/digits.py", f"--epochs={epochs}"]
+        command = [*paced, *script, f"--output={self._weights}"]
+        self.submitted = site.json("submit", f"--name={name}", *options, "--", *command)
+        self.id = self.submitted["id"]
+
+    def wait_for(self, what, holds):
+        return self.site.wait_for_job(self.id, what, holds)
+
+    def wait_to_train_on(self, size):
+        """Returns the job once all of `size` workers have done steps together."""
+
+        def trains(job):
+            logged, since = (self.sizes() or [(0, 0)])[-1]
+            return job["size"] == logged == size and (job["step"] or 0) > since + 1
+
+        return self.wait_for(f"it trained on {size}", trains)
+
+    def sizes(self):
+        """Each size that the workers logged, with its first step."""
+        found = re.findall(r"ebbtide: size (\d+) from step (\d+)", self.site.logs(self.id))
+        return sorted(((int(size), int(step)) for size, step in found), key=lambda pair: pair[1])
+
+    def finish(self):
+        """Lets it run to its end, and checks its weights against a run that nothing disturbed."""
+        import torch
+
+        self._pace.unlink()
+        job = self.site.wait_for_success(self.id)
+        weights = torch.load(self._weights)
+        expected = torch.load(_undisturbed_weights(self.site.programs, self.epochs))
+        assert weights.keys() == expected.keys()
+        difference = max(float((weights[name] - expected[name]).abs().max()) for name in expected)
+        print(f"largest difference in a weight: {difference:.1e}; sizes: {self.sizes()}")
+        assert difference <= TOLERANCE
+        return job
+
+
+@functools.cache
+def _undisturbed_weights(programs, epochs):
+    output = programs / f"digits-{epochs}.pt"
+    subprocess.run(
+        [sys.executable, programs / "examples/digits.py", f"--epochs={epochs}", "--output", output],
+        env={"PATH": os.defpath, "PYTHONPATH": programs / "python", "OMP_NUM_THREADS": "1"},
+        cwd=programs,
+        stdout=subprocess.DEVNULL,
+        check=True,
+    )
+    return output
