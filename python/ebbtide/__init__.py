@@ -1,5 +1,27 @@
-"""Ebbtide for Python. None of this needs PyTorch; `ebbtide.torch` does."""
+"""Ebbtide for Python. `Worker` serves a script of any framework, and `Client` submits jobs.
 
-from ebbtide.errors import EbbtideError, ManagerAwayError, MismatchError, RefusedError
+Neither needs PyTorch. `ebbtide.torch`, `ebbtide.lightning` and `ebbtide.transformers` do.
+"""
 
-__all__ = ["EbbtideError", "ManagerAwayError", "MismatchError", "RefusedError"]
+from ebbtide.client import Client, JobStatus
+from ebbtide.errors import (
+    CheckpointError,
+    DeclinedError,
+    EbbtideError,
+    ManagerAwayError,
+    MismatchError,
+    RefusedError,
+)
+from ebbtide.worker import Worker
+
+__all__ = [
+    "CheckpointError",
+    "Client",
+    "DeclinedError",
+    "EbbtideError",
+    "JobStatus",
+    "ManagerAwayError",
+    "MismatchError",
+    "RefusedError",
+    "Worker",
+]

@@ -15,3 +15,10 @@ def sizes(least: int, most: int) -> dict[str, int]:
     if not 1 <= least <= most <= _MOST_RANKS:
         raise ValueError(f"{least}..{most} is no range of sizes: it needs 1 <= min <= max")
     return {"min": least, "max": most}
+
+
+def counts(**named: int) -> list[int]:
+    for name, count in named.items():
+        if operator.index(count) < 0:
+            raise ValueError(f"{name}={count} is negative")
+    return [operator.index(count) for count in named.values()]

@@ -9,7 +9,6 @@ overwrite nor outrank the one that took over from it.
 from __future__ import annotations
 
 import os
-import pickle
 import re
 import tempfile
 import threading
@@ -22,18 +21,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ebbtide._launch import Launch
 from ebbtide._log import log
 from ebbtide.errors import CheckpointError
 
+DEFAULT_INTERVAL_S = 600.0
+DEFAULT_KEPT = 3
+
 _NAME = re.compile(r"run(\d+)-generation(\d+)-step(\d+)\.(pt|partial|damaged)")
-_DAMAGE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    pickle.UnpicklingError,
-    EOFError,
-    RuntimeError,
-    ValueError,
-)
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
 
 
 class Stamp(NamedTuple):
@@ -59,34 +55,66 @@ class Checkpoints:
         except OSError as error:
             raise self._unwritable(error) from None
 
+    @classmethod
+    def of(
+        cls,
+        launch: Launch,
+        folder: str | os.PathLike[str] | None,
+        interval: float = DEFAULT_INTERVAL_S,
+        kept: int = DEFAULT_KEPT,
+    ) -> Checkpoints | None:
+        """The job's settings, and the script's where the job has none."""
+        if not (folder := launch.checkpoint_dir or folder):
+            return None
+        return cls(
+            Path(folder), launch.checkpoint_interval or interval, launch.checkpoints_kept or kept
+        )
+
     @property
     def due(self) -> bool:
         return time.monotonic() >= self._due_at and not (self._writer and self._writer.is_alive())
 
+    def restart_clock(self) -> None:
+        self._due_at = time.monotonic() + self._interval
+
     def next_run(self) -> int:
         return 1 + max((stamp.run for stamp, _ in self._files()), default=0)
 
-    def load_newest(self) -> tuple[Path, dict[str, Any]] | None:
+    def newest(self) -> Path | None:
+        """The newest checkpoint that is sound."""
         damaged: list[Path] = []
         for path in self._complete():
             try:
-                state = _read(path)
+                damage = _damage(path)
             except FileNotFoundError:
                 continue
-            except _DAMAGE as error:
-                log.warning("the checkpoint %s is damaged: %s", path, error)
-                damaged.append(path)
-                continue
-            # Set aside, so that they do not push sound ones out of those kept.
-            for other in damaged:
-                other.rename(other.with_suffix(".damaged"))
-            return path, state
+            if damage is None:
+                # Set aside, so that they do not push sound ones out of those kept.
+                for other in damaged:
+                    with suppress(FileNotFoundError):
+                        other.rename(other.with_suffix(".damaged"))
+                return path
+            log.warning("the checkpoint %s is damaged: %s", path, damage)
+            damaged.append(path)
         if damaged:
             raise CheckpointError(
                 f"every checkpoint in {self.folder} is damaged; restore one from a backup, or "
                 "move them away to train from the start"
             )
         return None
+
+    def partial(self, stamp: Stamp) -> Path:
+        """Where to write a checkpoint. It counts once it is published."""
+        return self.folder / f"run{stamp.run}-generation{stamp.generation}-step{stamp.step}.partial"
+
+    def publish(self, stamp: Stamp) -> None:
+        partial = self.partial(stamp)
+        _sync(partial)
+        partial.rename(partial.with_suffix(".pt"))
+        # Some network file systems cannot sync a folder, and need not.
+        with suppress(OSError):
+            _sync(self.folder)
+        self._prune(stamp)
 
     def save_in_background(self, stamp: Stamp, state: dict[str, Any]) -> None:
         """`state` must be a copy, since training goes on. The interpreter waits for it at exit."""
@@ -98,7 +126,7 @@ class Checkpoints:
                 log.warning("%s", error)
 
         self._await_writer()
-        self._due_at = time.monotonic() + self._interval
+        self.restart_clock()
         self._writer = threading.Thread(target=write, name="ebbtide-checkpoint")
         self._writer.start()
 
@@ -111,17 +139,13 @@ class Checkpoints:
             self._writer.join()
 
     def _write(self, stamp: Stamp, state: dict[str, Any]) -> None:
-        path = self.folder / f"run{stamp.run}-generation{stamp.generation}-step{stamp.step}.pt"
-        partial = path.with_suffix(".partial")
-        if path.exists():
+        partial = self.partial(stamp)
+        if partial.with_suffix(".pt").exists():
             return
         try:
             with partial.open("xb") as file:
                 torch.save(state, file)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.rename(path)
-            _sync_folder(self.folder)
+            self.publish(stamp)
         except FileExistsError:
             # Workers that have lost each other all try, and one is enough.
             return
@@ -131,7 +155,6 @@ class Checkpoints:
             # A newer writer clears away a partial file that it has outranked.
             if not isinstance(error, FileNotFoundError) or not self.folder.exists():
                 raise self._unwritable(error.__context__ or error) from None
-        self._prune(stamp)
 
     def _prune(self, written: Stamp) -> None:
         with suppress(OSError):
@@ -156,20 +179,19 @@ class Checkpoints:
         )
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _damage(path: Path) -> str | None:
     # torch.load checks no checksum, so it would take a flipped bit for a weight.
-    with zipfile.ZipFile(path) as archive:
-        if (member := archive.testzip()) is not None:
-            raise zipfile.BadZipFile(f"{member} fails its checksum")
-    state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-    return state
+    with path.open("rb") as file:
+        try:
+            member = zipfile.ZipFile(file).testzip()
+        except _DAMAGE as error:
+            return str(error) or type(error).__name__
+    return member and f"{member} fails its checksum"
 
 
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        # Some network file systems cannot, and need not.
-        with suppress(OSError):
-            os.fsync(descriptor)
+        os.fsync(descriptor)
     finally:
         os.close(descriptor)

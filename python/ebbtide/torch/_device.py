@@ -14,6 +14,7 @@ from ebbtide._launch import Launch
 from ebbtide.errors import EbbtideError
 
 _SIOCGIFADDR = 0x8915
+_CONTEXT_BYTES = 768 << 20
 
 
 def claim_device(launch: Launch) -> torch.device:
@@ -26,9 +27,18 @@ def claim_device(launch: Launch) -> torch.device:
         )
     device = torch.device("cuda", launch.local_rank)
     torch.cuda.set_device(device)
-    if launch.gpu_share and launch.gpu_share < 1:
-        torch.cuda.set_per_process_memory_fraction(launch.gpu_share, device)
+    cap_memory(launch, device)
     return device
+
+
+def cap_memory(launch: Launch, device: torch.device) -> None:
+    """On a shared GPU, running out of memory beats being killed for overrunning the booking."""
+    if device.type != "cuda" or not launch.gpu_share or launch.gpu_share >= 1:
+        return
+    total = torch.cuda.get_device_properties(device).total_memory
+    # The booking also covers the CUDA context, which PyTorch's allocator does not count.
+    fraction = max(launch.gpu_share - _CONTEXT_BYTES / total, launch.gpu_share / 2)
+    torch.cuda.set_per_process_memory_fraction(fraction, device)
 
 
 def prepare_network(launch: Launch) -> None:

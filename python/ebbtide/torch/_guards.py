@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Mapping
 
 from torch import nn
+from torch.amp import GradScaler
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -80,4 +81,16 @@ def refuse_untracked(optimizer: Optimizer, tracked: Tracked) -> None:
         raise EbbtideError(
             f"the {type(optimizer).__name__} optimizer is not tracked, so a new worker would start "
             "without its state and drift apart from the others; call job.track(optimizer)"
+        )
+
+
+def warn_of_untracked_scheduler(tracked: Tracked) -> None:
+    # A scheduler leaves this mark on its optimizer. It may be inside any object that is not known.
+    scheduled = any("initial_lr" in each.param_groups[0] for each in tracked.of_kind(Optimizer))
+    known = tracked.of_kind(nn.Module) + tracked.of_kind(Optimizer) + tracked.of_kind(GradScaler)
+    if scheduled and len(known) == len(tracked.of_kind(object)):
+        warnings.warn(
+            "the optimizer has a scheduler that is not tracked, so a new worker would start its "
+            "schedule from the beginning; call job.track(scheduler)",
+            stacklevel=3,
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -97,13 +98,14 @@ class TrainingState:
         if not self.checkpoints:
             return
         run = self.checkpoints.next_run()
-        if found := self.checkpoints.load_newest():
-            self._resume(*found)
+        if path := self.checkpoints.newest():
+            self._resume(path)
         self._run = run
 
-    def _resume(self, path: Path, state: dict[str, Any]) -> None:
-        own = state.get(RESERVED_NAME, {})
+    def _resume(self, path: Path) -> None:
         try:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+            own = state.get(RESERVED_NAME, {})
             if own.get("format") != _FORMAT:
                 raise ValueError("this release of Ebbtide did not write it")
             if own["samples"] != self.order.samples:
@@ -111,7 +113,7 @@ class TrainingState:
                     f"its dataset had {own['samples']} samples, not {self.order.samples}"
                 )
             self._load(state)
-        except (KeyError, RuntimeError, ValueError) as error:
+        except (KeyError, RuntimeError, ValueError, pickle.UnpicklingError) as error:
             cause = f"it holds no {error}" if isinstance(error, KeyError) else error
             raise MismatchError(
                 f"the checkpoint {path} does not fit this script: {cause}. To train from the "

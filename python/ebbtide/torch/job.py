@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -26,7 +25,7 @@ from ebbtide._reporter import Reporter
 from ebbtide._stop import StopNotice
 from ebbtide.errors import EbbtideError
 from ebbtide.torch import _guards, _micro
-from ebbtide.torch._checkpoints import Checkpoints
+from ebbtide.torch._checkpoints import DEFAULT_INTERVAL_S, DEFAULT_KEPT, Checkpoints
 from ebbtide.torch._crew import ChangingCrew, FixedCrew
 from ebbtide.torch._device import claim_device, prepare_network
 from ebbtide.torch._group import Group, PeerLostError
@@ -44,8 +43,8 @@ Batch = TypeVar("Batch")
 def init(
     *,
     checkpoint_dir: str | os.PathLike[str] | None = None,
-    checkpoint_interval: float | None = None,
-    checkpoints_kept: int | None = None,
+    checkpoint_interval: float = DEFAULT_INTERVAL_S,
+    checkpoints_kept: int = DEFAULT_KEPT,
     frozen_after: float = 30,
     timeout: float = 1800,
 ) -> Job:
@@ -58,13 +57,7 @@ def init(
     if not (frozen_after > 0 and timeout > 0):
         raise ValueError("frozen_after and timeout must be positive numbers of seconds")
     launch = Launch.from_environment()
-    checkpoints = None
-    if folder := launch.checkpoint_dir or checkpoint_dir:
-        interval = launch.checkpoint_interval or checkpoint_interval
-        kept = launch.checkpoints_kept or checkpoints_kept
-        checkpoints = Checkpoints(
-            Path(folder), 600 if interval is None else interval, 3 if kept is None else kept
-        )
+    checkpoints = Checkpoints.of(launch, checkpoint_dir, checkpoint_interval, checkpoints_kept)
     return Job(launch, checkpoints, frozen_after, timedelta(seconds=timeout))
 
 
@@ -178,6 +171,7 @@ class Job:
             )
         if not self._replicas:
             raise EbbtideError("there is no model to train; call `model = job.ddp(model)` first")
+        _guards.warn_of_untracked_scheduler(self._tracked)
         schedule = dict(global_batch) if isinstance(global_batch, Mapping) else {0: global_batch}
         order = Order(
             count_samples(dataset), schedule, operator.index(epochs), shuffle, seed, drop_last

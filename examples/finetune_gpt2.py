@@ -1,0 +1,54 @@
+"""Fine-tunes distilgpt2 with Hugging Face's Trainer, restarting at each resize.
+
+ebbtide submit --gpus 1..4 --resize restart -- python examples/finetune_gpt2.py --text book.txt
+"""
+
+import argparse
+import os
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+
+from ebbtide.transformers import EbbtideCallback
+
+# 1, 2, 3 and 4 divide it, so a step means the same at each of these sizes.
+GLOBAL_BATCH = 12
+
+parser = argparse.ArgumentParser(description="Fine-tunes a small language model.")
+parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
+parser.add_argument("--text", type=Path, help="a UTF-8 file [default: Python's own manual]")
+parser.add_argument("--steps", type=int, default=100)
+parser.add_argument("--length", type=int, default=128, help="tokens in a sample")
+options = parser.parse_args()
+
+callback = EbbtideCallback()
+arguments = TrainingArguments(
+    output_dir=callback.checkpoint_dir or "finetuned",
+    max_steps=options.steps,
+    per_device_train_batch_size=GLOBAL_BATCH // int(os.environ.get("WORLD_SIZE", 1)),
+    # Without this, workers that have no GPU would each train alone.
+    use_cpu=not torch.cuda.is_available(),
+    ddp_find_unused_parameters=False,
+    save_strategy="no",
+    logging_steps=5,
+    disable_tqdm=True,
+)
+
+text = options.text.read_text(encoding="utf-8") if options.text else "\n".join(topics.values())
+tokens = AutoTokenizer.from_pretrained(options.model)(text, verbose=False)["input_ids"]
+starts = range(0, len(tokens) - options.length + 1, options.length)
+samples = [torch.tensor(tokens[start : start + options.length]) for start in starts]
+
+trainer = Trainer(
+    model=AutoModelForCausalLM.from_pretrained(options.model),
+    args=arguments,
+    train_dataset=[{"input_ids": sample, "labels": sample} for sample in samples],
+    callbacks=[callback],
+)
+trainer.train(resume_from_checkpoint=callback.last_checkpoint(arguments.output_dir))
+trainer.save_model()
+
+if trainer.is_world_process_zero():
+    print(f"finished {trainer.state.global_step} steps; the model is in {arguments.output_dir}")
