@@ -1,5 +1,6 @@
 //! The `ebbtide` command.
 
+mod chart;
 mod client;
 mod commands;
 mod failure;

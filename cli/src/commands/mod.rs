@@ -10,6 +10,7 @@ mod logs;
 mod nodes;
 mod resize;
 mod restrict;
+mod signal;
 mod status;
 mod submit;
 mod token;
@@ -66,6 +67,7 @@ pub enum Command {
     Cancel(cancel::Args),
     Resize(resize::Args),
     Restrict(restrict::Args),
+    Signal(signal::Args),
     Token(token::Args),
     Down(down::Args),
     Completions(completions::Args),
@@ -89,6 +91,7 @@ impl Command {
             Self::Cancel(args) => cancel::run(args, global),
             Self::Resize(args) => resize::run(args, global),
             Self::Restrict(args) => restrict::run(args, global),
+            Self::Signal(args) => signal::run(args, global),
             Self::Token(args) => token::run(args, global),
             Self::Down(args) => down::run(args, global),
             Self::Completions(args) => completions::run(args, global),

@@ -1,0 +1,102 @@
+//! `ebbtide signal`
+
+mod manage;
+mod show;
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Context;
+use ebbtide_signals::{Cause, DateOrder, Limit, MAX_BYTES, Options, Unit, Zone};
+
+use super::Global;
+
+/// Check, add and list files of electricity prices and carbon intensities
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  ebbtide signal show prices.csv")]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Say how a file is understood, and draw its curve; this needs no manager
+    #[command(after_help = "Example:\n  ebbtide signal show prices.csv --series DE-LU")]
+    Show(Source),
+    /// Send a file to the manager; its values replace older ones where they overlap
+    #[command(
+        after_help = "Example:\n  ebbtide signal add prices.csv --timezone Europe/Berlin --unit ct/kWh"
+    )]
+    Add(Source),
+    /// Show what is in force, where it ends, and each file that was accepted or refused
+    #[command(after_help = "Example:\n  ebbtide signal list")]
+    List,
+}
+
+#[derive(clap::Args)]
+struct Source {
+    /// A provider's download or your own table, or - for standard input
+    file: PathBuf,
+    /// The zone, node or column to read, or a unique part of its name; may be repeated
+    #[arg(long, value_name = "NAME")]
+    series: Vec<String>,
+    /// The time zone, if the file has none, such as Europe/Berlin or UTC
+    #[arg(long, value_name = "ZONE", allow_hyphen_values = true)]
+    timezone: Option<Zone>,
+    /// The unit, if the file has none, such as EUR/MWh, ct/kWh or gCO2/kWh
+    #[arg(long)]
+    unit: Option<Unit>,
+    /// dmy or mdy, if the file has only dates like 01/02/2026
+    #[arg(long, value_name = "ORDER")]
+    date_order: Option<DateOrder>,
+}
+
+pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
+    match args.action {
+        Action::Show(source) => show::run(&source, global),
+        Action::Add(source) => manage::add(&source, global),
+        Action::List => manage::list(global),
+    }?;
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Source {
+    fn options(&self) -> Options {
+        Options {
+            series: self.series.clone(),
+            timezone: self.timezone.clone(),
+            unit: self.unit.clone(),
+            date_order: self.date_order,
+        }
+    }
+
+    fn name(&self) -> String {
+        if self.is_stdin() { "standard input".into() } else { self.file.display().to_string() }
+    }
+
+    fn is_stdin(&self) -> bool {
+        self.file.as_os_str() == "-"
+    }
+
+    /// Stops at the size limit, since a pipe or a device may never end.
+    fn bytes(&self) -> anyhow::Result<Vec<u8>> {
+        let read = || -> io::Result<Vec<u8>> {
+            let reader: Box<dyn Read> = match self.is_stdin() {
+                true => Box::new(io::stdin()),
+                false => Box::new(File::open(&self.file)?),
+            };
+            let mut bytes = Vec::new();
+            reader.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+            Ok(bytes)
+        };
+        let bytes = read().with_context(|| format!("cannot read {}", self.name()))?;
+        if bytes.len() > MAX_BYTES {
+            let too_large = Cause::TooLarge(Limit::Bytes);
+            return Err(too_large).context(self.name());
+        }
+        Ok(bytes)
+    }
+}
