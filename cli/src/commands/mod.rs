@@ -11,6 +11,7 @@ mod nodes;
 mod resize;
 mod restrict;
 mod signal;
+mod simulate;
 mod status;
 mod submit;
 mod token;
@@ -68,6 +69,7 @@ pub enum Command {
     Resize(resize::Args),
     Restrict(restrict::Args),
     Signal(signal::Args),
+    Simulate(simulate::Args),
     Token(token::Args),
     Down(down::Args),
     Completions(completions::Args),
@@ -92,6 +94,7 @@ impl Command {
             Self::Resize(args) => resize::run(args, global),
             Self::Restrict(args) => restrict::run(args, global),
             Self::Signal(args) => signal::run(args, global),
+            Self::Simulate(args) => simulate::run(args, global),
             Self::Token(args) => token::run(args, global),
             Self::Down(args) => down::run(args, global),
             Self::Completions(args) => completions::run(args, global),

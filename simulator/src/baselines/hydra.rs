@@ -99,7 +99,7 @@ fn rounds(snapshot: &Snapshot) -> Plan {
 
     loop {
         for gpu in gpus.iter_mut().filter(|gpu| gpu.bid.is_none()) {
-            gpu.bid = gpu.best_bid(&unplaced[gpu.pool]);
+            gpu.bid = gpu.best_bid(&unplaced[gpu.pool], snapshot.now);
         }
         let bids =
             gpus.iter().enumerate().filter_map(|(i, gpu)| Some((gpu.bid.as_ref()?.0.cost, i)));
@@ -125,7 +125,7 @@ impl<'a> Gpu<'a> {
         Prefix { end: self.free_from, cost: Cost::default() }
     }
 
-    fn best_bid(&self, candidates: &[Item<'a>]) -> Option<(Ordering<'a>, usize)> {
+    fn best_bid(&self, candidates: &[Item<'a>], now: Instant) -> Option<(Ordering<'a>, usize)> {
         let mut best: Option<(Ordering, usize)> = None;
         let mut items = self.queue.clone();
         items.sort_by_key(|item| item.run.length());
@@ -134,12 +134,15 @@ impl<'a> Gpu<'a> {
             let place = items.partition_point(|item| item.run.length() <= candidate.run.length());
             items.insert(place, candidate);
             let completion = items.iter().fold(self.empty(), Prefix::then).cost.completion;
+            // Without the time that it has waited, this also bounds every longer candidate.
+            let completion = completion - (now - candidate.task.submitted);
             let bound = Cost { tardiness: least_tardiness, completion };
-            if best.as_ref().is_none_or(|(best, _)| bound < best.cost) {
-                let ordering = Ordering::best(self.empty(), &mut items);
-                if best.as_ref().is_none_or(|(best, _)| ordering.cost < best.cost) {
-                    best = Some((ordering, candidate.index));
-                }
+            if best.as_ref().is_some_and(|(best, _)| bound >= best.cost) {
+                break;
+            }
+            let ordering = Ordering::best(self.empty(), &mut items);
+            if best.as_ref().is_none_or(|(best, _)| ordering.cost < best.cost) {
+                best = Some((ordering, candidate.index));
             }
             items.remove(place);
         }

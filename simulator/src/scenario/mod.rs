@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ebbtide_scheduler::planning::Allotment;
-use ebbtide_scheduler::{GpuType, Instant, Signal, Span, Watts};
+use ebbtide_scheduler::{GpuType, Instant, Signal, SignalUnit, Span, Watts};
 use serde::Deserialize;
 
 pub use error::{Fault, ScenarioError};
@@ -59,6 +59,15 @@ pub struct Signals {
     pub carbon_price: f64,
     /// How far ahead the scheduler may see.
     pub lookahead: Span,
+}
+
+impl Signals {
+    pub fn currency(&self) -> Option<&str> {
+        match self.price.as_ref()?.unit() {
+            SignalUnit::PerMwh(currency) => Some(currency),
+            SignalUnit::GramsPerKwh => None,
+        }
+    }
 }
 
 impl Default for Signals {
