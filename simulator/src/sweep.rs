@@ -111,8 +111,12 @@ impl Sweep {
                 let label = point.max_slowdown.map(|slowdown| format!("{slowdown}×"));
                 place(&point.summary).map(|(x, y)| (x, y, label.unwrap_or_default()))
             });
-            chart.curve(&dots.collect_vec(), colour);
-            let name = curve[0].carbon_price.map(|price| format!("carbon at {price}"));
+            let dots = dots.collect_vec();
+            chart.curve(&dots, colour);
+            if curve[0].carbon_price == self.points[0].carbon_price {
+                dots.into_iter().for_each(|(x, y, label)| chart.label(x, y, label));
+            }
+            let name = curve[0].carbon_price.map(|price| format!("{price}/t"));
             chart.key(name.unwrap_or("Ebbtide".into()), colour);
         }
         Some(chart)

@@ -42,7 +42,7 @@ pub(crate) const UNKNOWN: &str = "unknown";
 
 /// Enough decimals to show three digits of `typical`, so that a minute's run is not all zeros.
 pub(super) fn decimals(typical: f64) -> usize {
-    if typical == 0.0 { 2 } else { (2.0 - typical.abs().log10().floor()).clamp(0.0, 6.0) as usize }
+    if typical == 0.0 { 0 } else { (2.0 - typical.abs().log10().floor()).clamp(0.0, 6.0) as usize }
 }
 
 pub(crate) fn figure(value: f64) -> String {

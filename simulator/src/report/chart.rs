@@ -7,7 +7,7 @@ use super::amounts::decimals;
 
 const LEFT: f64 = 56.0;
 const RIGHT_MARGIN: f64 = 28.0;
-const TOP: f64 = 10.0;
+const TOP: f64 = 16.0;
 const BOTTOM_MARGIN: f64 = 26.0;
 
 /// A range of values and its labelled ticks.
@@ -114,18 +114,22 @@ impl Chart {
         self.marks.push(Mark { shape: "bar", colour, path, tip });
     }
 
-    /// Labelled dots, joined in their order.
+    /// Dots with their tips, joined in their order.
     pub fn curve(&mut self, points: &[(f64, f64, String)], colour: &'static str) {
         let path = format!("M{}", points.iter().map(|&(x, y, _)| self.point(x, y)).join(" "));
         self.marks.push(Mark { shape: "line", colour, path, tip: String::new() });
         for (x, y, text) in points {
             let path = format!("M{}h0", self.point(*x, *y));
             self.marks.push(Mark { shape: "dot", colour, path, tip: text.clone() });
-            let (x, y) = (self.x_of(*x), self.y_of(*y) - 9.0);
-            let overlaps = |other: &Label| (other.x - x).abs() < 30.0 && (other.y - y).abs() < 14.0;
-            if !self.labels.iter().any(overlaps) {
-                self.labels.push(Label { x, y, text: text.clone() });
-            }
+        }
+    }
+
+    /// Writes beside a point, unless another label is in the way.
+    pub fn label(&mut self, x: f64, y: f64, text: String) {
+        let (x, y) = (self.x_of(x) + 7.0, self.y_of(y) - 6.0);
+        let overlaps = |other: &Label| (other.x - x).abs() < 30.0 && (other.y - y).abs() < 14.0;
+        if !self.labels.iter().any(overlaps) {
+            self.labels.push(Label { x, y, text });
         }
     }
 

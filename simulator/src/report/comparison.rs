@@ -14,7 +14,7 @@ use super::{Amounts, Held, JobRecord, Record};
 pub struct Comparison {
     /// True if the baseline was derived from the real run, and false if both were simulated.
     pub estimated: bool,
-    pub ebbtide: Side,
+    pub this_run: Side,
     pub baseline: Side,
     #[serde(skip)]
     pub(super) baseline_held: Vec<Held>,
@@ -51,9 +51,14 @@ impl Side {
 }
 
 impl Comparison {
-    pub(super) fn simulated(ebbtide: &Record, baseline: Record) -> Self {
-        let sides = (Side::of(ebbtide), Side::of(&baseline));
-        Self { estimated: false, ebbtide: sides.0, baseline: sides.1, baseline_held: baseline.held }
+    pub(super) fn simulated(this_run: &Record, baseline: Record) -> Self {
+        let sides = (Side::of(this_run), Side::of(&baseline));
+        Self {
+            estimated: false,
+            this_run: sides.0,
+            baseline: sides.1,
+            baseline_held: baseline.held,
+        }
     }
 
     /// Nothing says how a real job would have done at another size, so this only moves work in
@@ -79,18 +84,18 @@ impl Comparison {
             Some(total? + changes.reduce(|a, b| a + b)?)
         };
 
-        let ebbtide = Side::of(record);
+        let this_run = Side::of(record);
         let ends = record.completed().map(|(job, end)| match queued.get(&job.id) {
             Some(moved) => (job, moved.end),
             None => (job, end),
         });
         let baseline = Side {
-            cost: shifted(ebbtide.cost, record.price.as_ref()),
-            co2_kg: shifted(ebbtide.co2_kg, record.carbon.as_ref()),
+            cost: shifted(this_run.cost, record.price.as_ref()),
+            co2_kg: shifted(this_run.co2_kg, record.carbon.as_ref()),
             ..Side::new(record.total(), ends)
         };
         let baseline_held = queued.into_values().collect();
-        Some(Self { estimated: true, ebbtide, baseline, baseline_held })
+        Some(Self { estimated: true, this_run, baseline, baseline_held })
     }
 }
 

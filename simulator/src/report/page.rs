@@ -58,7 +58,7 @@ impl Report {
         // Rounded, so that dust does not raise the axis by a whole step.
         let y = Axis::around(all.map(f64::round).chain([0.0, self.record.gpus]));
         let mut chart = self.chart("GPUs in use".into(), 220.0, y);
-        chart.key("Ebbtide", "work");
+        chart.key("this run", "work");
         chart.area(&ours, "work");
         if let Some(baseline) = baseline {
             chart.key("first come, first served", "baseline");

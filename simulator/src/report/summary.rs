@@ -50,9 +50,9 @@ impl Report {
             },
             Headline {
                 label: "Idle",
-                value: with_unit(Some(idle.gpu_hours), "GPU hours"),
+                value: with_unit(Some(idle.gpu_hours), "GPU h"),
                 detail: format!(
-                    "of {} billed; energy {}",
+                    "of {} billed; they drew {}",
                     figure(total.gpu_hours),
                     with_unit(idle.kwh, "kWh")
                 ),
@@ -65,10 +65,10 @@ impl Report {
         ]
     }
 
-    /// Ebbtide against first come, first served, in the figures that are known for both.
+    /// The run against first come, first served, in the figures that are known for both.
     pub fn comparison_table(&self) -> Option<Table> {
         let comparison = self.first_come_first_served.as_ref()?;
-        let sides = [comparison.ebbtide, comparison.baseline];
+        let sides = [comparison.this_run, comparison.baseline];
         let amount = |name: String, of: fn(Side) -> Option<f64>| {
             let (ours, theirs) = (of(sides[0])?, of(sides[1])?);
             // A share of a bill that is zero or negative would mislead.
@@ -78,7 +78,7 @@ impl Report {
         };
         let count = |name: &str, of: fn(Side) -> usize| {
             let [ours, theirs] = sides.map(|side| of(side) as i64);
-            let change = format!("{:+}", ours - theirs);
+            let change = if ours == theirs { "0".into() } else { format!("{:+}", ours - theirs) };
             Some(vec![name.into(), ours.to_string(), theirs.to_string(), change])
         };
         // The estimate keeps the energy and the jobs as they were, so it says nothing about them.
@@ -94,7 +94,7 @@ impl Report {
         let estimate = if comparison.estimated { " (estimate)" } else { "" };
         let baseline = format!("First come, first served{estimate}");
         Some(Table {
-            header: vec![String::new(), "Ebbtide".into(), baseline, "Change".into()],
+            header: vec![String::new(), "This run".into(), baseline, "Change".into()],
             rows: rows.into_iter().flatten().collect(),
             text_columns: 1,
         })

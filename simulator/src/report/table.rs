@@ -39,7 +39,7 @@ impl Table {
     fn add_numbers(&mut self, title: &str, cells: Vec<Cell>) {
         let sizes = cells.iter().filter_map(|cell| cell.0).map(f64::abs).filter(|&size| size > 0.0);
         let sizes = sizes.sorted_by(f64::total_cmp).collect_vec();
-        let decimals = decimals(sizes.get(sizes.len() / 2).copied().unwrap_or(100.0));
+        let decimals = decimals(sizes.get(sizes.len() / 2).copied().unwrap_or_default());
         self.header.push(title.into());
         for (row, (value, partial)) in self.rows.iter_mut().zip(cells) {
             let mark = if partial { "*" } else { "" };

@@ -102,9 +102,9 @@ fn the_estimated_baseline_is_what_queueing_the_jobs_would_have_cost() {
     let queued = daily(record(&[(0, 1), (1, 4)], 49));
     let comparison = daily(record(&[(20, 21), (10, 13)], 49)).first_come_first_served.unwrap();
     assert_close(comparison.baseline.cost, queued.total.cost.unwrap());
-    assert_close(comparison.ebbtide.cost, queued.total.cost.unwrap() - 2.0 * 0.2);
+    assert_close(comparison.this_run.cost, queued.total.cost.unwrap() - 2.0 * 0.2);
     assert_close(comparison.baseline.mean_completion_s, 2.5 * 3600.0);
-    assert_close(comparison.ebbtide.mean_completion_s, 17.0 * 3600.0);
+    assert_close(comparison.this_run.mean_completion_s, 17.0 * 3600.0);
 }
 
 #[test]
@@ -186,7 +186,7 @@ fn a_simulated_report_is_the_summary_plus_the_idle_draw() {
     let report = Report::simulated(&scenario, &run_at(2), &run_at(0)).unwrap();
     let idle_cost = scenario.idle_total().0 / 1e6 * 500.0;
     let comparison = report.first_come_first_served.unwrap();
-    for (side, at) in [(comparison.ebbtide, 2), (comparison.baseline, 0)] {
+    for (side, at) in [(comparison.this_run, 2), (comparison.baseline, 0)] {
         assert_close(side.cost, Summary::of(&scenario, &run_at(at)).cost.unwrap() + idle_cost);
     }
     assert_eq!(report.total.measured_kwh, 0.0);

@@ -1,0 +1,204 @@
+//! `ebbtide report`
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Context;
+use ebbtide_proto::v1::{self, GetStatusRequest, GetUsageRequest, ListNodesRequest};
+use ebbtide_scheduler::energy::{Account, PERIOD, Usage, UsageRow};
+use ebbtide_scheduler::{Instant, Interval, JobId, Signal, SignalUnit, Span};
+use ebbtide_simulator::report::{self, Grain, Held, JobRecord, JobState, Record, Report};
+use itertools::Itertools;
+use jiff::tz::TimeZone;
+
+use super::Global;
+use crate::failure::WrongCall;
+use crate::output::{self, Facts, Table};
+use crate::time::{self, When, from_wire, to_wire};
+use crate::{client, job};
+
+/// Show the GPUs' energy, cost, CO2 and deadlines, by job or by period
+///
+/// Energy is booked by the quarter of an hour, so the times are widened to whole quarters. Periods
+/// follow this machine's time zone, or TZ.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  ebbtide report --from 7d --by day
+  ebbtide report --from 2030-01-01 --until 2030-02-01 --csv
+  ebbtide report --html report.html")]
+pub struct Args {
+    /// Start here, such as 7d (ago), monday or 2030-01-01 [default: the first record]
+    #[arg(long, value_name = "WHEN")]
+    from: Option<When>,
+    /// End here [default: now]
+    #[arg(long, value_name = "WHEN")]
+    until: Option<When>,
+    /// What each row stands for
+    #[arg(long, value_enum, default_value_t = By::Job)]
+    by: By,
+    /// Print the rows as CSV
+    #[arg(long)]
+    csv: bool,
+    /// Also write one page with charts, which needs no other file
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum By {
+    Job,
+    Hour,
+    Day,
+    Week,
+    Month,
+}
+
+impl By {
+    fn grain(self) -> Option<Grain> {
+        match self {
+            Self::Job => None,
+            Self::Hour => Some(Grain::Hour),
+            Self::Day => Some(Grain::Day),
+            Self::Week => Some(Grain::Week),
+            Self::Month => Some(Grain::Month),
+        }
+    }
+}
+
+pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
+    if args.csv && global.json {
+        return Err(WrongCall("--csv and --json exclude each other; choose one".into()).into());
+    }
+    let [from, until] = [&args.from, &args.until].map(|when| when.as_ref().map(When::past));
+    let [first, last] = [from.unwrap_or(Instant::DAWN), until.unwrap_or_else(time::now)];
+    if last <= first {
+        let [first, last] = [first, last].map(time::local);
+        let message = format!("the report would start on {first} and end on {last}; move --from");
+        return Err(WrongCall(message).into());
+    }
+    let record =
+        client::block_on(async { fetch(&mut global.control().await?, from, until).await })?;
+    let grain = args.by.grain();
+    let report = Report::observed(record, grain, TimeZone::system());
+
+    if let Some(file) = &args.html {
+        std::fs::write(file, report.html())
+            .with_context(|| format!("cannot write the page to {}", file.display()))?;
+    }
+    if global.json {
+        output::json(&report)?;
+    } else if args.csv {
+        let mut csv = Vec::new();
+        match grain {
+            Some(_) => report.write_period_csv(&mut csv)?,
+            None => report.write_job_csv(&mut csv)?,
+        }
+        output::print(String::from_utf8_lossy(&csv).trim_end_matches('\n'))?;
+    } else {
+        let rows = if grain.is_some() { report.period_table() } else { report.job_table() };
+        output::print(text(&report, rows))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn text(report: &Report, rows: report::Table) -> String {
+    if report.periods.is_empty() {
+        return "No energy has been recorded for this time.".into();
+    }
+    let mut facts = Facts::default();
+    for headline in report.headlines() {
+        facts.add(headline.label, format!("{} ({})", headline.value, headline.detail));
+    }
+    let tables = [rows].into_iter().chain(report.comparison_table());
+    let tables = tables.map(|rows| Table::from(rows).to_string()).join("\n\n");
+    let notes = report.notes.iter().map(|note| format!("- {note}")).join("\n");
+    format!("{}\n\n{facts}\n\n{tables}\n\n{notes}", report.title())
+}
+
+impl From<report::Table> for Table {
+    fn from(cells: report::Table) -> Self {
+        let mut table = Self::new(&cells.header);
+        cells.rows.iter().for_each(|row| table.row(row));
+        table.numeric(cells.text_columns..cells.header.len())
+    }
+}
+
+/// What the manager has on record, widened to whole periods of the ledger.
+pub async fn fetch(
+    control: &mut client::Control,
+    from: Option<Instant>,
+    until: Option<Instant>,
+) -> anyhow::Result<Record> {
+    let from = from.map(|from| from.floor(PERIOD));
+    let until = until.map(|until| (until + PERIOD - Span::from_millis(1)).floor(PERIOD));
+    let request = GetUsageRequest { from: from.map(to_wire), until: until.map(to_wire) };
+    let used = control.get_usage(request).await?.into_inner();
+    let status = control.get_status(GetStatusRequest {}).await?.into_inner();
+    let nodes = control.list_nodes(ListNodesRequest {}).await?.into_inner().nodes;
+
+    let until = until.unwrap_or(Instant::NEVER).min(time::now());
+    let usage = used.usage.iter().filter_map(usage_row).collect_vec();
+    let jobs = used.jobs.iter().filter_map(job_record).collect_vec();
+    let first_period = usage.iter().map(|row| row.period).min().or(from).unwrap_or(until);
+    // A young instance has no use for the part of its first period in which it did not exist.
+    let first_event = jobs.iter().map(|job| job.submitted).chain(status.started_at.map(from_wire));
+    let born = first_event.min().filter(|born| born.floor(PERIOD) == first_period);
+    let mut devices = nodes.iter().flat_map(|node| &node.devices).flat_map(|it| &it.device);
+    let held = used.stretches.iter().filter_map(|stretch| {
+        let (start, end) = (from_wire(stretch.start?), stretch.end.map_or(until, from_wire));
+        Some(Held { job: JobId(stretch.job), start, end, gpus: stretch.gpus })
+    });
+    Ok(Record {
+        from: born.unwrap_or(first_period),
+        until,
+        simulated: devices.any(|device| device.kind() == v1::DeviceKind::Simulated),
+        gpus: status.gpus,
+        usage,
+        jobs,
+        held: held.collect(),
+        price: signal(SignalUnit::PerMwh(used.currency.clone()), &used.price),
+        carbon: signal(SignalUnit::GramsPerKwh, &used.carbon),
+        currency: Some(used.currency).filter(|currency| !currency.is_empty()),
+    })
+}
+
+fn usage_row(row: &v1::Usage) -> Option<UsageRow> {
+    Some(UsageRow {
+        period: from_wire(row.start?),
+        account: row.job.map_or(Account::Idle, |id| Account::Job(JobId(id))),
+        usage: Usage {
+            measured_kwh: row.measured_kwh,
+            estimated_kwh: row.estimated_kwh,
+            gpu_seconds: row.gpu_seconds,
+            cost: row.cost,
+            co2_kg: row.co2_kg,
+            kwh_without_price: row.unpriced_kwh,
+            kwh_without_carbon: row.kwh_without_carbon,
+        },
+    })
+}
+
+fn job_record(job: &v1::Job) -> Option<JobRecord> {
+    Some(JobRecord {
+        id: JobId(job.id),
+        name: job.name.clone(),
+        state: match job.state() {
+            v1::JobState::Queued | v1::JobState::Unspecified => JobState::Queued,
+            v1::JobState::Running => JobState::Running,
+            v1::JobState::Paused => JobState::Paused,
+            v1::JobState::Succeeded => JobState::Succeeded,
+            v1::JobState::Failed => JobState::Failed,
+            v1::JobState::Cancelled => JobState::Cancelled,
+        },
+        submitted: from_wire(job.submitted_at?),
+        ended: job.ended_at.filter(|_| job::has_ended(job)).map(from_wire),
+        deadline: job.deadline.map(from_wire),
+    })
+}
+
+fn signal(unit: SignalUnit, intervals: &[v1::Interval]) -> Option<Signal> {
+    let published = intervals.iter().filter(|interval| !interval.estimated).filter_map(|it| {
+        Some(Interval { start: from_wire(it.start?), end: from_wire(it.end?), value: it.value })
+    });
+    Signal::new(unit, published.collect()).ok().filter(|signal| signal.coverage().is_some())
+}
