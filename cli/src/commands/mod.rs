@@ -8,6 +8,8 @@ mod explain;
 mod jobs;
 mod logs;
 mod nodes;
+mod plan;
+mod report;
 mod resize;
 mod restrict;
 mod signal;
@@ -62,6 +64,7 @@ pub enum Command {
     Jobs(jobs::Args),
     Status(status::Args),
     Nodes(nodes::Args),
+    Plan(plan::Args),
     Explain(explain::Args),
     Logs(logs::Args),
     Wait(wait::Args),
@@ -70,6 +73,7 @@ pub enum Command {
     Restrict(restrict::Args),
     Signal(signal::Args),
     Simulate(simulate::Args),
+    Report(report::Args),
     Token(token::Args),
     Down(down::Args),
     Completions(completions::Args),
@@ -87,6 +91,7 @@ impl Command {
             Self::Jobs(args) => jobs::run(args, global),
             Self::Status(args) => status::run(args, global),
             Self::Nodes(args) => nodes::run(args, global),
+            Self::Plan(args) => plan::run(args, global),
             Self::Explain(args) => explain::run(args, global),
             Self::Logs(args) => logs::run(args, global),
             Self::Wait(args) => wait::run(args, global),
@@ -95,6 +100,7 @@ impl Command {
             Self::Restrict(args) => restrict::run(args, global),
             Self::Signal(args) => signal::run(args, global),
             Self::Simulate(args) => simulate::run(args, global),
+            Self::Report(args) => report::run(args, global),
             Self::Token(args) => token::run(args, global),
             Self::Down(args) => down::run(args, global),
             Self::Completions(args) => completions::run(args, global),
