@@ -1,3 +1,25 @@
 //! The gRPC services, the store and the event loop.
+//!
+//! One task owns the state: it takes requests, decides, commits and only then acts and answers.
+//! The services and the folder's watcher reach it through an [`event_loop::Handle`].
 
-pub mod folder;
+mod access;
+mod clock;
+pub mod config;
+mod event_loop;
+mod folder;
+mod home;
+mod intake;
+mod listener;
+mod logs;
+mod ownership;
+mod program;
+mod rendezvous;
+mod serve;
+mod services;
+mod state;
+mod store;
+mod wire;
+
+pub use config::{Config, ConfigError};
+pub use serve::{ServeError, serve};

@@ -1,0 +1,117 @@
+//! Taking signals and restrictions from the watched folder.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ebbtide_scheduler::energy::{Restriction, RestrictionFile};
+use ebbtide_signals::{Options, Reading};
+use tonic::Status;
+
+use crate::event_loop::Handle;
+use crate::folder::{File, Folder};
+use crate::state::{FileRecord, MOST_RESTRICTIONS, State};
+
+/// Network file systems send no events.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+
+enum Content {
+    Signals(Reading),
+    Restrictions(Vec<Restriction>),
+}
+
+pub async fn watch(path: PathBuf, options: Options, handle: Handle) {
+    loop {
+        // The store has failed, so whatever was read since the last commit must be read again.
+        if let Err(error) = follow(&path, &options, &handle).await {
+            tracing::warn!("reading {} anew: {}", path.display(), error.message());
+        }
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}
+
+async fn follow(path: &PathBuf, options: &Options, handle: &Handle) -> Result<(), Status> {
+    let mut known =
+        handle.ask(|state| Ok(state.folder_files().cloned().collect::<Vec<_>>())).await?;
+    let (mut folder, mut last_trouble, mut is_first) = (Folder::new(path), None, true);
+    loop {
+        let polled;
+        (folder, polled) = off_the_loop(move || {
+            let polled = folder.poll();
+            (folder, polled)
+        })
+        .await?;
+        let trouble = polled.as_ref().err().map(|e| format!("cannot list {}: {e}", path.display()));
+        if trouble != last_trouble {
+            last_trouble.clone_from(&trouble);
+            handle.apply(|state| state.set_trouble("folder", trouble)).await?;
+        }
+        if let Ok(mut changes) = polled {
+            if std::mem::take(&mut is_first) {
+                let gone = known.iter().filter(|file| !path.join(&file.name).exists());
+                changes.vanished.extend(gone.map(|file| file.name.clone()));
+            }
+            for file in changes.settled {
+                // Read again after a restart, an old file would override what came after it.
+                let earlier = known.extract_if(.., |old| old.name == file.name).next();
+                if earlier
+                    .is_none_or(|old| old.modified != Some(file.modified) || old.refusal.is_some())
+                {
+                    take(file, options.clone(), handle).await?;
+                }
+            }
+            for name in changes.vanished {
+                known.retain(|old| old.name != name);
+                handle.apply(move |state| state.forget_file(&name)).await?;
+            }
+        }
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}
+
+async fn take(file: File, options: Options, handle: &Handle) -> Result<(), Status> {
+    let record = FileRecord::new(file.name.clone(), Some(file.modified));
+    let content = off_the_loop(move || understand(file, &options)).await?;
+    handle.apply(|state| apply(state, record, content)).await
+}
+
+fn understand(file: File, options: &Options) -> Result<Content, String> {
+    let bytes = file.bytes.map_err(|error| error.to_string())?;
+    let text = str::from_utf8(&bytes).ok();
+    let is_toml = |text: &&str| file.name.ends_with(".toml") || text.contains("[[restrictions]]");
+    let Some(text) = text.filter(is_toml) else {
+        let reading = ebbtide_signals::read_from_folder(&bytes, options);
+        return reading.map(Content::Signals).map_err(|error| error.to_string());
+    };
+    let parsed = toml::from_str::<RestrictionFile>(text).map_err(|error| {
+        let start = error.span().map_or(0, |span| span.start);
+        let line = bytes.iter().take(start).filter(|&&byte| byte == b'\n').count() + 1;
+        format!("line {line}: {}", error.message())
+    });
+    Some(parsed?.into_restrictions())
+        .filter(|restrictions| restrictions.len() <= MOST_RESTRICTIONS)
+        .map(Content::Restrictions)
+        .ok_or_else(|| format!("it holds over {MOST_RESTRICTIONS} restrictions; use `every`"))
+}
+
+/// A refused file leaves in force whatever was, also its own earlier restrictions.
+fn apply(state: &mut State, mut record: FileRecord, content: Result<Content, String>) {
+    match content {
+        Ok(Content::Signals(reading)) => match state.add_signal(record.clone(), reading) {
+            Ok(_) => return,
+            Err(error) => record.refusal = Some(error.to_string()),
+        },
+        Ok(Content::Restrictions(restrictions)) => {
+            state.restrict_from_file(&record.name, restrictions);
+            record.provider = "restrictions".into();
+        }
+        Err(refusal) => record.refusal = Some(refusal),
+    }
+    state.record_file(record);
+}
+
+/// For work that blocks: reading a slow file system, or parsing years of prices.
+pub async fn off_the_loop<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, Status> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| Status::internal(error.to_string()))
+}

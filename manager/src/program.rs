@@ -1,0 +1,25 @@
+//! What a job runs: the part of a submission that the scheduler has no use for.
+
+use std::collections::BTreeMap;
+
+use ebbtide_scheduler::Span;
+use serde::{Deserialize, Serialize};
+
+/// Stored as JSON, so a new field needs a default.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Program {
+    pub name: String,
+    pub argv: Vec<String>,
+    pub directory: String,
+    /// Stored apart, and only while the job lives.
+    #[serde(skip)]
+    pub environment: BTreeMap<String, String>,
+    pub idempotency_key: Option<String>,
+    /// The name under which its speeds are remembered.
+    pub profile: Option<String>,
+    pub stop_signal: String,
+    /// `None` is the job's own folder in the state folder.
+    pub checkpoint_dir: Option<String>,
+    pub checkpoint_interval: Option<Span>,
+    pub checkpoints_kept: Option<u32>,
+}

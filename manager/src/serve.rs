@@ -1,0 +1,203 @@
+//! The manager's life, from claiming the state folder to handing it back.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ebbtide_proto::StateDir;
+use ebbtide_scheduler::cluster::Event;
+use ebbtide_slurm::Allocation;
+use tokio::task::{JoinError, JoinSet, spawn_blocking};
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use tonic::Status;
+use tonic::transport::server::TcpIncoming;
+use tonic::transport::{Server, ServerTlsConfig};
+
+use crate::access::{Gate, Role, digest};
+use crate::event_loop::{EventLoop, Handle};
+use crate::home::{self, FileError, Home};
+use crate::listener::{ListenError, listen};
+use crate::ownership::{Ownership, OwnershipError};
+use crate::rendezvous::Rendezvous;
+use crate::services::Services;
+use crate::state::{State, Surroundings};
+use crate::store::{Store, StoreError};
+use crate::{Config, clock, intake};
+
+/// How long submissions wait for the allocation's agents.
+const ASSEMBLY_PATIENCE: Duration = Duration::from_secs(20);
+/// How long dismissed agents, and then open calls, have to end.
+const FAREWELL: Duration = Duration::from_secs(3);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
+const PING_INTERVAL: Duration = Duration::from_secs(10);
+
+#[derive(Debug, thiserror::Error)]
+pub enum ServeError {
+    #[error(transparent)]
+    File(#[from] FileError),
+    #[error(transparent)]
+    Ownership(#[from] OwnershipError),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error(transparent)]
+    Listen(#[from] ListenError),
+    #[error("cannot serve: {0:?}; if the certificate is damaged, delete it and start again")]
+    Transport(#[from] tonic::transport::Error),
+    #[error(transparent)]
+    Reflection(#[from] tonic_reflection::server::Error),
+    #[error("cannot shut down in order: {}", .0.message())]
+    Shutdown(#[from] Status),
+    #[error("the manager has failed: {0}")]
+    Crashed(#[from] JoinError),
+}
+
+impl ServeError {
+    /// Whether starting again could help.
+    pub fn is_transient(&self) -> bool {
+        matches!(
+            self,
+            Self::Store(StoreError::Sql(_))
+                | Self::Ownership(OwnershipError::File(_))
+                | Self::Crashed(_)
+        )
+    }
+}
+
+/// Runs a manager until `stop` is cancelled or it is told to shut down. Either pauses every job.
+pub async fn serve(
+    dir: StateDir,
+    config: Config,
+    stop: CancellationToken,
+) -> Result<(), ServeError> {
+    let home = Home::open(&dir)?;
+    let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+    let (folder, claimant) = (home.path().to_owned(), host.clone());
+    let claim = spawn_blocking(move || Ownership::claim(&folder, &claimant, Ownership::PATIENCE));
+    let ownership = Arc::new(claim.await??);
+    let mut keeper = JoinSet::new();
+    keeper.spawn(keep_claim(ownership.clone()));
+
+    let store = Store::open(&home.database()).await?;
+    let around = Surroundings {
+        config: config.into(),
+        gate: gate(&home, &store).await?,
+        home,
+        rendezvous: Rendezvous::default(),
+        epoch: ownership.epoch(),
+        started_at: clock::now(),
+    };
+    let (event_loop, handle) = EventLoop::new(
+        State::load(&store, around.clone()).await?,
+        store.clone(),
+        ownership.clone(),
+    );
+    keeper.spawn(event_loop.run());
+    let services = Services {
+        handle,
+        store: store.clone(),
+        around,
+        assembled: CancellationToken::new(),
+        stop: stop.child_token(),
+        token_changes: Arc::default(),
+    };
+    tokio::select! {
+        served = answer_calls(services, &host) => served?,
+        Some(failure) = keeper.join_next() => return Err(failure?),
+    }
+    keeper.shutdown().await;
+    store.close().await;
+    Ok(ownership.release()?)
+}
+
+async fn gate(home: &Home, store: &Store) -> Result<Gate, ServeError> {
+    let gate = Gate::new(&home.job_key()?);
+    gate.admit(digest(&home.admin_token()?), Role::Admin);
+    gate.admit(digest(&home.agent_token()?), Role::Agent);
+    for token in store.tokens().await? {
+        gate.admit(token.digest, token.role);
+    }
+    Ok(gate)
+}
+
+/// Apart from the event loop, so that a long commit is not taken for a death.
+async fn keep_claim(ownership: Arc<Ownership>) -> ServeError {
+    loop {
+        tokio::time::sleep(Ownership::PATIENCE / 6).await;
+        let ownership = ownership.clone();
+        match spawn_blocking(move || ownership.confirm()).await {
+            Ok(Ok(())) => {}
+            Ok(Err(lost)) => return lost.into(),
+            Err(crash) => return crash.into(),
+        }
+    }
+}
+
+async fn answer_calls(services: Services, host: &str) -> Result<(), ServeError> {
+    let Services { handle, around, stop, assembled, .. } = services.clone();
+    let (home, config) = (&around.home, &around.config);
+    let (listener, address) = listen(&config.network, host, home.last_port()).await?;
+    let tls = ServerTlsConfig::new().identity(home.identity()?).timeout(HANDSHAKE_TIMEOUT);
+    let closed = CancellationToken::new();
+    let server = Server::builder()
+        .tls_config(tls)?
+        .http2_keepalive_interval(Some(PING_INTERVAL))
+        .add_routes(services.routes().await?)
+        .serve_with_incoming_shutdown(
+            TcpIncoming::from(listener).with_nodelay(Some(true)),
+            closed.clone().cancelled_owned(),
+        );
+    let (mut serving, mut helpers) = (JoinSet::new(), JoinSet::new());
+    serving.spawn(server);
+
+    let folder = around.signal_folder();
+    if config.signals.folder.is_none() {
+        std::fs::create_dir_all(&folder).map_err(home::at(&folder))?;
+    }
+    tracing::info!(address, state = %home.path().display(), signals = %folder.display(), "the manager is up");
+    helpers.spawn(intake::watch(folder, config.signals.options(), handle.clone()));
+    helpers.spawn(await_assembly(handle.clone(), assembled));
+    // Workers that outlived the last manager must find their generations when they call.
+    handle.ask(|_| Ok(())).await?;
+    home.announce(&address, config.network.publish.as_deref())?;
+
+    stop.cancelled().await;
+    shut_down(&handle).await?;
+    home.withdraw(config.network.publish.as_deref());
+    closed.cancel();
+    timeout(FAREWELL, serving.join_next()).await.ok();
+    Ok(())
+}
+
+async fn await_assembly(handle: Handle, assembled: CancellationToken) {
+    let assembly = async {
+        let nodes = match ebbtide_slurm::JobId::current() {
+            Some(job) => {
+                Allocation::query(job).await.map_or(1, |allocation| allocation.nodes.len())
+            }
+            None => 1,
+        };
+        handle.wait_until(move |state| state.cluster.nodes().len() >= nodes).await
+    };
+    timeout(ASSEMBLY_PATIENCE, assembly).await.ok();
+    assembled.cancel();
+}
+
+async fn shut_down(handle: &Handle) -> Result<(), Status> {
+    tracing::info!("pausing every job");
+    handle.change(|state| state.handle(Event::Close)).await?;
+    handle.wait_until(State::is_quiet).await?;
+    let links = handle.change(|state| Ok(state.dismiss_agents())).await?;
+    let departures = async {
+        for link in links {
+            link.closed().await;
+        }
+    };
+    timeout(FAREWELL, departures).await.ok();
+    handle
+        .apply(|state| {
+            state.forget_empty_nodes();
+            state.end_replay();
+            state.save_usage();
+        })
+        .await
+}

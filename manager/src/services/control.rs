@@ -1,0 +1,150 @@
+//! The Control service's table of calls and rights.
+
+use ebbtide_proto::v1::control_server::Control;
+use ebbtide_proto::v1::*;
+use ebbtide_scheduler::JobId;
+use ebbtide_scheduler::cluster::{Event, JobState};
+use tonic::{Request, Response};
+
+use super::{Replies, Reply, Services};
+use crate::access::Right::{Administer, Feed, RunJobs, SeeCluster, SeeJobs};
+use crate::access::{caller, require};
+use crate::state::State;
+use crate::wire;
+
+#[tonic::async_trait]
+impl Control for Services {
+    type WatchJobStream = Replies<Job>;
+    type ReadLogsStream = Replies<LogChunk>;
+
+    async fn submit(&self, request: Request<SubmitRequest>) -> Reply<SubmitResponse> {
+        self.take_submission(require(RunJobs, request)?).await.map(Response::new)
+    }
+
+    async fn list_jobs(&self, request: Request<ListJobsRequest>) -> Reply<ListJobsResponse> {
+        let jobs = self.all_jobs(require(SeeJobs, request)?.active_only).await?;
+        Ok(Response::new(ListJobsResponse { jobs }))
+    }
+
+    async fn watch_job(&self, request: Request<WatchJobRequest>) -> Reply<Replies<Job>> {
+        let caller = caller(&request)?.clone();
+        self.watch(JobId(require(SeeJobs, request)?.id), caller).await.map(Response::new)
+    }
+
+    async fn explain_job(&self, request: Request<ExplainJobRequest>) -> Reply<ExplainJobResponse> {
+        self.explain(JobId(require(SeeJobs, request)?.id)).await.map(Response::new)
+    }
+
+    async fn cancel_job(&self, request: Request<CancelJobRequest>) -> Reply<Job> {
+        let job = JobId(require(RunJobs, request)?.id);
+        self.change_job(job, Event::Cancel(job)).await.map(Response::new)
+    }
+
+    async fn resize_job(&self, request: Request<ResizeJobRequest>) -> Reply<Job> {
+        let request = require(RunJobs, request)?;
+        let (job, sizes) = (JobId(request.id), wire::sizes(request.sizes)?);
+        self.change_job(job, Event::Resize { job, sizes }).await.map(Response::new)
+    }
+
+    async fn read_logs(&self, request: Request<ReadLogsRequest>) -> Reply<Replies<LogChunk>> {
+        let caller = caller(&request)?.clone();
+        self.logs(require(RunJobs, request)?, caller).await.map(Response::new)
+    }
+
+    async fn get_status(&self, request: Request<GetStatusRequest>) -> Reply<Status> {
+        require(SeeCluster, request)?;
+        self.handle.ask(|state| Ok(state.status())).await.map(Response::new)
+    }
+
+    async fn get_plan(&self, request: Request<GetPlanRequest>) -> Reply<Plan> {
+        let until = require(SeeJobs, request)?.until.map(wire::instant);
+        self.handle.ask(move |state| Ok(state.plan(until))).await.map(Response::new)
+    }
+
+    async fn get_usage(&self, request: Request<GetUsageRequest>) -> Reply<GetUsageResponse> {
+        self.usage(require(SeeJobs, request)?).await.map(Response::new)
+    }
+
+    async fn list_nodes(&self, request: Request<ListNodesRequest>) -> Reply<ListNodesResponse> {
+        require(SeeJobs, request)?;
+        let nodes = self.handle.ask(|state| Ok(state.nodes())).await?;
+        Ok(Response::new(ListNodesResponse { nodes }))
+    }
+
+    async fn drain_node(&self, request: Request<DrainNodeRequest>) -> Reply<DrainNodeResponse> {
+        let DrainNodeRequest { name, undo } = require(Administer, request)?;
+        let drain = Event::Drain { node: name.as_str().into(), drained: !undo };
+        self.handle.change(|state| state.handle(drain)).await?;
+        Ok(Response::new(DrainNodeResponse {}))
+    }
+
+    async fn restrict(&self, request: Request<RestrictRequest>) -> Reply<RestrictResponse> {
+        let restriction = require(Feed, request)?.restriction.unwrap_or_default();
+        let restriction = wire::parse_restriction(restriction)?;
+        self.handle.change(|state| state.restrict(restriction)).await.map(Response::new)
+    }
+
+    async fn list_restrictions(
+        &self,
+        request: Request<ListRestrictionsRequest>,
+    ) -> Reply<ListRestrictionsResponse> {
+        require(SeeCluster, request)?;
+        let restrictions = self.handle.ask(|state| Ok(state.restrictions())).await?;
+        Ok(Response::new(ListRestrictionsResponse { restrictions }))
+    }
+
+    async fn lift_restriction(
+        &self,
+        request: Request<LiftRestrictionRequest>,
+    ) -> Reply<LiftRestrictionResponse> {
+        let id = require(Feed, request)?.id;
+        self.handle.change(move |state| state.lift(id)).await?;
+        Ok(Response::new(LiftRestrictionResponse {}))
+    }
+
+    async fn add_signal(&self, request: Request<AddSignalRequest>) -> Reply<SignalFile> {
+        self.take_signal(require(Feed, request)?).await.map(Response::new)
+    }
+
+    async fn list_signals(
+        &self,
+        request: Request<ListSignalsRequest>,
+    ) -> Reply<ListSignalsResponse> {
+        require(SeeCluster, request)?;
+        let folder = self.around.signal_folder().to_string_lossy().into();
+        let list = |state: &mut State| {
+            let (signals, files) = (state.signal_statuses(), state.signal_files());
+            Ok(ListSignalsResponse { signals, files, folder })
+        };
+        self.handle.ask(list).await.map(Response::new)
+    }
+
+    async fn issue_token(&self, request: Request<IssueTokenRequest>) -> Reply<IssueTokenResponse> {
+        let secret = self.issue(require(Administer, request)?).await?;
+        Ok(Response::new(IssueTokenResponse { secret }))
+    }
+
+    async fn list_tokens(&self, request: Request<ListTokensRequest>) -> Reply<ListTokensResponse> {
+        require(Administer, request)?;
+        Ok(Response::new(ListTokensResponse { tokens: self.tokens().await? }))
+    }
+
+    async fn revoke_token(
+        &self,
+        request: Request<RevokeTokenRequest>,
+    ) -> Reply<RevokeTokenResponse> {
+        self.revoke(require(Administer, request)?.name).await?;
+        Ok(Response::new(RevokeTokenResponse {}))
+    }
+
+    async fn shutdown(&self, request: Request<ShutdownRequest>) -> Reply<ShutdownResponse> {
+        require(Administer, request)?;
+        let count = |state: &mut State| {
+            Ok(state.cluster.jobs().filter(|job| job.state() == JobState::Running).count() as u32)
+        };
+        let paused = self.handle.ask(count).await?;
+        self.stop.cancel();
+        self.handle.wait_until(State::is_quiet).await?;
+        Ok(Response::new(ShutdownResponse { paused }))
+    }
+}

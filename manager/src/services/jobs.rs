@@ -1,0 +1,187 @@
+//! The calls about jobs. A live job is in the event loop; a retired one only in the store.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use ebbtide_proto::v1;
+use ebbtide_scheduler::cluster::Event;
+use ebbtide_scheduler::{Instant, JobId};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Code, Status};
+
+use super::{Replies, Services};
+use crate::access::Caller;
+use crate::home::Home;
+use crate::intake::off_the_loop;
+use crate::logs::Tail;
+use crate::store::StoredJob;
+use crate::{clock, wire};
+
+/// Progress and output change without a commit.
+const PROGRESS_POLL: Duration = Duration::from_secs(1);
+const LOG_POLL: Duration = Duration::from_millis(250);
+/// A busy cluster commits more often than anyone needs to hear of.
+const LEAST_WATCH_GAP: Duration = Duration::from_millis(50);
+
+impl Services {
+    pub(super) async fn take_submission(
+        &self,
+        request: v1::SubmitRequest,
+    ) -> Result<v1::SubmitResponse, Status> {
+        let is_dry_run = request.dry_run;
+        let (spec, program) = wire::submission(request)?;
+        if let Some(key) = program.idempotency_key.as_ref().filter(|_| !is_dry_run)
+            && let Some(id) = self.store.job_with_key(key).await?
+        {
+            return Ok(v1::SubmitResponse {
+                job: Some(self.job(id).await?),
+                earliest_promise: None,
+            });
+        }
+        let profile = match &program.profile {
+            Some(name) => self.store.profile(name).await?,
+            None => None,
+        };
+        // Half a cluster would refuse jobs and deadlines that the whole one can take.
+        self.assembled.cancelled().await;
+        if is_dry_run {
+            return self.handle.ask(move |state| state.quote(spec, &program, profile)).await;
+        }
+        self.require_disk_space()?;
+        let (id, job, earliest) = (self.handle)
+            .change_then(
+                |state| state.submit(spec, program, profile),
+                |state, (id, earliest)| {
+                    Ok((id, id.and_then(|id| state.explained_job(id)), earliest))
+                },
+            )
+            .await?;
+        let job = match (id, job) {
+            (Some(id), None) => Some(self.job(id).await?),
+            (_, job) => job,
+        };
+        Ok(v1::SubmitResponse { job, earliest_promise: earliest.and_then(wire::timestamp) })
+    }
+
+    pub(super) async fn change_job(&self, id: JobId, event: Event) -> Result<v1::Job, Status> {
+        match self.handle.change(|state| state.handle(event)).await {
+            Ok(()) => self.job(id).await,
+            Err(refusal) if refusal.code() == Code::NotFound => {
+                let reason = self.job(id).await?.reason;
+                Err(Status::failed_precondition(format!("job {id} has already ended: {reason}")))
+            }
+            Err(refusal) => Err(refusal),
+        }
+    }
+
+    async fn job(&self, id: JobId) -> Result<v1::Job, Status> {
+        if let Some(job) = self.handle.ask(move |state| Ok(state.explained_job(id))).await? {
+            return Ok(job);
+        }
+        let unknown =
+            || Status::not_found(format!("there is no job {id}; `ebbtide jobs` lists them"));
+        Ok(self.describe(&self.store.job(id).await?.ok_or_else(unknown)?))
+    }
+
+    fn describe(&self, stored: &StoredJob) -> v1::Job {
+        wire::job(&stored.job, &stored.program, &self.around.home, clock::now())
+    }
+
+    pub(super) async fn all_jobs(&self, active_only: bool) -> Result<Vec<v1::Job>, Status> {
+        if !active_only {
+            return self.jobs_alive_in(Instant::DAWN, Instant::NEVER).await;
+        }
+        let mut jobs = self.handle.ask(|state| Ok(state.live_jobs())).await?;
+        jobs.retain(|job| job.ended_at.is_none());
+        Ok(jobs)
+    }
+
+    pub(super) async fn jobs_alive_in(
+        &self,
+        from: Instant,
+        until: Instant,
+    ) -> Result<Vec<v1::Job>, Status> {
+        // In this order, a job that retires in between is seen twice rather than never.
+        let mut live = self.handle.ask(|state| Ok(state.live_jobs())).await?;
+        live.retain(|job| job.submitted_at.is_none_or(|at| wire::instant(at) < until));
+        let past = self.store.past_jobs(from, until).await?;
+        let jobs = live.into_iter().chain(past.iter().map(|stored| self.describe(stored)));
+        Ok(jobs.map(|job| (job.id, job)).collect::<BTreeMap<_, _>>().into_values().collect())
+    }
+
+    pub(super) async fn explain(&self, id: JobId) -> Result<v1::ExplainJobResponse, Status> {
+        let job = Some(self.job(id).await?);
+        let planned = self.handle.ask(move |state| {
+            let job = state.cluster.job(id);
+            Ok(job.map(|job| state.planned_stretches(job, Instant::NEVER)).unwrap_or_default())
+        });
+        let planned = planned.await?;
+        Ok(v1::ExplainJobResponse { job, past: self.store.stretches_of(id).await?, planned })
+    }
+
+    pub(super) async fn watch(
+        &self,
+        id: JobId,
+        caller: Caller,
+    ) -> Result<Replies<v1::Job>, Status> {
+        let (this, mut commits) = (self.clone(), self.handle.commits());
+        let mut job = self.job(id).await?;
+        Ok(stream(|sender| async move {
+            loop {
+                if sender.send(Ok(job.clone())).await.is_err() || job.ended_at.is_some() {
+                    return Ok(());
+                }
+                let sent = job.clone();
+                while job == sent && !sender.is_closed() {
+                    tokio::time::sleep(LEAST_WATCH_GAP).await;
+                    tokio::time::timeout(PROGRESS_POLL, commits.changed()).await.ok();
+                    this.around.gate.recheck(&caller)?;
+                    job = this.job(id).await?;
+                }
+            }
+        }))
+    }
+
+    pub(super) async fn logs(
+        &self,
+        request: v1::ReadLogsRequest,
+        caller: Caller,
+    ) -> Result<Replies<v1::LogChunk>, Status> {
+        let (this, id) = (self.clone(), JobId(request.id));
+        self.job(id).await?;
+        let mut tail = Tail::new(self.around.home.path().join(Home::log_folder(id)));
+        Ok(stream(|sender| async move {
+            while !sender.is_closed() {
+                this.around.gate.recheck(&caller)?;
+                let is_live = this.handle.ask(move |state| Ok(state.cluster.job(id).is_some()));
+                let (is_last, sender) = (!request.follow || !is_live.await?, sender.clone());
+                tail = off_the_loop(move || {
+                    tail.read(is_last, |chunk| sender.blocking_send(Ok(chunk)).is_ok())
+                        .map(|()| tail)
+                })
+                .await?
+                .map_err(|error| Status::internal(format!("cannot read the logs: {error}")))?;
+                if is_last {
+                    break;
+                }
+                tokio::time::sleep(LOG_POLL).await;
+            }
+            Ok(())
+        }))
+    }
+}
+
+/// What `produce` sends, and then its error if it fails.
+fn stream<T: Send + 'static, F: Future<Output = Result<(), Status>> + Send + 'static>(
+    produce: impl FnOnce(mpsc::Sender<Result<T, Status>>) -> F,
+) -> Replies<T> {
+    let (sender, receiver) = mpsc::channel(4);
+    let producing = produce(sender.clone());
+    tokio::spawn(async move {
+        if let Err(error) = producing.await {
+            sender.send(Err(error)).await.ok();
+        }
+    });
+    Box::pin(ReceiverStream::new(receiver))
+}

@@ -1,0 +1,83 @@
+//! The gRPC services. Each call checks its caller's right, then goes to the event loop or the store.
+
+mod agents;
+mod control;
+mod energy;
+mod jobs;
+mod tokens;
+mod training;
+
+use std::pin::Pin;
+use std::sync::Arc;
+
+use ebbtide_proto::v1::agents_server::AgentsServer;
+use ebbtide_proto::v1::control_server::ControlServer;
+use ebbtide_proto::v1::training_server::TrainingServer;
+use ebbtide_proto::{DESCRIPTORS, LARGEST_MESSAGE_BYTES};
+use tokio::sync::Mutex;
+use tokio_stream::Stream;
+use tokio_util::sync::CancellationToken;
+use tonic::service::Routes;
+use tonic::service::interceptor::InterceptedService;
+use tonic::{Response, Status};
+use tonic_health::ServingStatus;
+use tonic_reflection::server::{Builder, Error as ReflectionError};
+
+use crate::event_loop::Handle;
+use crate::state::Surroundings;
+use crate::store::Store;
+
+/// New work is refused below this, so that the jobs already taken can still be recorded.
+const RESERVE_BYTES: u64 = 16 << 20;
+
+type Reply<T> = Result<Response<T>, Status>;
+type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
+
+#[derive(Clone)]
+pub struct Services {
+    pub handle: Handle,
+    pub store: Store,
+    pub around: Surroundings,
+    /// Cancelled once the allocation's agents have attached, or have had their time to.
+    pub assembled: CancellationToken,
+    /// Cancelling it shuts the manager down.
+    pub stop: CancellationToken,
+    /// Held from looking at the stored tokens until a change to them is in force.
+    pub token_changes: Arc<Mutex<()>>,
+}
+
+impl Services {
+    /// Only the health check needs no token.
+    pub async fn routes(self) -> Result<Routes, ReflectionError> {
+        let gate = &self.around.gate;
+        let (reporter, health) = tonic_health::server::health_reporter();
+        for service in ["Control", "Agents", "Training"] {
+            reporter
+                .set_service_status(format!("ebbtide.v1.{service}"), ServingStatus::Serving)
+                .await;
+        }
+        let reflection = || {
+            Builder::configure()
+                .register_encoded_file_descriptor_set(DESCRIPTORS)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+        };
+        let control =
+            ControlServer::new(self.clone()).max_decoding_message_size(LARGEST_MESSAGE_BYTES);
+        Ok(Routes::new(health)
+            .add_service(InterceptedService::new(reflection().build_v1()?, gate.clone()))
+            .add_service(InterceptedService::new(reflection().build_v1alpha()?, gate.clone()))
+            .add_service(InterceptedService::new(control, gate.clone()))
+            .add_service(AgentsServer::with_interceptor(self.clone(), gate.clone()))
+            .add_service(TrainingServer::with_interceptor(self.clone(), gate.clone())))
+    }
+
+    fn require_disk_space(&self) -> Result<(), Status> {
+        match self.around.home.free_bytes() {
+            Some(free) if free < RESERVE_BYTES => Err(Status::resource_exhausted(format!(
+                "the disk that holds {} is full; free some space and try again",
+                self.around.home.path().display()
+            ))),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Issuing and revoking people's tokens. Only their digests are stored.
+
+use ebbtide_proto::v1;
+use tonic::Status;
+
+use super::Services;
+use crate::access::{self, Role};
+use crate::store::{IssuedToken, Write};
+use crate::{clock, wire};
+
+const ROLES: [(Role, v1::Role); 4] = [
+    (Role::Admin, v1::Role::Admin),
+    (Role::Submitter, v1::Role::Submitter),
+    (Role::Staff, v1::Role::Staff),
+    (Role::Viewer, v1::Role::Viewer),
+];
+
+impl Services {
+    /// Returns the secret.
+    pub(super) async fn issue(&self, request: v1::IssueTokenRequest) -> Result<String, Status> {
+        let role = ROLES.iter().find(|(_, role)| *role == request.role());
+        let &(role, _) = role.ok_or_else(|| wire::invalid("give the token a role"))?;
+        let name = wire::name("a token's name", request.name)?;
+        let name = name.ok_or_else(|| wire::invalid("give the token a name, to revoke it by"))?;
+        let secret = access::new_secret()?;
+        let token =
+            IssuedToken { name, role, digest: access::digest(&secret), issued_at: clock::now() };
+
+        let _turn = self.token_changes.lock().await;
+        if self.store.tokens().await?.iter().any(|other| other.name == token.name) {
+            let message = format!("there is a token named {}; revoke it first", token.name);
+            return Err(Status::already_exists(message));
+        }
+        let digest = token.digest.clone();
+        self.handle.apply(|state| state.write(Write::IssueToken(token))).await?;
+        self.around.gate.admit(digest, role);
+        Ok(secret)
+    }
+
+    pub(super) async fn revoke(&self, name: String) -> Result<(), Status> {
+        let _turn = self.token_changes.lock().await;
+        let token = self.store.tokens().await?.into_iter().find(|token| token.name == name);
+        let token = token.ok_or_else(|| {
+            Status::not_found(format!("no token is named {name}; `ebbtide token list` shows them"))
+        })?;
+        // If the commit fails, the token had better be useless until a restart than still good.
+        self.around.gate.revoke(&token.digest);
+        self.handle.apply(|state| state.write(Write::RevokeToken { name })).await
+    }
+
+    pub(super) async fn tokens(&self) -> Result<Vec<v1::Token>, Status> {
+        let describe = |token: IssuedToken| v1::Token {
+            role: ROLES.iter().find(|(role, _)| *role == token.role).map_or(0, |&(_, r)| r.into()),
+            issued_at: wire::timestamp(token.issued_at),
+            name: token.name,
+        };
+        Ok(self.store.tokens().await?.into_iter().map(describe).collect())
+    }
+}

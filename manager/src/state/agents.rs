@@ -1,0 +1,118 @@
+//! The agents' streams: reports in, orders out.
+
+use std::collections::HashMap;
+
+use ebbtide_proto::v1;
+use ebbtide_scheduler::cluster::{Event, Node, NodeState};
+use ebbtide_scheduler::{NodeName, Span};
+use tokio::sync::watch;
+use tonic::Status;
+
+use super::State;
+use crate::wire::{self, duration, timestamp};
+
+/// Under a power limit, a job that draws more than expected must be noticed soon.
+const WATCHFUL_INTERVAL: Span = Span::from_secs(1);
+
+/// One agent's stream. Only the latest orders matter, so a slow agent holds nothing up.
+pub type Link = watch::Sender<v1::Orders>;
+
+#[derive(Default)]
+pub(super) struct Agents {
+    by_node: HashMap<NodeName, Agent>,
+    sequence: u64,
+    dismissed: bool,
+}
+
+struct Agent {
+    link: Link,
+    incarnation: u64,
+    /// As last reported, with what only people need: models, utilization, reasons.
+    devices: Vec<v1::Device>,
+}
+
+impl State {
+    pub fn take_report(&mut self, report: v1::NodeReport, link: Link) -> Result<(), Status> {
+        let parsed = wire::node_report(&report)?;
+        let name = parsed.name.clone();
+        let known = self.agents.by_node.get(&name);
+        // Taking this one would write off the workers of an agent that is plainly alive.
+        if known.is_some_and(|old| old.incarnation != report.incarnation && !old.link.is_closed()) {
+            let message = format!("another agent is still connected for node {name}");
+            return Err(Status::unavailable(message));
+        } else if known.is_none_or(|old| !old.link.same_channel(&link)) {
+            tracing::info!(node = %name, devices = report.devices.len(), "an agent has attached");
+        }
+        self.handle(Event::Report(parsed.into()))?;
+        let agent = Agent { link, incarnation: report.incarnation, devices: report.devices };
+        self.agents.by_node.insert(name, agent);
+        Ok(())
+    }
+
+    pub(super) fn reported_devices(&self, node: &NodeName) -> &[v1::Device] {
+        self.agents.by_node.get(node).map_or(&[], |agent| &agent.devices)
+    }
+
+    /// A silent node gets none: its agent's grace must have begun by the time it fell silent.
+    pub(super) fn send_orders(&mut self, name: &NodeName) {
+        self.agents.sequence += 1;
+        let node = self.cluster.node(name).filter(|node| node.state == NodeState::Up);
+        if let Some((node, agent)) = node.zip(self.agents.by_node.get(name)) {
+            agent.link.send_replace(self.orders(node));
+        }
+    }
+
+    fn orders(&self, node: &Node) -> v1::Orders {
+        let workers = node.workers().filter_map(|(id, is_launched)| {
+            let job = self.cluster.job(id.job)?;
+            let worker = job.workers().iter().find(|worker| worker.id == id)?;
+            Some(v1::WorkerOrder {
+                id: wire::pack(id),
+                launch: (!is_launched).then(|| self.launch(job, worker)).flatten(),
+                stop: worker.must_stop(),
+                stop_if_alone_at: self.cluster.must_yield_at(self.now, job).and_then(timestamp),
+            })
+        });
+        let config = &self.around.config.agent;
+        let report_interval = match self.cluster.limits().power.at(self.now) {
+            Some(_) => config.report_interval.min(WATCHFUL_INTERVAL),
+            None => config.report_interval,
+        };
+        let power_limits = self.cluster.power_limits(node);
+        v1::Orders {
+            epoch: self.around.epoch,
+            sequence: self.agents.sequence,
+            workers: workers.collect(),
+            grace: duration(config.grace),
+            report_interval: duration(report_interval),
+            power_limits: power_limits.map(|(id, limit)| (id.to_string(), limit.0)).collect(),
+            leave: self.agents.dismissed,
+        }
+    }
+
+    pub(super) fn renew_orders(&mut self) {
+        self.effects.orders.extend(self.node_names());
+    }
+
+    /// Whether no worker is left that the manager could wait for.
+    pub fn is_quiet(&self) -> bool {
+        let mut nodes = self.cluster.nodes().iter();
+        nodes.all(|node| node.state == NodeState::Silent || node.workers().next().is_none())
+    }
+
+    /// Tells the agents to exit. Returns their streams, which end when they have.
+    pub fn dismiss_agents(&mut self) -> Vec<Link> {
+        self.agents.dismissed = true;
+        self.renew_orders();
+        self.agents.by_node.values().map(|agent| agent.link.clone()).collect()
+    }
+
+    /// So that the next manager, on other nodes, does not wait for these.
+    pub fn forget_empty_nodes(&mut self) {
+        for name in self.node_names() {
+            if self.cluster.node(&name).is_some_and(|node| node.workers().next().is_none()) {
+                self.notify(Event::NodeGone(name));
+            }
+        }
+    }
+}

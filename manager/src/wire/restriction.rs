@@ -1,0 +1,42 @@
+//! A restriction, in and out.
+
+use ebbtide_proto::v1;
+use ebbtide_scheduler::energy::{Limit, Recurrence, Restriction};
+use ebbtide_scheduler::{Instant, Watts};
+use tonic::Status;
+
+use super::{instant, invalid, timestamp};
+
+pub fn parse_restriction(given: v1::Restriction) -> Result<Restriction, Status> {
+    let every = format!("{} {}", given.every, given.timezone);
+    let restriction = Restriction {
+        limit: match given.limit.ok_or_else(|| invalid("give a limit in GPUs or in watts"))? {
+            v1::restriction::Limit::Gpus(gpus) => Limit::Gpus(gpus),
+            v1::restriction::Limit::Watts(watts) => Limit::Power(Watts(watts)),
+        },
+        from: given.from.map(instant),
+        until: given.until.map(instant),
+        every: (!given.every.is_empty())
+            .then(|| every.trim().parse::<Recurrence>().map_err(invalid))
+            .transpose()?,
+    };
+    restriction.validate().map_err(invalid)?;
+    Ok(restriction)
+}
+
+pub fn restriction(restriction: &Restriction, now: Instant) -> v1::Restriction {
+    let every = restriction.every.as_ref().map(Recurrence::to_string).unwrap_or_default();
+    let (every, timezone) = every.rsplit_once(' ').unwrap_or_default();
+    v1::Restriction {
+        limit: Some(match restriction.limit {
+            Limit::Gpus(gpus) => v1::restriction::Limit::Gpus(gpus),
+            Limit::Power(Watts(watts)) => v1::restriction::Limit::Watts(watts),
+        }),
+        from: restriction.from.and_then(timestamp),
+        until: restriction.until.and_then(timestamp),
+        every: every.into(),
+        timezone: timezone.into(),
+        active: restriction.holds_at(now),
+        ..v1::Restriction::default()
+    }
+}
