@@ -13,7 +13,7 @@ mod sweep;
 mod work;
 
 pub use bound::{BoundError, least_cost};
-pub use energy_baselines::{carbon_scaler, suspend_and_resume};
+pub use energy_baselines::{carbon_scaler, signal_blind, suspend_and_resume};
 pub use generate::Recipe;
 pub use outcome::{JobOutcome, Outcome};
 pub use run::{

@@ -33,11 +33,11 @@ pub struct SweepPoint {
 
 impl Sweep {
     /// Calls `simulate` with the scenario at each carbon price, and with each slowdown to try.
-    pub fn run(
+    pub fn run<E>(
         scenario: &Scenario,
         first_come_first_served: &Outcome,
-        mut simulate: impl FnMut(&Scenario, Option<f64>) -> Outcome,
-    ) -> Self {
+        mut simulate: impl FnMut(&Scenario, Option<f64>) -> Result<Outcome, E>,
+    ) -> Result<Self, E> {
         let signals = &scenario.signals;
         let varied = |matters: bool, values: &[f64]| match matters {
             true => values.iter().copied().map(Some).collect(),
@@ -49,17 +49,14 @@ impl Sweep {
         let points = iproduct!(prices, slowdowns).map(|(carbon_price, max_slowdown)| {
             let mut scenario = scenario.clone();
             scenario.signals.carbon_price = carbon_price.unwrap_or(signals.carbon_price);
-            let summary = Summary::of(&scenario, &simulate(&scenario, max_slowdown));
-            SweepPoint { max_slowdown, carbon_price, summary }
+            let summary = Summary::of(&scenario, &simulate(&scenario, max_slowdown)?);
+            Ok(SweepPoint { max_slowdown, carbon_price, summary })
         });
-        Self {
-            currency: signals
-                .price
-                .as_ref()
-                .map(|price| price.unit().to_string().replace("/MWh", "")),
+        Ok(Self {
+            currency: signals.currency().map(Into::into),
             first_come_first_served: Summary::of(scenario, first_come_first_served),
-            points: points.collect(),
-        }
+            points: points.try_collect()?,
+        })
     }
 
     pub fn html(&self) -> String {
@@ -133,9 +130,9 @@ mod tests {
 
     fn sweep(scenario: &Scenario) -> Sweep {
         let simulate = |scenario: &_, slowdown: Option<f64>| {
-            suspend_and_resume(scenario, slowdown.unwrap_or(1.0))
+            Ok::<_, ()>(suspend_and_resume(scenario, slowdown.unwrap_or(1.0)))
         };
-        Sweep::run(scenario, &suspend_and_resume(scenario, 1.0), simulate)
+        Sweep::run(scenario, &suspend_and_resume(scenario, 1.0), simulate).unwrap()
     }
 
     #[test]

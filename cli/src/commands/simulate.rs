@@ -179,13 +179,11 @@ fn sweep(args: &Args, scenario: &Scenario, options: &Options, json: bool) -> any
     let has_signal = scenario.signals.price.is_some() || scenario.signals.carbon.is_some();
     ensure!(has_signal, "--sweep needs a price or carbon file; add [signals] to the scenario");
     let fifo = simulate(scenario, &with_policy(options, PolicyChoice::Fifo))?;
-    let mut failure = Ok(());
     let sweep = Sweep::run(scenario, &fifo, |scenario, slowdown| {
         let mut options = options.clone();
         options.planning.max_slowdown = slowdown.unwrap_or(options.planning.max_slowdown);
-        simulate(scenario, &options).map_err(|error| failure = Err(error)).unwrap_or_default()
-    });
-    failure?;
+        simulate(scenario, &options)
+    })?;
     if let Some(file) = &args.html {
         fs::write(file, sweep.html()).with_context(|| cannot_write(file))?;
     }

@@ -3,6 +3,7 @@
 //! They see what the cost search sees of the signals. Where wishes collide, the job that is due
 //! first wins and the next takes a smaller size or waits. Rigid jobs start as soon as they fit.
 
+mod blind;
 mod greedy;
 #[cfg(test)]
 mod tests;
@@ -15,6 +16,7 @@ use ebbtide_scheduler::planning::Stretch;
 use ebbtide_scheduler::{GpuType, Instant, Signal, Span, Steps, Watts};
 use itertools::Itertools;
 
+pub use self::blind::signal_blind;
 use self::greedy::{Wish, Work};
 use crate::scenario::{Job, JobPhase, Speed};
 use crate::{JobOutcome, Outcome, Scenario};
