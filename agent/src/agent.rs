@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use ebbtide_proto::AGENT_PROTOCOL;
 use ebbtide_proto::v1::{NodeReport, Orders};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
@@ -18,6 +18,8 @@ use crate::workforce::Workforce;
 const DEFAULT_INTERVAL: Duration = Duration::from_secs(1);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(20);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(60);
+/// How late the agent may be in stopping workers by itself, however seldom it reports.
+const CLOCK_CHECK: Duration = Duration::from_millis(500);
 /// Orders count as ceased once this many reports have gone unanswered.
 const UNANSWERED_REPORTS: u32 = 3;
 
@@ -43,6 +45,7 @@ pub async fn run(options: Options, stop: CancellationToken) {
             },
             () = agent.workforce.next_exit() => true,
             () = sleep_until(next_report) => true,
+            () = sleep(CLOCK_CHECK), if agent.workforce.any_running() => false,
             () = stop.cancelled(), if agent.phase == Phase::Serving => {
                 info!("asked to stop");
                 agent.phase = Phase::Withdrawing;
@@ -50,8 +53,8 @@ pub async fn run(options: Options, stop: CancellationToken) {
                 true
             }
         };
+        agent.act_if_alone();
         if worth_reporting {
-            agent.act_if_alone();
             link.send(agent.report().await);
             next_report = Instant::now() + agent.terms.interval;
         }
