@@ -17,6 +17,7 @@ mod simulate;
 mod status;
 mod submit;
 mod token;
+mod up;
 mod wait;
 
 use std::path::PathBuf;
@@ -75,10 +76,13 @@ pub enum Command {
     Simulate(simulate::Args),
     Report(report::Args),
     Token(token::Args),
+    Up(up::Args),
     Down(down::Args),
     Completions(completions::Args),
     #[command(hide = true)]
     Agent(agent::Args),
+    #[command(hide = true)]
+    Manager(up::manager::Args),
     /// Run one worker for an agent
     #[command(hide = true)]
     Keeper,
@@ -102,10 +106,12 @@ impl Command {
             Self::Simulate(args) => simulate::run(args, global),
             Self::Report(args) => report::run(args, global),
             Self::Token(args) => token::run(args, global),
+            Self::Up(args) => up::run(args, global),
             Self::Down(args) => down::run(args, global),
             Self::Completions(args) => completions::run(args, global),
             Self::Agent(args) => agent::run(args, global),
             Self::Keeper => agent::keep(),
+            Self::Manager(args) => up::manager::run(args, global),
         }
     }
 }

@@ -1,0 +1,100 @@
+//! Keeping one agent running on each node.
+
+use std::time::Duration;
+
+use ebbtide_manager::Config;
+use ebbtide_slurm::{Allocation, JobId};
+use tokio::process::Command;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+
+use super::Myself;
+use super::process::{self, BackOff};
+
+/// After a clean stop the agents have no workers, so only one on a dead node takes this long.
+const STOP_TIMEOUT: Duration = Duration::from_secs(45);
+
+pub struct Agents {
+    tasks: JoinSet<()>,
+    stop: CancellationToken,
+}
+
+impl Agents {
+    pub fn start(myself: &Myself, config: &Config, allocation: Option<&Allocation>) -> Self {
+        let Myself { program, mut arguments } = myself.supervised("agent");
+        arguments.extend(config.agent.cpu_slots.map(|slots| format!("--cpu-slots={slots}").into()));
+        arguments.extend(config.agent.set_power_limits.then(|| "--set-power-limits".into()));
+        let agents = match allocation {
+            None => vec![Agent {
+                command: Command::new(program),
+                node: "this machine".into(),
+                job: None,
+            }],
+            Some(job) => {
+                info!(
+                    "starting an agent on each node of job {}, {} in all",
+                    job.id,
+                    job.nodes.len()
+                );
+                let agent = |grant| Agent {
+                    command: ebbtide_slurm::step_on(job.id, grant, &config.slurm, &program),
+                    node: grant.node.clone(),
+                    job: Some(job.id),
+                };
+                job.nodes.iter().map(agent).collect()
+            }
+        };
+        let stop = CancellationToken::new();
+        let keep_running = |mut agent: Agent| {
+            agent.command.args(&arguments);
+            agent.keep_running(stop.clone())
+        };
+        Self { tasks: agents.into_iter().map(keep_running).collect(), stop }
+    }
+
+    pub async fn stop(self) {
+        self.stop.cancel();
+        if timeout(STOP_TIMEOUT, self.tasks.join_all()).await.is_err() {
+            warn!("killed the agents that had not stopped");
+        }
+    }
+}
+
+struct Agent {
+    command: Command,
+    node: String,
+    job: Option<JobId>,
+}
+
+impl Agent {
+    async fn keep_running(mut self, stop: CancellationToken) {
+        let mut back_off = BackOff::default();
+        loop {
+            let started = Instant::now();
+            let ending = match process::run(&mut self.command, &stop).await {
+                Ok(status) => format!("ended ({status})"),
+                Err(error) => {
+                    format!("could not start ({:?}: {error})", self.command.as_std().get_program())
+                }
+            };
+            // Agents that the manager has dismissed end just before it does, so the delay comes first.
+            let still_held = stop.run_until_cancelled(async {
+                sleep(back_off.delay(started)).await;
+                self.node_is_held().await
+            });
+            match still_held.await {
+                Some(true) => warn!("the agent on {} {ending}; starting it again", self.node),
+                Some(false) => return warn!("the allocation has lost {}", self.node),
+                None => return,
+            }
+        }
+    }
+
+    /// When Slurm does not say, another `srun` does no harm.
+    async fn node_is_held(&self) -> bool {
+        let Some(job) = self.job else { return true };
+        Allocation::query(job).await.ok().is_none_or(|job| job.grant_on(&self.node).is_some())
+    }
+}

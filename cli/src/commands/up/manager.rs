@@ -1,0 +1,113 @@
+//! `ebbtide manager`, and keeping it running.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use ebbtide_manager::Config;
+use tokio::process::Command;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+use tracing::{error, warn};
+
+use super::Myself;
+use super::process::{self, BackOff};
+use crate::commands::Global;
+use crate::service;
+
+/// `EX_TEMPFAIL` of sysexits.h.
+const TRY_AGAIN: u8 = 75;
+/// About ten minutes of restarts. An allocation without a manager only costs money.
+const MOST_FAILURES: u32 = 24;
+const MOST_FAILURES_WHILE_STOPPING: u32 = 3;
+const ADDRESS_POLL: Duration = Duration::from_millis(25);
+
+/// Run the manager alone, without agents
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  ebbtide manager --config site.toml")]
+pub struct Args {
+    /// The configuration [default: ebbtide.toml, if there is one]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    service: service::Args,
+}
+
+pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
+    let (dir, config) = (global.state_dir()?, Config::load(args.config.as_deref())?);
+    service::log_to_stderr(global.json);
+    let runtime = tokio::runtime::Runtime::new()?;
+    let code = runtime.block_on(async {
+        match ebbtide_manager::serve(dir, config, args.service.stop_requests()?).await {
+            Ok(()) => Ok(ExitCode::SUCCESS),
+            Err(cause) if cause.is_transient() => {
+                error!("{:#}", anyhow::Error::from(cause));
+                Ok(ExitCode::from(TRY_AGAIN))
+            }
+            Err(cause) => Err(cause.into()),
+        }
+    });
+    // A search that is under way has nobody left to answer.
+    runtime.shutdown_background();
+    code
+}
+
+/// Returns when the manager has stopped on request, or has failed in a way that a restart cannot
+/// mend. One that is dead at `stop` is started again, since only it can pause the jobs in order.
+pub(super) async fn keep_running(
+    myself: &Myself,
+    config: Option<&Path>,
+    stop: &CancellationToken,
+) -> anyhow::Result<ExitCode> {
+    let Myself { program, arguments } = myself.supervised("manager");
+    let mut command = Command::new(&program);
+    command.args(arguments);
+    if let Some(config) = config {
+        command.arg("--config").arg(config);
+    }
+    let mut back_off = BackOff::default();
+    loop {
+        let started = Instant::now();
+        let status = process::run(&mut command, stop).await;
+        let status = status.with_context(|| format!("cannot run {}", program.display()))?;
+        match status.code() {
+            Some(0) => return Ok(ExitCode::SUCCESS),
+            // It has said why.
+            Some(1 | 2) => return Ok(ExitCode::FAILURE),
+            _ => {}
+        }
+        let delay = back_off.delay(started);
+        let most = if stop.is_cancelled() { MOST_FAILURES_WHILE_STOPPING } else { MOST_FAILURES };
+        if back_off.failures() >= most {
+            bail!("the manager failed {most} times in a row; see the log above for the cause");
+        }
+        warn!("the manager ended ({status}); starting it again in {} s", delay.as_secs());
+        stop.run_until_cancelled(sleep(delay)).await;
+    }
+}
+
+/// A manager writes its address once it owns the state folder.
+pub(super) struct AddressFile {
+    path: PathBuf,
+    version: Option<[i64; 3]>,
+}
+
+impl AddressFile {
+    pub fn note(path: PathBuf) -> Self {
+        Self { version: version(&path), path }
+    }
+
+    pub async fn rewritten(&self) {
+        while version(&self.path).is_none_or(|version| Some(version) == self.version) {
+            sleep(ADDRESS_POLL).await;
+        }
+    }
+}
+
+fn version(path: &Path) -> Option<[i64; 3]> {
+    let file = fs::metadata(path).ok()?;
+    Some([file.ino().cast_signed(), file.mtime(), file.mtime_nsec()])
+}
