@@ -7,6 +7,7 @@ mod failure;
 mod job;
 mod output;
 mod quantity;
+mod random;
 mod service;
 #[allow(dead_code, unused_imports)]
 mod time;

@@ -45,6 +45,16 @@ pub fn plain(text: &str) -> String {
     plain
 }
 
+/// As one word to a shell.
+pub fn quoted(word: &str) -> String {
+    let bare = |it: char| it.is_alphanumeric() || "-_=+./:,@%".contains(it);
+    if !word.is_empty() && word.chars().all(bare) {
+        word.into()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
+}
+
 /// `1 job`, `2 jobs`.
 pub fn count(number: impl Display, noun: &str) -> String {
     let number = number.to_string();

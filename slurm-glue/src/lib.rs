@@ -4,14 +4,18 @@
 //! of a matching version.
 
 mod allocation;
+mod batch_script;
 mod environment;
 mod host_list;
 mod settings;
+mod site;
 mod step;
 mod tool;
 
 pub use allocation::{Allocation, Gpu, Grant};
+pub use batch_script::BatchScript;
 pub use environment::{JobId, node_name};
 pub use settings::Settings;
+pub use site::Partition;
 pub use step::step_on;
 pub use tool::SlurmError;

@@ -1,12 +1,15 @@
 //! `ebbtide down`
 
 use std::process::ExitCode;
+use std::time::{Duration, Instant};
 
 use ebbtide_proto::v1::ShutdownRequest;
 use serde_json::json;
 
 use super::Global;
 use crate::{client, output};
+
+const FAREWELL: Duration = Duration::from_secs(10);
 
 /// Checkpoint every job, then stop the agents and the manager
 ///
@@ -17,7 +20,13 @@ pub struct Args {}
 
 pub fn run(_: Args, global: &Global) -> anyhow::Result<ExitCode> {
     let paused = client::block_on(async {
-        Ok(global.control().await?.shutdown(ShutdownRequest {}).await?.into_inner().paused)
+        let answer = global.control().await?.shutdown(ShutdownRequest {}).await?;
+        // The manager withdraws its address once its agents have left.
+        let (address, began) = (global.state_dir()?.address(), Instant::now());
+        while address.exists() && began.elapsed() < FAREWELL {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        Ok(answer.into_inner().paused)
     })?;
     if global.json {
         output::json(&json!({ "paused": paused }))?;

@@ -60,7 +60,7 @@ fn facts(job: &Job) -> Facts {
     let steps = job.step.zip(job.total_steps).map(|(step, all)| format!("step {step} of {all}"));
     let joined = |parts: [Option<String>; 2]| parts.into_iter().flatten().join(", ");
     let mut facts = Facts::default();
-    facts.add("Command", job.argv.iter().map(|word| quoted(word)).join(" "));
+    facts.add("Command", job.argv.iter().map(|word| output::quoted(word)).join(" "));
     facts.add("Sizes", format!("{}, {resizing}", job::sizes(job)));
     facts.add("Nodes", job.nodes.join(", "));
     facts.add("Progress", joined([job::progress(job), steps]));
@@ -75,15 +75,6 @@ fn facts(job: &Job) -> Facts {
     facts.add_some("Failures", (job.failures > 0).then_some(job.failures));
     facts.add("Checkpoints", &job.checkpoint_dir);
     facts
-}
-
-fn quoted(word: &str) -> String {
-    let bare = |it: char| it.is_alphanumeric() || "-_=+./:,@%{}".contains(it);
-    if !word.is_empty() && word.chars().all(bare) {
-        word.into()
-    } else {
-        format!("'{}'", word.replace('\'', r"'\''"))
-    }
 }
 
 fn timeline(past: &[Stretch], planned: &[Stretch]) -> Table {

@@ -30,13 +30,14 @@ pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
     client::block_on(async {
         let id = args.job.id(&mut global.control().await?).await?;
         let patience = if args.follow { Duration::MAX } else { Duration::ZERO };
-        let mut printed = Printed::default();
+        let mut bookmarks = HashMap::<u64, Bookmark>::new();
         client::outlast_absence(patience, async || {
             let request = ReadLogsRequest { id, follow: args.follow };
             let mut chunks = global.control().await?.read_logs(request).await?.into_inner();
-            printed.rewind();
+            bookmarks.values_mut().for_each(|bookmark| bookmark.received = 0);
             while let Some(LogChunk { worker, text }) = chunks.message().await? {
-                let text = render(worker, printed.unseen(worker, &text), global.json);
+                let text =
+                    render(worker, bookmarks.entry(worker).or_default().unseen(&text), global.json);
                 match io::stdout().write_all(&text).and_then(|()| io::stdout().flush()) {
                     Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
                     written => written.context("cannot write the log")?,
@@ -60,24 +61,24 @@ fn render(worker: u64, text: &[u8], as_json: bool) -> Vec<u8> {
     lines.lines().map(line).collect::<String>().into()
 }
 
-/// A new stream starts from the beginning, so this remembers how far each worker's log was shown.
+/// How far one worker's log has been shown. A new stream starts from the beginning.
 #[derive(Default)]
-struct Printed {
-    shown: HashMap<u64, usize>,
-    received: HashMap<u64, usize>,
+struct Bookmark {
+    first_line: Vec<u8>,
+    shown: usize,
+    received: usize,
 }
 
-impl Printed {
-    fn rewind(&mut self) {
-        self.received.clear();
-    }
-
-    fn unseen<'a>(&mut self, worker: u64, text: &'a [u8]) -> &'a [u8] {
-        let shown = self.shown.entry(worker).or_default();
-        let received = self.received.entry(worker).or_default();
-        let repeated = (*shown - *received).min(text.len());
-        *received += text.len();
-        *shown = (*shown).max(*received);
+impl Bookmark {
+    fn unseen<'a>(&mut self, text: &'a [u8]) -> &'a [u8] {
+        // A log that outgrew its limit has a new beginning. Repeating lines beats losing them.
+        let first_line = text.split(|&byte| byte == b'\n').next().unwrap_or_default();
+        if self.received == 0 && first_line != self.first_line {
+            *self = Self { first_line: first_line.into(), ..Self::default() };
+        }
+        let repeated = (self.shown - self.received).min(text.len());
+        self.received += text.len();
+        self.shown = self.shown.max(self.received);
         &text[repeated..]
     }
 }
@@ -87,12 +88,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_new_stream_repeats_no_line() {
-        let mut printed = Printed::default();
-        assert_eq!(printed.unseen(1, b"a\nb\n"), b"a\nb\n");
-        printed.rewind();
-        assert_eq!(printed.unseen(1, b"a\n"), b"");
-        assert_eq!(printed.unseen(2, b"x\n"), b"x\n");
-        assert_eq!(printed.unseen(1, b"b\nc\n"), b"c\n");
+    fn a_new_stream_repeats_no_line_and_loses_none() {
+        let mut bookmark = Bookmark::default();
+        assert_eq!(bookmark.unseen(b"a\nb\n"), b"a\nb\n");
+        bookmark.received = 0;
+        assert_eq!(bookmark.unseen(b"a\n"), b"");
+        assert_eq!(bookmark.unseen(b"b\nc\n"), b"c\n");
+        bookmark.received = 0;
+        assert_eq!(bookmark.unseen(b"y\nz\n"), b"y\nz\n");
     }
 }

@@ -3,8 +3,11 @@
 mod agent;
 mod cancel;
 mod completions;
+mod demo;
+mod doctor;
 mod down;
 mod explain;
+mod init;
 mod jobs;
 mod logs;
 mod nodes;
@@ -61,57 +64,70 @@ impl Global {
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    Demo(demo::Args),
+    Init(init::Args),
+    Doctor(doctor::Args),
+    Up(up::Args),
+    Down(down::Args),
     Submit(Box<submit::Args>),
     Jobs(jobs::Args),
-    Status(status::Args),
-    Nodes(nodes::Args),
-    Plan(plan::Args),
     Explain(explain::Args),
     Logs(logs::Args),
     Wait(wait::Args),
-    Cancel(cancel::Args),
     Resize(resize::Args),
+    Cancel(cancel::Args),
+    Status(status::Args),
+    Nodes(nodes::Args),
+    Plan(plan::Args),
+    Report(report::Args),
     Restrict(restrict::Args),
     Signal(signal::Args),
-    Simulate(simulate::Args),
-    Report(report::Args),
     Token(token::Args),
-    Up(up::Args),
-    Down(down::Args),
+    Simulate(simulate::Args),
     Completions(completions::Args),
     #[command(hide = true)]
-    Agent(agent::Args),
-    #[command(hide = true)]
     Manager(up::manager::Args),
+    #[command(hide = true)]
+    Agent(agent::Args),
     /// Run one worker for an agent
     #[command(hide = true)]
     Keeper,
+    #[command(hide = true)]
+    DemoWorker(demo::worker::Args),
+    /// Report to `doctor` from one node
+    #[command(hide = true)]
+    DoctorProbe,
 }
 
 impl Command {
     pub fn run(self, global: &Global) -> anyhow::Result<ExitCode> {
         match self {
+            Self::Demo(args) => demo::run(args, global),
+            Self::Init(args) => init::run(args, global),
+            Self::Doctor(args) => doctor::run(args, global),
+            Self::Up(args) => up::run(args, global),
+            Self::Down(args) => down::run(args, global),
             Self::Submit(args) => submit::run(*args, global),
             Self::Jobs(args) => jobs::run(args, global),
-            Self::Status(args) => status::run(args, global),
-            Self::Nodes(args) => nodes::run(args, global),
-            Self::Plan(args) => plan::run(args, global),
             Self::Explain(args) => explain::run(args, global),
             Self::Logs(args) => logs::run(args, global),
             Self::Wait(args) => wait::run(args, global),
-            Self::Cancel(args) => cancel::run(args, global),
             Self::Resize(args) => resize::run(args, global),
+            Self::Cancel(args) => cancel::run(args, global),
+            Self::Status(args) => status::run(args, global),
+            Self::Nodes(args) => nodes::run(args, global),
+            Self::Plan(args) => plan::run(args, global),
+            Self::Report(args) => report::run(args, global),
             Self::Restrict(args) => restrict::run(args, global),
             Self::Signal(args) => signal::run(args, global),
-            Self::Simulate(args) => simulate::run(args, global),
-            Self::Report(args) => report::run(args, global),
             Self::Token(args) => token::run(args, global),
-            Self::Up(args) => up::run(args, global),
-            Self::Down(args) => down::run(args, global),
+            Self::Simulate(args) => simulate::run(args, global),
             Self::Completions(args) => completions::run(args, global),
+            Self::Manager(args) => up::manager::run(args, global),
             Self::Agent(args) => agent::run(args, global),
             Self::Keeper => agent::keep(),
-            Self::Manager(args) => up::manager::run(args, global),
+            Self::DemoWorker(args) => demo::worker::run(args, global),
+            Self::DoctorProbe => doctor::probe::run(global),
         }
     }
 }

@@ -11,13 +11,12 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use ebbtide_proto::v1::{Job, Promise, SubmitRequest, SubmitResponse};
 use options::Options;
-use ring::rand::SystemRandom;
 use serde::Serialize;
 use serde_json::json;
 
 use super::Global;
 use crate::job::{self, JobJson};
-use crate::{client, output, time};
+use crate::{client, output, random, time};
 
 /// Long enough for `ebbtide up` to replace a manager that has crashed.
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -53,7 +52,9 @@ pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
     let request = SubmitRequest {
         spec: Some(spec),
         dry_run: args.dry_run,
-        idempotency_key: args.idempotency_key.map_or_else(random_key, Ok)?,
+        idempotency_key: args
+            .idempotency_key
+            .map_or_else(|| random::bytes().map(hex::encode), Ok)?,
     };
     let SubmitResponse { job, earliest_promise } = client::block_on(send(&request, global))?;
     let Some(job) = job else {
@@ -84,11 +85,6 @@ fn read_job_file(path: &Path) -> anyhow::Result<Options> {
     let text = fs::read_to_string(path)
         .with_context(|| format!("cannot read the job file {}", path.display()))?;
     toml::from_str(&text).with_context(|| path.display().to_string())
-}
-
-fn random_key() -> anyhow::Result<String> {
-    let bytes = ring::rand::generate::<[u8; 16]>(&SystemRandom::new());
-    Ok(hex::encode(bytes.ok().context("the system gives no random numbers")?.expose()))
 }
 
 async fn send(request: &SubmitRequest, global: &Global) -> anyhow::Result<SubmitResponse> {

@@ -1,0 +1,91 @@
+//! A manager and its agents inside this process, with a state folder that lasts as long as they do.
+
+use std::fs;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use ebbtide_agent::{DeviceSource, Options, SimulatedGpus};
+use ebbtide_manager::Config;
+use ebbtide_proto::v1::GetStatusRequest;
+use ebbtide_proto::{StateDir, Token};
+use ebbtide_scheduler::Span;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use super::day::{self, Clock, MIDNIGHT};
+use crate::client::{self, Control};
+use crate::{service, time};
+
+pub const NODES: u32 = 3;
+pub const GPUS_PER_NODE: u32 = 4;
+pub const GPUS: u32 = NODES * GPUS_PER_NODE;
+
+/// Runs `show` beside the cluster, and returns nothing if a signal interrupts it. However it ends,
+/// no worker and no file is left.
+pub async fn host<T>(
+    day: Span,
+    show: impl AsyncFnOnce(Control, Clock) -> anyhow::Result<T>,
+) -> anyhow::Result<Option<T>> {
+    let interrupted = service::stop_signals()?;
+    let mut hangup = signal(SignalKind::hangup())?;
+    let folder = tempfile::Builder::new()
+        .prefix("ebbtide-demo-")
+        .tempdir()
+        .context("cannot make a temporary folder; check TMPDIR")?;
+    let dir = StateDir::new(std::path::absolute(folder.path())?);
+    fs::create_dir(dir.path().join("signals"))?;
+    fs::write(dir.path().join("signals/prices.csv"), day::price_file()?)?;
+
+    let (stop_manager, stop_agents) = (CancellationToken::new(), CancellationToken::new());
+    let mut manager =
+        tokio::spawn(ebbtide_manager::serve(dir.clone(), config(day)?, stop_manager.clone()));
+    let mut agents = JoinSet::new();
+    for number in 1..=NODES {
+        let gpus = DeviceSource::Simulated(SimulatedGpus::new("v100", GPUS_PER_NODE));
+        let options = Options {
+            node: format!("sim{number}"),
+            host: "127.0.0.1".into(),
+            ..Options::new(dir.clone(), gpus)
+        };
+        agents.spawn(ebbtide_agent::run(options, stop_agents.clone()));
+    }
+    let shown = tokio::select! {
+        served = &mut manager => served?.map_err(Into::into).and(Err(anyhow!("the manager stopped"))),
+        shown = async { let (control, clock) = ready(&dir, day).await?; show(control, clock).await } => shown.map(Some),
+        () = interrupted.cancelled() => Ok(None),
+        _ = hangup.recv() => Ok(None),
+    };
+    stop_agents.cancel();
+    agents.join_all().await;
+    stop_manager.cancel();
+    if !manager.is_finished() {
+        manager.await??;
+    }
+    shown
+}
+
+/// The defaults, but for what assumes that hours are long and that workers take seconds to start.
+fn config(day: Span) -> anyhow::Result<Config> {
+    Ok(Config::parse(&format!(
+        "network.interface = '127.0.0.1'
+         agent.report_interval = '250ms'
+         jobs.in_place_cost = '100ms'
+         signals.replay = {{ from = {MIDNIGHT}, day = '{day}' }}"
+    ))?)
+}
+
+/// Waits until every agent has joined and the prices have been read.
+async fn ready(dir: &StateDir, day: Span) -> anyhow::Result<(Control, Clock)> {
+    loop {
+        if let Ok(mut control) = client::connect(dir, &Token::File(dir.admin_token())).await {
+            let status = control.get_status(GetStatusRequest {}).await?.into_inner();
+            if let (NODES, Some(start)) =
+                (status.nodes, status.signals.iter().find_map(|signal| signal.covered_from))
+            {
+                return Ok((control, Clock { midnight: time::from_wire(start), day }));
+            }
+        }
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}

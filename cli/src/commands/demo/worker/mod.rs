@@ -1,0 +1,192 @@
+//! A training script in miniature. It resizes in place through the public Training service.
+
+mod group;
+mod manager;
+mod model;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use ebbtide_proto::Token;
+use ebbtide_proto::v1::{Generation, ReportRequest};
+use group::Group;
+use manager::Manager;
+pub use model::Model;
+use model::{BATCH, WEIGHTS};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
+
+use crate::commands::Global;
+use crate::time::Length;
+use crate::{client, failure, output};
+
+const REPORT_INTERVAL: Duration = Duration::from_millis(250);
+/// The part of a step that more devices do not shorten.
+const SERIAL_SHARE: f64 = 0.03;
+
+/// Train the demo's model as one worker of a job whose workers all run on this machine
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(long)]
+    steps: u64,
+    /// How long a step takes on one simulated GPU
+    #[arg(long)]
+    step_time: Length,
+    #[arg(long, env = "EBBTIDE_WORKER_ID")]
+    worker: u64,
+    #[arg(long, env = "EBBTIDE_CHECKPOINT_DIR")]
+    checkpoint_dir: PathBuf,
+}
+
+pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
+    client::block_on(async {
+        let stop = CancellationToken::new();
+        let mut terminate = signal(SignalKind::terminate())?;
+        let token = Token::Secret(std::env::var("EBBTIDE_JOB_TOKEN")?);
+        let (manager, generations) = Manager::join(global.state_dir()?, token, args.worker);
+        let (reports, unsent) = watch::channel(ReportRequest::default());
+        let model = None;
+        let worker = Worker {
+            args,
+            manager: manager.clone(),
+            generations,
+            reports,
+            stop: stop.clone(),
+            model,
+        };
+        let listen = async {
+            terminate.recv().await;
+            stop.cancel();
+        };
+        let assist = async {
+            tokio::join!(listen, manager.forward(unsent));
+        };
+        tokio::select! {
+            worked = worker.work() => worked?,
+            () = assist => {}
+        }
+        Ok(ExitCode::SUCCESS)
+    })
+}
+
+struct Worker {
+    args: Args,
+    manager: Manager,
+    generations: watch::Receiver<Generation>,
+    reports: watch::Sender<ReportRequest>,
+    stop: CancellationToken,
+    /// Absent until this worker has been part of a generation.
+    model: Option<Model>,
+}
+
+/// This worker's place in one generation.
+#[derive(Clone, Copy)]
+struct Seat {
+    generation: u64,
+    rank: usize,
+    ranks: usize,
+}
+
+impl Worker {
+    async fn work(mut self) -> anyhow::Result<()> {
+        let (mut number, mut was_member) = (0, false);
+        while let Some(generation) = self.generation_after(number).await {
+            number = generation.number;
+            let Some(rank) = generation.members.iter().position(|&id| id == self.args.worker)
+            else {
+                if was_member { break } else { continue }
+            };
+            was_member = true;
+            let seat = Seat { generation: number, rank, ranks: generation.members.len() };
+            let trained = self.train(seat).await;
+            if let (0, Some(model)) = (rank, &self.model) {
+                model.save(&self.args.checkpoint_dir)?;
+            }
+            if let Err(error) = trained {
+                output::note(format_args!(
+                    "generation {number} broke: {}",
+                    failure::describe(&error)
+                ));
+                self.stop.run_until_cancelled(self.manager.regroup(number)).await.transpose()?;
+            } else if let Some(model) = self.model.as_ref().filter(|it| it.step >= self.args.steps)
+            {
+                self.manager
+                    .report(ReportRequest { finished: true, ..self.report(seat, model) })
+                    .await?;
+                return output::print(format_args!("finished with accuracy {}", model.accuracy()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns nothing if the worker is told to stop first.
+    async fn generation_after(&self, number: u64) -> Option<Generation> {
+        let mut generations = self.generations.clone();
+        let newer = generations.wait_for(|generation| generation.number > number);
+        Some(self.stop.run_until_cancelled(newer).await?.ok()?.clone())
+    }
+
+    /// Trains until all steps are done, or until any member has a reason to leave the generation.
+    async fn train(&mut self, seat: Seat) -> anyhow::Result<()> {
+        let began = Instant::now();
+        let (mut group, model) = tokio::select! {
+            formed = self.form(seat) => formed?,
+            _ = self.generation_after(seat.generation) => return Ok(()),
+        };
+        output::print(format_args!("step {}: rank {} of {}", model.step, seat.rank, seat.ranks))?;
+        let mut report = self.report(seat, &model);
+        let model = self.model.insert(model);
+        let publish = |report: &ReportRequest| {
+            if seat.rank == 0 {
+                self.reports.send_replace(report.clone());
+            }
+        };
+        publish(&ReportRequest { pause: began.elapsed().try_into().ok(), ..report.clone() });
+
+        let speedup = 1.0 / (SERIAL_SHARE + (1.0 - SERIAL_SHARE) / seat.ranks as f64);
+        let step_time = Duration::from(self.args.step_time.0).div_f64(speedup);
+        let (mut due, mut reported_at) = (Instant::now(), Instant::now());
+        let mut leaving = false;
+        while !leaving && model.step < self.args.steps {
+            // The simulated GPU keeps its pace however busy this machine's CPU is.
+            due += step_time;
+            sleep_until(due).await;
+            let replaced = self.generations.borrow().number > seat.generation;
+            let mut sums = model.gradient(seat.rank, seat.ranks);
+            sums.push(f64::from(replaced || self.stop.is_cancelled()));
+            group.sum(&mut sums).await?;
+            model.descend(&sums[..WEIGHTS]);
+            leaving = sums[WEIGHTS] > 0.0;
+            if reported_at.elapsed() >= REPORT_INTERVAL {
+                let mean = reported_at.elapsed().div_f64((model.step - report.step) as f64);
+                (report.step, report.step_time) = (model.step, mean.try_into().ok());
+                publish(&report);
+                reported_at = Instant::now();
+            }
+        }
+        Ok(())
+    }
+
+    /// Everyone starts from the model of rank 0, which has trained longest.
+    async fn form(&self, seat: Seat) -> anyhow::Result<(Group, Model)> {
+        let mut group = Group::form(&self.manager, seat.generation, seat.rank, seat.ranks).await?;
+        let own = self.model.clone().map_or_else(|| Model::load(&self.args.checkpoint_dir), Ok)?;
+        let mut state = [own.weights, vec![own.step as f64]].concat();
+        group.broadcast(&mut state).await?;
+        Ok((group, Model { step: state[WEIGHTS] as u64, weights: state[..WEIGHTS].into() }))
+    }
+
+    fn report(&self, seat: Seat, model: &Model) -> ReportRequest {
+        ReportRequest {
+            worker: self.args.worker,
+            generation: seat.generation,
+            step: model.step,
+            total_steps: self.args.steps,
+            batch: BATCH,
+            ..ReportRequest::default()
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! What can be checked without a manager.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use ebbtide_slurm::{Partition, SlurmError};
+use itertools::Itertools;
+use nix::sys::statfs::{self, Statfs};
+
+use super::{Check, Finding};
+
+const LEAST_FREE_MIB: u64 = 1024;
+
+pub async fn slurm() -> Finding {
+    let check = Check("Slurm");
+    let partitions = match Partition::list().await {
+        Ok(partitions) => partitions,
+        Err(error @ SlurmError::Missing { .. }) => {
+            return check.warning(error, "without Slurm, `ebbtide up` uses this machine alone");
+        }
+        Err(error) => {
+            return check.fault(error, "see whether `sinfo` works, and ask the site if not");
+        }
+    };
+    let offers = partitions.iter().filter(|partition| partition.gpus() > 0);
+    match offers.map(|it| format!("{} has {} GPUs", it.name, it.gpus())).join(", ") {
+        none if none.is_empty() => check.warning(
+            "no partition that is up has GPUs",
+            "jobs will get CPU slots; `sinfo -o '%P %G'` shows what the site offers",
+        ),
+        offers => check.ok(format!("partition {offers}")),
+    }
+}
+
+pub fn state_folder(path: &Path) -> Vec<Finding> {
+    let check = Check("State folder");
+    let shown = path.display();
+    let existing = path.ancestors().find(|folder| folder.exists()).unwrap_or(path);
+    let examined = tempfile::tempfile_in(existing)
+        .and_then(|_| Ok((existing.metadata()?, statfs::statfs(existing)?)));
+    let (metadata, file_system) = match examined {
+        Ok(examined) => examined,
+        Err(error) => {
+            let found = format!("cannot write in {}: {error}", existing.display());
+            return vec![check.fault(found, "name a folder of your own with --dir or EBBTIDE_DIR")];
+        }
+    };
+    let access = if existing != path {
+        check.ok(format!("{shown} will be made by `ebbtide up`"))
+    } else if metadata.mode() & 0o077 != 0 {
+        check.warning(
+            format!("other users can enter {shown}"),
+            "it will hold tokens, so `ebbtide up` makes it private",
+        )
+    } else {
+        check.ok(format!("{shown} is private"))
+    };
+    vec![access, storage(&file_system)]
+}
+
+fn storage(file_system: &Statfs) -> Finding {
+    let check = Check("File system");
+    let block_bytes = u64::try_from(file_system.block_size()).unwrap_or(0);
+    let free_mib = file_system.blocks_available().saturating_mul(block_bytes) >> 20;
+    let local = [
+        statfs::EXT4_SUPER_MAGIC,
+        statfs::XFS_SUPER_MAGIC,
+        statfs::BTRFS_SUPER_MAGIC,
+        statfs::OVERLAYFS_SUPER_MAGIC,
+    ];
+    let shared = "name a folder that all nodes share with --dir or EBBTIDE_DIR";
+    match file_system.filesystem_type() {
+        _ if free_mib < LEAST_FREE_MIB => check.fault(
+            format!("only {free_mib} MiB are free"),
+            "make room: the store, logs and checkpoints go there",
+        ),
+        statfs::TMPFS_MAGIC => {
+            check.warning("it is in memory, so a reboot loses every job", shared)
+        }
+        kind if local.contains(&kind) => {
+            check.warning("it is a local disk, which other nodes may not see", shared)
+        }
+        _ => check.ok(format!("{} GiB are free", free_mib >> 10)),
+    }
+}
