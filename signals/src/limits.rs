@@ -18,6 +18,7 @@ pub enum Limit {
     Nodes,
     Depth,
     Series,
+    Sheets,
 }
 
 impl Limit {
@@ -30,6 +31,7 @@ impl Limit {
             Self::Nodes => 8_000_000,
             Self::Depth => 32,
             Self::Series => 50_000,
+            Self::Sheets => 64,
         }
     }
 
@@ -48,6 +50,7 @@ impl fmt::Display for Limit {
             Self::Nodes => "elements",
             Self::Depth => "levels of nesting",
             Self::Series => "series",
+            Self::Sheets => "sheets",
         };
         write!(f, "{} {things}", self.most())
     }

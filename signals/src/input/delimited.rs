@@ -1,4 +1,4 @@
-//! Text with commas, semicolons, tabs or bars between its cells.
+//! Text with commas, semicolons or tabs between its cells.
 
 use std::borrow::Cow;
 
@@ -6,7 +6,7 @@ use super::{Grid, Lines, malformed};
 use crate::{Cause, Limit, ReadError};
 
 /// The comma comes last, since it also turns up in numbers and dates.
-const SEPARATORS: [char; 4] = ['\t', ';', '|', ','];
+const SEPARATORS: [char; 3] = ['\t', ';', ','];
 
 pub fn parse(text: &str) -> Result<Grid, ReadError> {
     let separator = separator(text);

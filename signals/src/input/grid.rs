@@ -2,6 +2,9 @@
 
 use crate::{Limit, ReadError};
 
+/// In bytes. Only prose is longer, and it is cut short.
+const LONGEST_CELL: usize = 500;
+
 #[derive(Default)]
 pub struct Grid {
     /// The sheet's name, in a workbook.
@@ -36,7 +39,9 @@ impl Grid {
     ) -> Result<(), ReadError> {
         let (first, length) = (self.ends.len(), self.text.len());
         for cell in cells {
-            self.text.push_str(cell.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}'));
+            let cell = cell.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
+            let kept = cell.floor_char_boundary(LONGEST_CELL);
+            self.text.extend([&cell[..kept], if kept < cell.len() { "…" } else { "" }]);
             self.ends.push(self.text.len());
             Limit::Columns.check(self.ends.len() - first)?;
             // A workbook can name one long string in every cell.

@@ -13,7 +13,9 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Grid>, ReadError> {
     let mut workbook = Xlsx::new(Cursor::new(bytes)).map_err(invalid)?;
     let mut grids = Vec::new();
     let (mut cells_read, mut bytes_read) = (0, 0);
-    for name in workbook.sheet_names() {
+    let names = workbook.sheet_names();
+    Limit::Sheets.check(names.len())?;
+    for name in names {
         // Cell by cell, because calamine's ranges allocate every cell between two far corners.
         let mut cells = match workbook.worksheet_cells_reader(&name) {
             Err(XlsxError::NotAWorksheet(_)) => continue,

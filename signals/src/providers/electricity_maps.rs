@@ -30,9 +30,9 @@ pub fn in_tree(root: &Node) -> Found<'_> {
         return Some(Err(Cause::NoData.into()));
     }
     records.iter().find(|record| record.get("datetime").is_some())?;
+    let common_zone = root.get("zone").or(root.get("countryCode"));
     let keyed = records.into_iter().map(|record| {
-        let zones = [record.text_of("zone"), root.text_of("zone"), root.text_of("countryCode")];
-        let zone = zones.into_iter().find(|zone| !zone.is_empty()).unwrap_or_default();
+        let zone = record.get("zone").or(common_zone).map_or("", |zone| &zone.text);
         ((zone, record.text_of("emissionFactorType") == "direct"), record)
     });
     let candidates = grouped(keyed).map(|((zone, is_direct), records)| {

@@ -3,6 +3,7 @@
 use ebbtide_scheduler::SignalKind;
 use itertools::Itertools;
 
+use crate::input::Row;
 use crate::series::{Candidate, Label};
 use crate::table::{Clock, Column, Table};
 use crate::unit::UnitClues;
@@ -20,6 +21,8 @@ struct Values<'t, 'a> {
     column: &'t Column<'a>,
     unit: UnitClues,
     is_other: bool,
+    /// How surely this is a signal, and the usual one of its kind.
+    rank: [bool; 5],
 }
 
 pub fn candidates<'a>(table: &Table<'a>, clock: &Clock) -> Result<Vec<Candidate<'a>>, ReadError> {
@@ -75,7 +78,7 @@ fn key_column<'t, 'a>(
     }
     // A column of remarks or of "peak" and "off-peak" must not split a series.
     texts.clone().next()?;
-    let time = |row: &crate::input::Row<'_>| {
+    let time = |row: &Row| {
         let columns = [Some(clock.start.date), clock.start.time, clock.numbers];
         columns.map(|column| column.map(|column| row.cell(column).to_owned()))
     };
@@ -100,23 +103,19 @@ impl<'t, 'a> Values<'t, 'a> {
         let is_values = first_number.is_some()
             || is_whole(&unit)
             || (unit.kind.is_some() && words::split(column.name).len() == 1);
-        is_values.then_some(Self { column, unit, is_other })
-    }
-
-    /// How surely this is a signal, and the usual one of its kind.
-    fn rank(&self) -> (bool, bool, bool, bool, bool) {
-        let is_direct = self.unit.kind == Some(SignalKind::Carbon)
-            && words::has_word(self.column.name, "direct");
-        let is_named = !self.column.name.is_empty();
-        (!self.is_other, self.unit.kind.is_some(), is_whole(&self.unit), !is_direct, is_named)
+        let is_direct =
+            unit.kind == Some(SignalKind::Carbon) && words::has_word(&heading, "direct");
+        let is_named = !column.name.is_empty();
+        let rank = [!is_other, unit.kind.is_some(), is_whole(&unit), !is_direct, is_named];
+        is_values.then_some(Self { column, unit, is_other, rank })
     }
 
     /// A column is read only on request if a better one could be of the same kind.
     fn label(&self, all: &[Self]) -> Label {
         let Column { name, index, .. } = *self.column;
-        let rivals =
+        let mut rivals =
             all.iter().filter(|rival| self.unit.kind.or(rival.unit.kind) == rival.unit.kind);
-        let outranked = rivals.clone().any(|rival| rival.rank() > self.rank());
+        let outranked = rivals.any(|rival| rival.rank > self.rank);
         let has_namesake = all.iter().filter(|other| other.column.name == name).count() > 1;
         let label = match name.is_empty() || has_namesake {
             true => Label::new("", format!("{name} column {}", index + 1).trim()),

@@ -3,8 +3,9 @@
 use itertools::Itertools;
 use jiff::tz::TimeZone;
 
+use super::rows::{is_date, stamp};
 use super::{Column, Table};
-use crate::time::{self, Dash, Stamp, zones};
+use crate::time::{Stamp, zones};
 use crate::{Cause, DateOrder, number, words};
 
 const TIME_NAMES: &str = "date time datum zeit fecha day tag jour start begin from end hour heure \
@@ -47,76 +48,53 @@ enum Role {
     Number,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Edge {
+    Start,
+    End,
+}
+
 struct TimeColumn<'a> {
     column: &'a Column<'a>,
     role: Role,
-    is_end: bool,
+    edge: Edge,
     zone: Option<TimeZone>,
     has_offset: bool,
+    is_bookkeeping: bool,
 }
+
+/// The best ones first: those in UTC or with offsets, then those that name a zone.
+struct TimeColumns<'a>(Vec<TimeColumn<'a>>);
 
 impl Clock {
     pub fn find(table: &Table) -> Result<Self, Cause> {
-        let mut found = table.columns.iter().filter_map(TimeColumn::new).collect_vec();
-        if !found.iter().any(TimeColumn::has_date) {
-            // Dates that are damaged, or numbers without a telling name: the reader will say.
-            let first =
-                table.columns.iter().find(|c| c.sample.iter().any(|cell| stamp(cell).is_some()));
-            found.push(TimeColumn::with_role(first.ok_or(Cause::NoTable)?, Role::DateAndTime));
-        }
-        found.sort_by_key(|c| {
-            let is_exact = c.has_offset || c.zone == Some(TimeZone::UTC);
-            (!is_exact, c.zone.is_none())
-        });
-        let suffixes = table.column("timezone tz utcoffset offset zeitzone");
+        let mut found = TimeColumns::of(table)?;
+        let zone_column = table.column("timezone tz utcoffset offset zeitzone");
         let columns =
-            found.iter().map(|c| c.column.index).chain(suffixes.map(|c| c.index)).collect();
-        if found.iter().any(|c| c.has_date() && !c.is_bookkeeping()) {
-            found.retain(|c| !c.is_bookkeeping());
-        }
+            found.0.iter().map(|c| c.column).chain(zone_column).map(|c| c.index).collect();
+        found.0.retain(|column| !column.is_bookkeeping);
 
-        let first = |role, is_end| found.iter().find(|c| c.role == role && c.is_end == is_end);
-        let date = first(Role::Date, false).or(first(Role::Date, true));
-        let timed = |is_end| {
-            let whole = first(Role::DateAndTime, is_end).map(|whole| (whole, None));
-            let date = first(Role::Date, is_end).or(date);
-            whole.or(date.zip(first(Role::Time, is_end).map(Some)))
-        };
-        let times_are_ends =
-            timed(false).is_none() && date.is_none_or(|_| first(Role::Time, true).is_some());
-        let (lead, time) =
-            timed(times_are_ends).or(date.map(|date| (date, None))).ok_or(Cause::NoTable)?;
-        let numbers = found.iter().find(|c| c.role == Role::Number);
-        let numbers = numbers.filter(|_| lead.role == Role::Date && time.is_none());
+        let (date, time) = (found.timed(Edge::Start))
+            .or_else(|| found.timed(Edge::End).filter(|_| found.only_ends_have_times()))
+            .or_else(|| found.date(Edge::Start).map(|date| (date, None)))
+            .ok_or(Cause::NoTable)?;
+        let numbers = found.0.iter().find(|column| column.role == Role::Number);
+        let numbers = numbers.filter(|_| date.role == Role::Date && time.is_none());
+        let finest = time.or(numbers).unwrap_or(date);
+        let times_are_ends = finest.edge == Edge::End && finest.role != Role::Date;
 
-        // An end in another zone than the start's would be misread.
-        let whole_end = found.iter().find(|c| {
-            c.is_end
-                && c.role == Role::DateAndTime
-                && (c.has_offset || c.zone.is_none() || c.zone == lead.zone)
-        });
-        let end_time = first(Role::Time, true).map(|time| time.column.index);
-        let end = match (whole_end, first(Role::Date, true), end_time) {
-            (Some(end), ..) | (None, Some(end), None) => {
-                Some(When { date: end.column.index, time: None })
-            }
-            (None, Some(date), time) => Some(When { date: date.column.index, time }),
-            (None, None, time) => time.map(|date| When { date, time: None }),
-        };
-        let named_zone = suffixes.and_then(|c| c.sample.iter().all_equal_value().ok());
-        let named_zone =
-            named_zone.filter(|name| name.contains('/')).and_then(|name| zones::find(name));
+        let zone_name = zone_column.and_then(|c| c.sample.iter().all_equal_value().ok());
+        let named_zone = zone_name.filter(|name| name.contains('/')).and_then(|n| zones::find(n));
+        let suffixes = zone_column.filter(|_| named_zone.is_none());
+        let zone = finest.zone.clone().or(date.zone.clone()).or(named_zone);
         Ok(Self {
-            start: When { date: lead.column.index, time: time.map(|time| time.column.index) },
-            end: end.filter(|_| !times_are_ends && !lead.is_end && numbers.is_none()),
-            numbers: numbers.map(|c| c.column.index),
-            suffixes: suffixes.filter(|_| named_zone.is_none()).map(|c| c.index),
-            times_are_ends: times_are_ends || numbers.is_some_and(|c| c.is_end),
-            zone: (time.or(numbers).and_then(|c| c.zone.clone()))
-                .or(lead.zone.clone())
-                .or(named_zone)
-                .or_else(|| zone_in_titles(table)),
-            order: order_in_name(&lead.column.heading()),
+            start: When::of(date, time),
+            end: found.end(date).filter(|_| finest.edge == Edge::Start && numbers.is_none()),
+            numbers: numbers.map(|numbers| numbers.column.index),
+            suffixes: suffixes.map(|column| column.index),
+            times_are_ends,
+            zone: zone.or_else(|| zone_in_titles(table)),
+            order: order_in_name(&date.column.heading()),
             columns,
         })
     }
@@ -124,6 +102,60 @@ impl Clock {
     /// With the provider's zone, unless the table states another.
     pub fn or_in(self, zone: &'static str) -> Self {
         Self { zone: self.zone.or_else(|| Some(zones::named(zone))), ..self }
+    }
+}
+
+impl When {
+    fn of(date: &TimeColumn, time: Option<&TimeColumn>) -> Self {
+        Self { date: date.column.index, time: time.map(|time| time.column.index) }
+    }
+}
+
+impl<'a> TimeColumns<'a> {
+    fn of(table: &'a Table) -> Result<Self, Cause> {
+        let mut found = table.columns.iter().filter_map(TimeColumn::new).collect_vec();
+        if !found.iter().any(|column| column.has_date() && !column.is_bookkeeping) {
+            // Dates that are mostly damaged, or oddly named: reading them will tell.
+            let first =
+                table.columns.iter().find(|column| column.sample.iter().any(|c| is_date(c)));
+            let first = TimeColumn::with_role(first.ok_or(Cause::NoTable)?, Role::DateAndTime);
+            found.push(TimeColumn { is_bookkeeping: false, ..first });
+        }
+        let is_exact = |c: &TimeColumn| c.has_offset || c.zone == Some(TimeZone::UTC);
+        found.sort_by_key(|column| (!is_exact(column), column.zone.is_none()));
+        Ok(Self(found))
+    }
+
+    fn first(&self, role: Role, edge: Edge) -> Option<&TimeColumn<'a>> {
+        self.0.iter().find(|column| column.role == role && column.edge == edge)
+    }
+
+    /// One column of dates may serve both the start and the end.
+    fn date(&self, edge: Edge) -> Option<&TimeColumn<'a>> {
+        self.first(Role::Date, edge).or(self.0.iter().find(|column| column.role == Role::Date))
+    }
+
+    /// A column of dates and times, or one of each.
+    fn timed(&self, edge: Edge) -> Option<(&TimeColumn<'a>, Option<&TimeColumn<'a>>)> {
+        let whole = self.first(Role::DateAndTime, edge).map(|whole| (whole, None));
+        whole.or(self.date(edge).zip(self.first(Role::Time, edge).map(Some)))
+    }
+
+    /// A start at midnight looks like a bare date, and is still the start beside a whole end.
+    fn only_ends_have_times(&self) -> bool {
+        self.first(Role::Date, Edge::Start).is_none() || self.first(Role::Time, Edge::End).is_some()
+    }
+
+    fn end(&self, start: &TimeColumn) -> Option<When> {
+        // A wall clock in another zone than the start's would be misread.
+        let is_comparable =
+            |c: &TimeColumn| c.has_offset || c.zone.is_none() || c.zone == start.zone;
+        let is_whole_end = |c: &TimeColumn| c.edge == Edge::End && c.role == Role::DateAndTime;
+        let whole = self.0.iter().find(|column| is_whole_end(column) && is_comparable(column));
+        match (whole, self.first(Role::Date, Edge::End), self.first(Role::Time, Edge::End)) {
+            (Some(only), ..) | (None, None, Some(only)) => Some(When::of(only, None)),
+            (None, date, time) => date.map(|date| When::of(date, time)),
+        }
     }
 }
 
@@ -152,31 +184,22 @@ impl<'a> TimeColumn<'a> {
     }
 
     fn with_role(column: &'a Column<'a>, role: Role) -> Self {
-        let first = column.sample.first().and_then(|cell| time::parse(cell, Dash::Range));
-        let is_range = first.is_some_and(|(_, end)| end.is_some());
-        let names_end =
-            words::has_word(column.name, END_WORDS) || words::has_part(column.name, END_PARTS);
+        let first = column.sample.first().and_then(|cell| stamp(cell));
+        let has_word = |words| words::has_word(column.name, words);
+        let names_end = has_word(END_WORDS) || words::has_part(column.name, END_PARTS);
         Self {
             column,
             role,
-            is_end: names_end && !(is_range && words::has_word(column.name, "from start von")),
+            edge: if names_end && !has_word("from start von") { Edge::End } else { Edge::Start },
             zone: zones::find(&column.heading()),
-            has_offset: first.is_some_and(|(start, _)| start.zone.is_some()),
+            has_offset: first.is_some_and(|start| start.zone.is_some()),
+            is_bookkeeping: words::has_part(column.name, BOOKKEEPING),
         }
     }
 
     fn has_date(&self) -> bool {
         matches!(self.role, Role::DateAndTime | Role::Date)
     }
-
-    fn is_bookkeeping(&self) -> bool {
-        words::has_part(self.column.name, BOOKKEEPING)
-    }
-}
-
-fn stamp(cell: &str) -> Option<Stamp> {
-    let parsed = time::parse(cell, Dash::Range).or_else(|| time::parse(cell, Dash::Offset));
-    parsed.map(|(start, _)| start)
 }
 
 /// From a title such as `All times in UTC`, but not from `Exported 2026-01-31 12:00 UTC`.

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use crate::input::Row;
-use crate::time::{self, Dash};
+use crate::time::{self, Dash, Stamp};
 use crate::unit::UnitClues;
 use crate::{number, words};
 
@@ -12,10 +12,14 @@ const MOST_TITLE_ROWS: usize = 200;
 const SUMMARIES: &str = "total totals subtotal sum average avg mean median min minimum max maximum \
     count summe gesamt mittelwert durchschnitt moyenne somme media";
 
-fn is_date(cell: &str) -> bool {
-    time::parse(cell, Dash::Range)
-        .or_else(|| time::parse(cell, Dash::Offset))
-        .is_some_and(|(start, _)| start.day.is_some())
+/// The start that a cell names, whatever a dash in it may turn out to mean.
+pub fn stamp(cell: &str) -> Option<Stamp> {
+    let parsed = time::parse(cell, Dash::Range).or_else(|| time::parse(cell, Dash::Offset));
+    parsed.map(|(start, _)| start)
+}
+
+pub fn is_date(cell: &str) -> bool {
+    stamp(cell).is_some_and(|stamp| stamp.day.is_some())
 }
 
 fn is_number(cell: &str) -> bool {

@@ -1,25 +1,18 @@
 //! Units as headers and people spell them, and their conversion to the scheduler's two.
 
+mod vocabulary;
+
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use ebbtide_scheduler::{SignalKind, SignalUnit};
 use serde::{Deserialize, Serialize};
-use unicode_normalization::UnicodeNormalization;
+use vocabulary::{
+    CROWNS, CURRENCIES, DOLLARS, Sign, currency, hundredth, is_filler, kilograms, per_mwh, words,
+};
 
 use crate::OptionError;
-
-const KG_PER_LB: f64 = 0.453_592_37;
-
-/// ISO 4217 codes, by the power of ten that is nearest to their number per euro. That serves to
-/// judge whether a price is plausible, never to convert one.
-const CURRENCIES: [&str; 4] = [
-    "AUD BAM BGN CAD CHF EUR GBP NZD SGD USD",
-    "AED BRL CNY CZK DKK HKD HRK ILS MDL MXN MYR NOK PLN RON SAR SEK ZAR",
-    "INR ISK JPY MKD PHP RSD RUB THB TWD UAH",
-    "CLP HUF KRW",
-];
 
 /// A complete unit of price or carbon intensity, such as `ct/kWh` or `lb/MWh`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -63,9 +56,8 @@ impl Conversion {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct UnitClues {
     pub kind: Option<SignalKind>,
-    pub currency: Option<&'static str>,
-    /// What `$` or `ct` means unless something else names the currency.
-    usual_currency: Option<&'static str>,
+    currency: Option<&'static str>,
+    sign: Option<Sign>,
     /// The numerator, in whole currency or in kilograms.
     amount: Option<f64>,
     /// How many of the denominator make one MWh.
@@ -76,7 +68,7 @@ impl UnitClues {
     pub const GRAMS_PER_KWH: Self = Self {
         kind: Some(SignalKind::Carbon),
         currency: None,
-        usual_currency: None,
+        sign: None,
         amount: Some(0.001),
         per_mwh: Some(1000.0),
     };
@@ -127,7 +119,7 @@ impl UnitClues {
         Self {
             kind: amount.map(|_| SignalKind::Price),
             currency: named,
-            usual_currency: dollars.then_some("USD").or(cents.flatten()),
+            sign: dollars.then_some(DOLLARS).or(cents).or((last == "kr").then_some(CROWNS)),
             amount,
             per_mwh,
         }
@@ -141,12 +133,10 @@ impl UnitClues {
         fn differ<T: PartialEq>(ours: Option<T>, theirs: Option<T>) -> bool {
             ours.zip(theirs).is_some_and(|(ours, theirs)| ours != theirs)
         }
-        let [ours, theirs] = [self, other].map(|clues| clues.currency.or(clues.usual_currency));
         // A bare `EUR` beside a price in cents names the currency, not the scale.
         let amount = other.amount.filter(|_| other.per_mwh.is_some() || other.currency.is_none());
         differ(self.kind, other.kind)
-            || differ(self.currency, other.currency)
-            || (differ(ours, theirs) && other.usual_currency != Some("USD"))
+            || self.code().is_some_and(|code| !other.allows(code))
             || differ(self.amount, amount)
             || differ(self.per_mwh, other.per_mwh)
     }
@@ -158,86 +148,30 @@ impl UnitClues {
         }
         Self {
             kind: self.kind.or(other.kind),
-            currency: self.currency.or(other.currency),
-            usual_currency: self.usual_currency.or(other.usual_currency),
+            currency: self.currency.or(other.currency.filter(|code| self.allows(code))),
+            sign: self.sign.or(other.sign),
             amount: self.amount.or(other.amount),
             per_mwh: self.per_mwh.or(other.per_mwh),
         }
     }
 
+    fn code(self) -> Option<&'static str> {
+        self.currency.or(self.sign.and_then(|sign| sign.usually))
+    }
+
+    fn allows(self, code: &str) -> bool {
+        let could_be = self.currency.or(self.sign.map(|sign| sign.could_be));
+        could_be.is_none_or(|codes| codes.contains(code))
+    }
+
     /// `None` while a part of the unit is unknown.
     pub fn conversion(self) -> Option<Conversion> {
         let to = match self.kind? {
-            SignalKind::Price => SignalUnit::PerMwh(self.currency.or(self.usual_currency)?.into()),
+            SignalKind::Price => SignalUnit::PerMwh(self.code()?.into()),
             // A kilogram per MWh is a gram per kWh.
             SignalKind::Carbon => SignalUnit::GramsPerKwh,
         };
         Some(Conversion { to, factor: self.amount? * self.per_mwh? })
-    }
-}
-
-/// Lower-case words, with each currency sign a word of its own and `gCO2eq` in two.
-fn words(text: &str) -> Vec<String> {
-    let mut spaced = String::new();
-    for letter in text.nfkc().flat_map(char::to_lowercase) {
-        match letter {
-            '€' | '$' | '£' | '¢' => spaced.extend([' ', letter, ' ']),
-            _ if letter.is_alphanumeric() => spaced.push(letter),
-            _ => spaced.push(' '),
-        }
-    }
-    // A spreadsheet that saves as Windows-1252 turns the subscript of CO₂ into a question mark.
-    let spaced = spaced.replace("gco eq", "gco2eq").replace("co2", " co2");
-    let spaced = spaced.replace("perkwh", " kwh").replace("permwh", " mwh");
-    let spaced = spaced.replace("price", "price ");
-    spaced.split_whitespace().map(String::from).collect()
-}
-
-fn is_filler(word: &str) -> bool {
-    word.starts_with("co2") || matches!(word, "per" | "pro" | "par" | "je" | "e" | "eq")
-}
-
-fn per_mwh(word: &str) -> Option<f64> {
-    match word {
-        "mwh" | "mwhr" => Some(1.0),
-        "kwh" | "kwhr" => Some(1000.0),
-        _ => None,
-    }
-}
-
-fn kilograms(word: &str) -> Option<f64> {
-    match word {
-        "g" | "gram" | "grams" => Some(0.001),
-        "kg" => Some(1.0),
-        "t" | "tonne" | "tonnes" => Some(1000.0),
-        "lb" | "lbs" => Some(KG_PER_LB),
-        _ => None,
-    }
-}
-
-fn currency(word: &str) -> Option<&'static str> {
-    match word {
-        "€" | "euro" | "euros" | "eurocent" | "eurocents" | "eurct" => Some("EUR"),
-        "£" => Some("GBP"),
-        "zł" => Some("PLN"),
-        "kč" => Some("CZK"),
-        _ => CURRENCIES
-            .iter()
-            .flat_map(|codes| codes.split(' '))
-            .find(|c| c.eq_ignore_ascii_case(word)),
-    }
-}
-
-/// If `word` is a hundredth of a currency: that currency, where the word alone suggests one.
-fn hundredth(word: &str) -> Option<Option<&'static str>> {
-    match word {
-        "ct" | "cent" | "eurocent" | "eurocents" | "eurct" | "snt" => Some(Some("EUR")),
-        "p" | "pence" => Some(Some("GBP")),
-        "¢" => Some(Some("USD")),
-        "öre" => Some(Some("SEK")),
-        "rp" | "rappen" => Some(Some("CHF")),
-        "c" | "cts" | "cents" | "centimes" | "øre" | "ore" => Some(None),
-        _ => None,
     }
 }
 
