@@ -1,0 +1,140 @@
+//! An agent that keeps to the contract, and its processes.
+
+use ebbtide_scheduler::cluster::{
+    Device, Event, Exit, Generation, Inventory, NodeReport, Worker, WorkerReport,
+};
+use ebbtide_scheduler::{Instant, NodeName, Span};
+
+use crate::network::Orders;
+
+pub const GRACE: Span = Span::from_secs(15);
+pub const STOP_GRACE: Span = Span::from_secs(4);
+const REPORT_INTERVAL: Span = Span::from_secs(4);
+
+pub struct Process {
+    pub worker: Worker,
+    pub node: usize,
+    pub loaded_at: Instant,
+    pub stops_at: Option<Instant>,
+    pub exit: Option<Exit>,
+    /// The latest that it has heard of.
+    pub generation: Generation,
+    /// The one that it last trained in, and how far that got.
+    pub trained: Option<(Generation, u64)>,
+}
+
+impl Process {
+    pub fn is_alive(&self) -> bool {
+        self.exit.is_none()
+    }
+
+    pub fn can_train(&self, now: Instant) -> bool {
+        self.is_alive() && self.loaded_at <= now
+    }
+
+    /// Some stop at once, and some use up their grace.
+    fn signal(&mut self, now: Instant) {
+        let patience =
+            if self.worker.id.serial.is_multiple_of(3) { STOP_GRACE } else { Span::ZERO };
+        self.stops_at.get_or_insert(now + patience);
+    }
+}
+
+pub struct Agent {
+    pub name: NodeName,
+    pub incarnation: u64,
+    pub processes: Vec<Process>,
+    pub down_until: Instant,
+    number: usize,
+    sequence: u64,
+    stamp: (u64, u64),
+    ordered_at: Instant,
+    reported: (Instant, Vec<WorkerReport>),
+}
+
+impl Agent {
+    pub fn new(number: usize, incarnation: u64, up_at: Instant) -> Self {
+        Self {
+            name: format!("node{number}").as_str().into(),
+            incarnation,
+            processes: Vec::new(),
+            down_until: up_at,
+            number,
+            sequence: 0,
+            stamp: (0, 0),
+            ordered_at: up_at,
+            reported: (Instant::DAWN, Vec::new()),
+        }
+    }
+
+    pub fn obey(&mut self, now: Instant, orders: Orders) -> Result<(), String> {
+        if orders.incarnation != self.incarnation || orders.stamp <= self.stamp {
+            return Ok(());
+        }
+        (self.stamp, self.ordered_at) = (orders.stamp, now);
+        self.processes
+            .retain(|process| orders.workers.iter().any(|(w, _)| w.id == process.worker.id));
+        for (worker, launched) in orders.workers {
+            match self.processes.iter_mut().find(|process| process.worker.id == worker.id) {
+                Some(process) if worker.must_stop() => process.signal(now),
+                Some(_) => {}
+                None if launched => {
+                    return Err(format!("{:?} is said to run, but does not", worker.id));
+                }
+                None => self.launch(now, worker)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn launch(&mut self, now: Instant, worker: Worker) -> Result<(), String> {
+        let mut alive = self.processes.iter().filter(|process| process.is_alive());
+        let shares = |other: &&Process| other.worker.seats.iter().any(|s| worker.seats.contains(s));
+        if let Some(other) = alive.find(shares).filter(|_| !worker.must_stop()) {
+            return Err(format!("{:?} and {:?} have the same device", worker.id, other.worker.id));
+        }
+        self.processes.push(Process {
+            node: self.number,
+            loaded_at: now + Span::from_secs((worker.id.serial % 4).into()),
+            stops_at: None,
+            exit: worker.must_stop().then_some(Exit::Interrupted),
+            generation: Generation::default(),
+            trained: None,
+            worker,
+        });
+        Ok(())
+    }
+
+    /// Looks after the processes, and returns a report if one is due.
+    pub fn watch(&mut self, now: Instant, beat: Span) -> Option<Event> {
+        // It looks only once a beat, so it acts a beat early rather than late.
+        let alone = now + beat >= self.ordered_at + GRACE;
+        for process in self.processes.iter_mut().filter(|process| process.is_alive()) {
+            if alone {
+                process.signal(now);
+            }
+            if process.stops_at.is_some_and(|stop| stop <= now) {
+                process.exit = Some(Exit::Interrupted);
+            }
+        }
+        let report = |process: &Process| {
+            let stopped = process.stops_at.and(process.exit.as_ref()).map(|_| Exit::Interrupted);
+            WorkerReport { id: process.worker.id, exit: stopped.or(process.exit.clone()) }
+        };
+        let workers: Vec<_> = self.processes.iter().map(report).collect();
+        let is_due = workers != self.reported.1 || now >= self.reported.0 + REPORT_INTERVAL;
+        if now < self.down_until || !is_due {
+            return None;
+        }
+        (self.reported, self.sequence) = ((now, workers.clone()), self.sequence + 1);
+        let devices = ["gpu0", "gpu1"].map(|id| Device::new(id.into(), "a100".into()));
+        Some(Event::Report(Box::new(NodeReport {
+            name: self.name.clone(),
+            incarnation: self.incarnation,
+            sequence: self.sequence,
+            inventory: Inventory { devices: devices.into(), ..Inventory::default() },
+            readings: Vec::new(),
+            workers,
+        })))
+    }
+}
