@@ -87,6 +87,7 @@ impl State {
             report_interval: duration(report_interval),
             power_limits: power_limits.map(|(id, limit)| (id.to_string(), limit.0)).collect(),
             leave: self.agents.dismissed,
+            last_report: node.sequence,
         }
     }
 

@@ -3,11 +3,12 @@
 use itertools::Itertools;
 
 use super::replan::Staleness;
+use super::throttle::hungriest_way;
 use super::tick::outlives;
 use super::{Cluster, Job, ON_TIME, Worker};
 use crate::placement::{self, Request, Seat};
 use crate::planning::Allotment;
-use crate::{GpuNeed, Gpus, Instant, JobId, Span, Watts};
+use crate::{GpuNeed, Gpus, Instant, JobId, Span};
 
 /// How long others may use the turn of a job that found no seats, unless a worker ends first.
 const RESEAT_DELAY: Span = Span::from_secs(30);
@@ -22,7 +23,7 @@ impl Cluster {
             .filter(|(job, target)| job.held.is_some() || target.is_some())
             .map(|(job, target)| (job.id, target.cloned()))
             .collect_vec();
-        if self.replanning.rejection.is_some() {
+        if self.replanning.is_unsound {
             self.cut_to_limits(now, &mut targets);
         }
         for (id, target) in &targets {
@@ -46,17 +47,17 @@ impl Cluster {
     }
 
     /// A plan that is out of date knows nothing of a new restriction, which must hold regardless.
-    fn cut_to_limits(&self, now: Instant, targets: &mut [Target]) {
+    fn cut_to_limits(&mut self, now: Instant, targets: &mut [Target]) {
+        let tasks = self.snapshot(now).tasks;
+        let task =
+            |id: &JobId| tasks.binary_search_by_key(id, |task| task.id).ok().map(|i| &tasks[i]);
         let (mut gpus, mut watts) = (Gpus::ZERO, self.idle_watts());
-        targets.sort_by_key(|(id, _)| self.jobs.get(id).map(|job| !job.is_pinned()));
+        targets.sort_by_key(|(id, _)| task(id).map(|task| (task.running.is_none(), !task.rigid)));
         for (id, target) in targets {
-            let phases = self.jobs.get(id).and_then(|job| job.forecast.as_ref()).map(|f| &f.phases);
-            let ways = phases.into_iter().flatten().flat_map(|phase| &phase.ways);
-            let way = ways.filter(|way| Some(&way.allotment) == target.as_ref());
-            let (more_gpus, more_watts) = way.fold((Gpus::ZERO, Watts(0.0)), |(_, most), way| {
-                (way.gpus, Watts(most.0.max(way.watts.0)))
-            });
-            if self.limits.gpus.at(now).is_some_and(|limit| gpus + more_gpus > limit)
+            let way = task(id).zip(target.as_ref()).and_then(|(task, to)| hungriest_way(task, to));
+            let (more_gpus, more_watts) = way.map(|way| (way.gpus, way.watts)).unwrap_or_default();
+            if way.is_none() && self.is_restricted(now)
+                || self.limits.gpus.at(now).is_some_and(|limit| gpus + more_gpus > limit)
                 || self.limits.power.at(now).is_some_and(|limit| watts + more_watts > limit)
             {
                 *target = None;
@@ -78,7 +79,8 @@ impl Cluster {
             false => self.fleet.should_vacate(worker),
         };
         let (moving, staying): (Vec<_>, Vec<_>) = job.crew.wanted().partition(moves);
-        let can_wait = job.join_deadline().is_some() && !self.closing && !self.is_restricted(now);
+        let can_wait = job.join_deadline().is_some() && !self.closing && !self.is_restricted(now)
+            || job.finish_deadline().is_some_and(|deadline| now < deadline);
         if moving.is_empty() && (target == Some(held) || can_wait) {
             return;
         }

@@ -75,8 +75,7 @@ impl Fleet {
 
     pub fn lodge(&mut self, now: Instant, worker: &Worker, demand: &Demand) {
         self.ensure(now, &worker.node);
-        let tenant =
-            Tenant { demand: demand.clone(), seats: worker.seats.clone(), launched: false };
+        let tenant = Tenant { demand: demand.clone(), seats: worker.seats.clone() };
         self.update(&worker.node, |node| drop(node.tenants.insert(worker.id, tenant)));
     }
 

@@ -102,6 +102,8 @@ pub struct Job {
     pub(super) held_since: Instant,
     /// The size that trained on while `held` was got ready.
     pub(super) size_before: u32,
+    /// When its work was found to be done, while its workers still run.
+    pub(super) finishing_since: Option<Instant>,
     /// The script cannot use more, whatever its range says.
     pub(super) most_ranks: Option<u32>,
     /// It was to resize in place, but has had its time to join.
@@ -124,6 +126,8 @@ pub(super) struct Failures {
 
 /// How long a script may take to join before it is planned as one that never will.
 pub(super) const JOIN_PATIENCE: Span = Span::from_mins(2);
+/// How long a job whose work is done may take to exit before a limit or a shutdown stops it.
+const FINISH_PATIENCE: Span = Span::from_secs(10);
 
 impl Job {
     pub(super) fn new(now: Instant, Submission { id, spec, profile }: Submission) -> Self {
@@ -145,6 +149,7 @@ impl Job {
             held: None,
             held_since: now,
             size_before: 0,
+            finishing_since: None,
             most_ranks: None,
             never_joined: false,
             forecast: None,
@@ -193,6 +198,10 @@ impl Job {
             .then(|| self.held_since + JOIN_PATIENCE)
     }
 
+    pub(super) fn finish_deadline(&self) -> Option<Instant> {
+        self.finishing_since.map(|since| since + FINISH_PATIENCE)
+    }
+
     /// Whether what runs is what is held, so that measurements say something about `held`.
     pub(super) fn is_steady(&self) -> bool {
         self.held.is_some() && self.held == self.working && !self.crew.finishing
@@ -232,6 +241,7 @@ impl Job {
         if self.crew.finishing && self.crew.wanted().next().is_none() {
             self.end(now, Outcome::Succeeded);
         }
+        self.finishing_since = self.finishing_since.or(Some(now)).filter(|_| self.crew.finishing);
         self.crew.advance();
         let wanted = self.crew.wanted_allotment();
         if wanted != self.held && !(self.crew.finishing && self.held.is_some()) {

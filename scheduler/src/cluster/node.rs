@@ -1,6 +1,6 @@
 //! One node, as its agent describes it and as the cluster remembers it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -104,7 +104,10 @@ pub struct Node {
     pub(super) incarnation: u64,
     /// The last few, whose reports may yet arrive.
     pub(super) past_incarnations: Vec<u64>,
-    pub(super) sequence: u64,
+    /// Of the latest report.
+    pub sequence: u64,
+    /// The workers that ran at that report.
+    pub(super) launched: BTreeSet<WorkerId>,
     #[serde(skip)]
     pub state: NodeState,
     #[serde(skip)]
@@ -126,8 +129,6 @@ pub struct Node {
 pub(super) struct Tenant {
     pub demand: Demand,
     pub seats: Vec<Option<DeviceId>>,
-    /// Whether the agent has reported it.
-    pub launched: bool,
 }
 
 /// A display or an ECC reserve takes less than this; a process that has not let go takes more.
@@ -144,6 +145,7 @@ impl Node {
             incarnation: 0,
             past_incarnations: Vec::new(),
             sequence: 0,
+            launched: BTreeSet::new(),
             state: NodeState::Awaited,
             last_heard: now,
             ending: false,
@@ -160,7 +162,7 @@ impl Node {
 
     /// Its workers, and whether the agent has yet reported each.
     pub fn workers(&self) -> impl Iterator<Item = (WorkerId, bool)> {
-        self.tenants.iter().map(|(&id, tenant)| (id, tenant.launched))
+        self.tenants.keys().map(|id| (*id, self.launched.contains(id)))
     }
 
     pub(super) fn device_index(&self, id: &DeviceId) -> Option<usize> {
@@ -174,7 +176,7 @@ impl Node {
     /// The jobs that run on `device`, with their shares.
     pub(super) fn occupants(&self, device: &Device) -> Vec<(JobId, Gpus)> {
         let on_it = |tenant: &Tenant| tenant.seats.iter().flatten().any(|id| *id == device.id);
-        (self.tenants.iter().filter(|(_, tenant)| tenant.launched && on_it(tenant)))
+        (self.tenants.iter().filter(|(id, tenant)| self.launched.contains(id) && on_it(tenant)))
             .map(|(id, tenant)| (id.job, tenant.demand.gpu.share_of(device.memory)))
             .map(|(job, share)| (job, share.unwrap_or(Gpus::ONE)))
             .collect()

@@ -27,6 +27,8 @@ pub(super) struct Replanning {
     pub capacity_changed: bool,
     /// Why the checker turned down the last plan.
     pub rejection: Option<Violation>,
+    /// The last repair was turned down too, so the plan in force may break a limit.
+    pub is_unsound: bool,
     /// When a limit or the outlook changes next.
     pub review_at: Instant,
     /// Nothing is dispatched before this.
@@ -87,6 +89,7 @@ impl Cluster {
         let staleness = mem::replace(&mut self.replanning.staleness, Staleness::Fresh);
         self.replanning.search_wanted |= staleness == Staleness::Disturbed;
         let plan = self.policy.repair(&snapshot);
+        self.replanning.is_unsound = true;
         if self.passes_check(&snapshot, &plan) {
             self.adopt(&snapshot, plan);
         }
@@ -140,6 +143,6 @@ impl Cluster {
             self.set_promise(task.id, promise);
         }
         self.plan = Arc::new(plan);
-        self.replanning.rejection = None;
+        (self.replanning.rejection, self.replanning.is_unsound) = (None, false);
     }
 }

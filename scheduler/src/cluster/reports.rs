@@ -43,18 +43,17 @@ impl Cluster {
                 node.ending = false;
             }
             (node.incarnation, node.sequence, node.inventory) = (incarnation, sequence, inventory);
-            (node.state, node.last_heard, node.has_strays) = (NodeState::Up, now, false);
-            for worker in workers.iter().filter(|worker| worker.exit.is_none()) {
-                match node.tenants.get_mut(&worker.id) {
-                    Some(tenant) => tenant.launched = true,
-                    None => node.has_strays = true,
-                }
-            }
+            let running = workers.iter().filter(|worker| worker.exit.is_none());
+            node.launched.extend(running.clone().map(|worker| worker.id));
+            node.launched.retain(|id| node.tenants.contains_key(id));
+            node.has_strays = running.clone().any(|worker| !node.tenants.contains_key(&worker.id));
+            (node.state, node.last_heard) = (NodeState::Up, now);
             node.take_readings(now, readings);
         });
         if is_news {
             self.capacity_changed(now);
         } else if seats_changed {
+            self.unseated.clear();
             self.unsettle(now, Staleness::Disturbed);
         }
         self.learn_draws(now, &name);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::{Cluster, Job, Node};
-use crate::planning::{Forecast, Snapshot, Task, Way};
+use crate::planning::{Allotment, Forecast, Snapshot, Task, Way};
 use crate::{DeviceId, GpuNeed, JobId, Watts};
 
 /// The power limit of each of a throttled job's devices.
@@ -74,11 +74,14 @@ impl Cluster {
     }
 }
 
-/// The hungriest, if the job's phases differ.
 fn current_way(task: &Task) -> Option<&Way> {
-    let held = &task.running.as_ref()?.allotment;
+    hungriest_way(task, &task.running.as_ref()?.allotment)
+}
+
+/// The way on `allotment` that draws the most, in any of the job's phases.
+pub(super) fn hungriest_way<'a>(task: &'a Task, allotment: &Allotment) -> Option<&'a Way> {
     let ways = task.forecast.phases.iter().flat_map(|phase| &phase.ways);
-    ways.filter(|way| way.allotment == *held).max_by(|a, b| a.watts.0.total_cmp(&b.watts.0))
+    ways.filter(|way| way.allotment == *allotment).max_by(|a, b| a.watts.0.total_cmp(&b.watts.0))
 }
 
 /// Speed falls by less than power does, so this errs on the late side.

@@ -85,7 +85,9 @@ impl Cluster {
         }
         let ends = [job.workload.overruns_at(), self.plan.finish(job.id)];
         let overruns = ends.into_iter().flatten().map(|end| end + ON_TIME).filter(|&end| end > now);
-        let timeouts = [next_turn, job.crew.next_timeout(job.spec.stop_grace), job.join_deadline()];
+        let finish_deadline = job.finish_deadline().filter(|&deadline| deadline > now);
+        let crew = job.crew.next_timeout(job.spec.stop_grace);
+        let timeouts = [next_turn, crew, job.join_deadline(), finish_deadline];
         timeouts.into_iter().flatten().chain(overruns).fold(Instant::NEVER, Instant::min)
     }
 }

@@ -1,0 +1,6 @@
+//! A real manager, called over gRPC on loopback.
+
+mod access;
+mod rig;
+mod signals;
+mod submissions;

@@ -1,0 +1,104 @@
+//! The watched folder, and files that are sent.
+
+#![allow(clippy::unwrap_used)]
+
+use std::fs;
+
+use ebbtide_proto::v1;
+
+use crate::rig::{Manager, eventually};
+
+/// One price, from an hour ago until two hours from now.
+fn prices(currency: &str, price: &str) -> String {
+    let hour = |offset| jiff::Timestamp::now() + jiff::SignedDuration::from_hours(offset);
+    let rows = [hour(-1), hour(1)].map(|start| format!("{start:.0},{price}\n"));
+    format!("time,price ({currency}/MWh)\n{}", rows.concat())
+}
+
+impl Manager {
+    fn drop_file(&self, name: &str, content: &str) {
+        fs::write(self.dir.path().join("signals").join(name), content).unwrap();
+    }
+
+    async fn signals(&mut self) -> v1::ListSignalsResponse {
+        self.admin.list_signals(v1::ListSignalsRequest {}).await.unwrap().into_inner()
+    }
+
+    async fn price(&mut self) -> Option<f64> {
+        self.signals().await.signals.first()?.value_now
+    }
+
+    /// Waits until the file has been read.
+    async fn refusal_of(&mut self, name: &str) -> String {
+        let find = async || self.signals().await.files.into_iter().find(|file| file.name == name);
+        eventually(find).await.refusal
+    }
+
+    async fn restrictions(&mut self) -> Vec<v1::Restriction> {
+        let listed = self.admin.list_restrictions(v1::ListRestrictionsRequest {}).await;
+        listed.unwrap().into_inner().restrictions
+    }
+}
+
+#[tokio::test]
+async fn a_bad_file_or_another_currency_leaves_the_last_good_signal_in_force() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut manager = Manager::start(folder.path(), "").await;
+    manager.drop_file("good.csv", &prices("EUR", "80"));
+    assert_eq!(manager.refusal_of("good.csv").await, "");
+    manager.drop_file("bad.csv", &prices("EUR", "80").replacen(",80", ",eighty", 1));
+    manager.drop_file("crowns.csv", &prices("SEK", "900"));
+    assert!(manager.refusal_of("bad.csv").await.contains("line 2"));
+    assert!(manager.refusal_of("crowns.csv").await.contains("one currency"));
+    assert_eq!(manager.price().await, Some(80.0));
+}
+
+#[tokio::test]
+async fn after_a_restart_an_old_file_does_not_override_a_newer_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut manager = Manager::start(folder.path(), "").await;
+    manager.drop_file("old.csv", &prices("EUR", "80"));
+    manager.refusal_of("old.csv").await;
+    let newer = v1::AddSignalRequest { content: prices("EUR", "-5").into(), ..Default::default() };
+    manager.admin.add_signal(newer).await.unwrap();
+    manager.stop().await;
+
+    let mut manager = Manager::start(folder.path(), "").await;
+    manager.drop_file("later.csv", "not a table\n");
+    manager.refusal_of("later.csv").await;
+    assert_eq!(manager.price().await, Some(-5.0));
+}
+
+#[tokio::test]
+async fn a_file_lies_over_the_tariff_and_stays_in_force_when_deleted() {
+    let folder = tempfile::tempdir().unwrap();
+    let tariff = "[signals.tariff]\ntimezone = \"UTC\"\nunit = \"EUR/MWh\"\nprice = 200";
+    let mut manager = Manager::start(folder.path(), tariff).await;
+    assert_eq!(manager.price().await, Some(200.0));
+    manager.drop_file("market.csv", &prices("EUR", "80"));
+    manager.refusal_of("market.csv").await;
+    fs::remove_file(folder.path().join("signals/market.csv")).unwrap();
+    manager.stop().await;
+    assert_eq!(Manager::start(folder.path(), tariff).await.price().await, Some(80.0));
+}
+
+#[tokio::test]
+async fn a_dropped_restriction_survives_a_bad_edit_and_goes_with_its_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut manager = Manager::start(folder.path(), "").await;
+    manager.drop_file("limits.toml", "[[restrictions]]\ngpus = 1\n");
+    assert_eq!(manager.refusal_of("limits.toml").await, "");
+    manager.drop_file("limits.toml", "[[restrictions]]\npower = \"20 horses\"\n");
+    eventually(async || Some(manager.refusal_of("limits.toml").await).filter(|r| !r.is_empty()))
+        .await;
+    let restrictions = manager.restrictions().await;
+    assert_eq!(restrictions[0].limit, Some(v1::restriction::Limit::Gpus(1)));
+    let lift =
+        manager.admin.lift_restriction(v1::LiftRestrictionRequest { id: restrictions[0].id });
+    assert!(lift.await.unwrap_err().message().contains("limits.toml"));
+    manager.stop().await;
+
+    fs::remove_file(folder.path().join("signals/limits.toml")).unwrap();
+    let mut manager = Manager::start(folder.path(), "").await;
+    eventually(async || manager.restrictions().await.is_empty().then_some(())).await;
+}
