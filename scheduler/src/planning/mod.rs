@@ -12,7 +12,7 @@ pub use check::{Violation, broken_promises, check};
 pub use explain::{Reason, budget, reason};
 pub use plan::{Plan, Stretch};
 pub use policy::{EarliestFinish, Policy};
-pub use search::CostSearch;
+pub use search::{CostSearch, Tally};
 pub use settings::{Prunings, Settings};
 pub use snapshot::{
     Allotment, Arrival, Forecast, Limits, Phase, Pool, Running, Snapshot, Task, Way,

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::Allotment;
+use super::search::Memory;
+use super::{Allotment, Tally};
 use crate::{Instant, JobId};
 
 /// A job's time on one set of devices.
@@ -18,6 +19,7 @@ pub struct Stretch {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {
     jobs: BTreeMap<JobId, Entry>,
+    memory: Memory,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -27,6 +29,28 @@ struct Entry {
 }
 
 impl Plan {
+    /// From each job's stretches, and whether they do all of its work.
+    pub(super) fn from_jobs(
+        jobs: impl Iterator<Item = (JobId, Vec<Stretch>, bool)>,
+        memory: Memory,
+    ) -> Self {
+        let entries = jobs.map(|(job, stretches, finishes)| (job, Entry { stretches, finishes }));
+        Self { jobs: entries.collect(), memory }
+    }
+
+    pub(super) fn memory(&self) -> &Memory {
+        &self.memory
+    }
+
+    pub(super) fn remembering(self, memory: Memory) -> Self {
+        Self { memory, ..self }
+    }
+
+    /// What the branch and bound did in the last search that this plan comes from.
+    pub fn tally(&self) -> Tally {
+        self.memory.tally
+    }
+
     pub fn stretches(&self, job: JobId) -> &[Stretch] {
         self.jobs.get(&job).map_or(&[], |entry| &entry.stretches)
     }

@@ -1,0 +1,141 @@
+//! A task's terms: when it may start, when it should end, and how much that matters.
+
+use super::cost::Duty;
+use super::work::{Cursor, Leg, Work};
+use crate::planning::{Settings, Snapshot, Task};
+use crate::{Gpus, Instant, Span};
+
+/// The share of its remaining time by which a job with doubtful speeds is planned to end early,
+/// so that a wobble in its estimate does not call for another size.
+const WOBBLE: f64 = 0.04;
+
+#[derive(Clone, Debug)]
+pub struct Job<'a> {
+    pub task: &'a Task,
+    pub work: Work<'a>,
+    /// What a running rigid job holds whatever the plan. It is part of no route.
+    pub pinned: Option<Leg>,
+    /// Where the job stands now, or after its pinned leg.
+    pub origin: Cursor,
+    /// The earliest start of a new leg.
+    pub release: Instant,
+    /// The least time that its remaining work takes.
+    pub fastest_s: f64,
+    /// What a second of its time is worth.
+    pub weight: f64,
+    pub duty: Duty,
+    /// Ending after this costs what its duty says.
+    pub due: Instant,
+    /// When new routes try to end; not after it is due.
+    pub aim: Instant,
+}
+
+impl<'a> Job<'a> {
+    /// `rank` is the weight that the task's priority gives it.
+    pub fn new(
+        task: &'a Task,
+        snapshot: &Snapshot,
+        settings: &Settings,
+        peaks: &[Gpus],
+        rank: f64,
+    ) -> Self {
+        let now = snapshot.now;
+        let work = Work::of(task, snapshot, peaks);
+        let held = task.running.as_ref();
+        let held = held.and_then(|held| Some((work.shape_of(&held.allotment)?, held.working_from)));
+        let origin = Cursor { at: now, stage: 0, steps: work.stages[0].steps, held };
+        let mut job = Self {
+            task,
+            fastest_s: work.fastest_s(&origin),
+            work,
+            pinned: None,
+            origin,
+            release: now.max(task.not_before),
+            weight: rank,
+            duty: Duty::None,
+            due: Instant::NEVER,
+            aim: Instant::NEVER,
+        };
+        match task.deadline {
+            Some(_) if !task.forecast.length_known => job.hold_to(Duty::AtOnce, now, now),
+            Some(deadline) if task.promised => job.promise(deadline, now),
+            Some(deadline) => {
+                let aim = job.comfortably_before(deadline - task.slack, now);
+                job.hold_to(Duty::Deadline(settings.tardiness_weight), deadline, aim);
+            }
+            None => job.limit_slowdown(snapshot, settings, peaks),
+        }
+        job
+    }
+
+    pub fn promise(&mut self, deadline: Instant, now: Instant) {
+        let due = deadline - self.task.slack;
+        self.hold_to(Duty::Promise, due, self.comfortably_before(due, now));
+    }
+
+    /// The last instant that keeps its promise.
+    pub fn deadline(&self) -> Instant {
+        self.due + self.task.slack
+    }
+
+    fn hold_to(&mut self, duty: Duty, due: Instant, aim: Instant) {
+        (self.duty, self.due, self.aim) = (duty, due, aim);
+    }
+
+    /// A job needs no slack only if its profile is exact.
+    fn comfortably_before(&self, due: Instant, now: Instant) -> Instant {
+        if self.task.slack > Span::ZERO { due - (due - now).max(Span::ZERO) * WOBBLE } else { due }
+    }
+
+    fn limit_slowdown(&mut self, snapshot: &Snapshot, settings: &Settings, peaks: &[Gpus]) {
+        let (task, now) = (self.task, snapshot.now);
+        let whole_s = shortest_duration_s(task, snapshot, peaks).max(self.fastest_s);
+        // Weight grows faster with age than with shortness, so every job's turn comes.
+        let age = (now - task.submitted).secs() / whole_s.max(1e-3);
+        self.weight *= age.clamp(1.0, 1e4).powi(2);
+
+        if snapshot.rate.is_some() {
+            // A job of unknown length may end at any step, so it must earn its pauses first.
+            let certain_s = whole_s - if task.forecast.length_known { 0.0 } else { self.fastest_s };
+            let spare_s = (settings.max_slowdown - 1.0) * certain_s;
+            let due = task.submitted + Span::from_secs_f64(whole_s + spare_s);
+            self.hold_to(Duty::Slowdown, due, due - (due - now).max(Span::ZERO) * WOBBLE);
+        }
+    }
+
+    /// Fixes that the job carries on as it is until `end`, or until it can go no further.
+    pub fn pin(&mut self, shape: usize, end: Instant) {
+        let start = self.origin.at;
+        let end = self.work.run(&mut self.origin, Leg { start, end, shape }, |_, _| ());
+        self.pinned = (end > start).then_some(Leg { start, end, shape });
+        self.origin.held = None;
+        self.release = self.release.max(end);
+        self.fastest_s = self.work.fastest_s(&self.origin);
+    }
+
+    /// Whether the search has anything to decide about it.
+    pub fn is_open(&self) -> bool {
+        !self.work.is_done(&self.origin)
+    }
+
+    /// Whether `leg` goes on with what the job holds, without a restart.
+    pub fn carries_on(&self, leg: &Leg) -> bool {
+        self.origin.carrying_on(leg).is_some()
+    }
+}
+
+/// The whole job, from its first step, with the cluster to itself.
+fn shortest_duration_s(task: &Task, snapshot: &Snapshot, peaks: &[Gpus]) -> f64 {
+    let phases = task.forecast.phases.iter().enumerate().filter_map(|(index, phase)| {
+        let offered = phase.ways.iter().filter(|way| {
+            let mut pools = snapshot.pools.iter().zip(peaks);
+            way.gpus == Gpus::ZERO
+                || pools.any(|(pool, &peak)| {
+                    way.gpus <= peak && pool.gpu_type == way.allotment.gpu_type
+                })
+        });
+        let start_s = |restart: Span| if index == 0 { restart.secs() } else { 0.0 };
+        offered.map(|way| start_s(way.restart) + phase.steps * way.step_s).reduce(f64::min)
+    });
+    phases.sum()
+}
