@@ -1,6 +1,5 @@
 //! The agent's loop: obey, watch the clock, report.
 
-use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, SystemTime};
 
@@ -13,15 +12,11 @@ use tracing::{info, warn};
 use crate::Options;
 use crate::devices::Devices;
 use crate::link::Link;
+use crate::terms::Terms;
 use crate::workforce::Workforce;
 
-const DEFAULT_INTERVAL: Duration = Duration::from_secs(1);
-const SHORTEST_INTERVAL: Duration = Duration::from_millis(20);
-const LONGEST_INTERVAL: Duration = Duration::from_secs(60);
 /// How late the agent may be in stopping workers by itself, however seldom it reports.
 const CLOCK_CHECK: Duration = Duration::from_millis(500);
-/// Orders count as ceased once this many reports have gone unanswered.
-const UNANSWERED_REPORTS: u32 = 3;
 
 /// Serves the manager until it says to leave, a newer agent of the same name attaches, or `stop` is
 /// cancelled. Returns once no worker is left.
@@ -74,30 +69,6 @@ enum Phase {
     Withdrawing,
 }
 
-/// What the latest orders said, apart from workers.
-struct Terms {
-    version: (u64, u64),
-    received: Instant,
-    grace: Duration,
-    interval: Duration,
-    power_limits: BTreeMap<String, f64>,
-}
-
-impl Terms {
-    fn of(orders: &Orders) -> Self {
-        let duration = |given: Option<prost_types::Duration>| Duration::try_from(given?).ok();
-        Self {
-            version: (orders.epoch, orders.sequence),
-            received: Instant::now(),
-            grace: duration(orders.grace).unwrap_or(Duration::MAX),
-            interval: duration(orders.report_interval)
-                .unwrap_or(DEFAULT_INTERVAL)
-                .clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL),
-            power_limits: orders.power_limits.clone(),
-        }
-    }
-}
-
 struct Agent {
     options: Options,
     devices: Devices,
@@ -105,7 +76,6 @@ struct Agent {
     terms: Terms,
     phase: Phase,
     incarnation: u64,
-    reports: u64,
 }
 
 impl Agent {
@@ -114,21 +84,18 @@ impl Agent {
             workforce: Workforce::new(&options, devices.cuda_names()),
             options,
             devices,
-            terms: Terms::of(&Orders::default()),
+            terms: Terms::new(),
             phase: Phase::Serving,
             incarnation: RandomState::new().hash_one(SystemTime::now()),
-            reports: 0,
         }
     }
 
     /// Returns whether anything changed that the manager should hear of at once.
     fn obey(&mut self, orders: Orders) -> bool {
-        let terms = Terms::of(&orders);
-        if terms.version < self.terms.version {
+        let new_limits = orders.power_limits != self.terms.power_limits;
+        if !self.terms.accept(&orders) {
             return false;
         }
-        let new_limits = terms.power_limits != self.terms.power_limits;
-        self.terms = terms;
         if orders.leave && self.phase == Phase::Serving {
             info!("dismissed by the manager");
             self.phase = Phase::Dismissed;
@@ -138,11 +105,10 @@ impl Agent {
     }
 
     fn act_if_alone(&mut self) {
-        let silence = self.terms.received.elapsed();
-        let alone = silence >= self.terms.interval * UNANSWERED_REPORTS;
-        if silence >= self.terms.grace && self.workforce.stop_all() {
-            warn!("no orders for {} s: stopping the workers", silence.as_secs());
+        if self.terms.grace_is_over() && self.workforce.stop_all() {
+            warn!("the grace period is over without orders: stopping the workers");
         }
+        let alone = self.terms.orders_have_ceased();
         if alone {
             self.workforce.stop_ahead_of_restrictions(SystemTime::now());
         }
@@ -160,14 +126,13 @@ impl Agent {
                 device.fault = "its agent is stopping".into();
             }
         }
-        self.reports += 1;
         let allocation = self.options.allocation.as_ref();
         NodeReport {
             protocol: AGENT_PROTOCOL,
             node: self.options.node.clone(),
             host: self.options.host.clone(),
             incarnation: self.incarnation,
-            sequence: self.reports,
+            sequence: self.terms.note_report(),
             cpus: self.options.cpus,
             memory_mib: self.options.memory_mib,
             devices: survey.devices,

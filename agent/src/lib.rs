@@ -11,6 +11,7 @@ mod keeper;
 mod link;
 mod options;
 mod process_tree;
+mod terms;
 mod worker;
 mod workforce;
 

@@ -75,7 +75,8 @@ impl Workforce {
             .and_then(|launch| Worker::start(&self.keeper, launch));
         match started {
             Ok((worker, exit)) => {
-                info!(worker = id, devices = launch.own_devices.join(","), "started");
+                let devices = launch.own_devices.join(",");
+                info!(worker = id, devices, log = launch.log_file, "started");
                 self.exits.spawn(async move { (id, exit.await) });
                 State::Running(worker)
             }

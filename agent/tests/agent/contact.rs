@@ -64,6 +64,17 @@ async fn workers_save_and_stop_when_the_grace_period_ends() {
 }
 
 #[tokio::test]
+async fn orders_that_were_held_up_beyond_their_grace_start_nothing_and_prolong_nothing() {
+    let rig = Rig::simulated().await;
+    train(&rig, 1).await;
+    let grace = Duration::from_millis(1).try_into().ok();
+    rig.order(|orders| (orders.last_report, orders.grace) = (1, grace));
+    rig.launch(2, rig.script("true"));
+    assert!(rig.exit_of(1).await.stopped);
+    assert_eq!(rig.later_report().await.workers.len(), 1);
+}
+
+#[tokio::test]
 async fn an_agent_that_is_alone_stops_only_the_workers_that_a_restriction_is_about_to_hit() {
     let rig = Rig::simulated().await;
     let (near, far) = (train(&rig, 1).await, train(&rig, 2).await);

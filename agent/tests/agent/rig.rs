@@ -1,4 +1,5 @@
 //! An agent, and a manager that answers each report with whatever orders the test has set.
+//! It fills in `last_report` unless the test has.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -44,7 +45,10 @@ impl Agents for Manager {
         let (answers, stream) = mpsc::channel(1);
         tokio::spawn(alive.run_until_cancelled_owned(async move {
             while let Ok(Some(report)) = incoming.message().await {
-                let orders = orders.borrow().clone();
+                let mut orders = orders.borrow().clone();
+                if orders.last_report == 0 {
+                    orders.last_report = report.sequence;
+                }
                 reports.send_replace(report);
                 answers.send(Ok(orders)).await.ok();
             }

@@ -1,0 +1,76 @@
+//! What the latest orders said apart from workers, and for how long they hold.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use ebbtide_proto::v1::Orders;
+use tokio::time::Instant;
+
+const DEFAULT_INTERVAL: Duration = Duration::from_secs(1);
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(20);
+const LONGEST_INTERVAL: Duration = Duration::from_secs(60);
+/// Orders count as ceased once this many reports have gone unanswered.
+const UNANSWERED_REPORTS: u32 = 3;
+const REMEMBERED_REPORTS: usize = 1024;
+
+pub struct Terms {
+    version: (u64, u64),
+    grace: Duration,
+    pub interval: Duration,
+    pub power_limits: BTreeMap<String, f64>,
+    /// When the last report that the manager is known to have was made. Orders can be held up on
+    /// their way, so their own arrival proves no contact.
+    last_contact: Instant,
+    reports: u64,
+    /// When the latest reports were made, newest first.
+    report_times: VecDeque<Instant>,
+}
+
+impl Terms {
+    pub fn new() -> Self {
+        Self {
+            version: (0, 0),
+            grace: Duration::MAX,
+            interval: DEFAULT_INTERVAL,
+            power_limits: BTreeMap::new(),
+            last_contact: Instant::now(),
+            reports: 0,
+            report_times: VecDeque::new(),
+        }
+    }
+
+    /// Returns the sequence number for a report that is made now.
+    pub fn note_report(&mut self) -> u64 {
+        self.report_times.push_front(Instant::now());
+        self.report_times.truncate(REMEMBERED_REPORTS);
+        self.reports += 1;
+        self.reports
+    }
+
+    /// Returns whether the orders are to be obeyed: neither stale nor past their grace.
+    pub fn accept(&mut self, orders: &Orders) -> bool {
+        if (orders.epoch, orders.sequence) < self.version {
+            return false;
+        }
+        let duration = |given: Option<prost_types::Duration>| Duration::try_from(given?).ok();
+        self.version = (orders.epoch, orders.sequence);
+        self.grace = duration(orders.grace).unwrap_or(Duration::MAX);
+        self.interval = duration(orders.report_interval)
+            .unwrap_or(DEFAULT_INTERVAL)
+            .clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL);
+        self.power_limits.clone_from(&orders.power_limits);
+        let age = self.reports.checked_sub(orders.last_report);
+        if let Some(&made) = age.and_then(|age| self.report_times.get(age.try_into().ok()?)) {
+            self.last_contact = made;
+        }
+        !self.grace_is_over()
+    }
+
+    pub fn grace_is_over(&self) -> bool {
+        self.last_contact.elapsed() >= self.grace
+    }
+
+    pub fn orders_have_ceased(&self) -> bool {
+        self.last_contact.elapsed() >= self.interval * UNANSWERED_REPORTS
+    }
+}
