@@ -58,7 +58,7 @@ pub enum Cause {
 
     #[error("`{0}` is not a number; correct it, or leave it empty if the value is unknown")]
     NotANumber(Excerpt),
-    #[error("`{0}` may have decimals or thousands; write numbers without thousands marks")]
+    #[error("`{0}` may have decimals or thousands; drop a thousands mark, or add a decimal")]
     AmbiguousNumber(Excerpt),
     #[error(
         "it does not give the whole unit of `{0}`; put it in the header or give --unit, \

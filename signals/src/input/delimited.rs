@@ -23,11 +23,7 @@ pub fn parse(text: &str) -> Result<Grid, ReadError> {
         true => text.replace(&spaced, &format!("{separator}\"")).into(),
         false => text.into(),
     };
-    let mut reader = csv::ReaderBuilder::new()
-        .delimiter(separator as u8)
-        .has_headers(false)
-        .flexible(true)
-        .from_reader(text.as_bytes());
+    let mut reader = csv_reader(&text, separator);
 
     let mut grid = Grid::default();
     grid.point_is_decimal = separator == ',';
@@ -41,10 +37,20 @@ pub fn parse(text: &str) -> Result<Grid, ReadError> {
         last = text.get(start..).unwrap_or_default().trim_start_matches('\n');
         grid.push(lines.at(text.len() - last.len()), &record)?;
     }
-    if last.matches('"').count() % 2 == 1 {
+    // A quote that is still open swallows whatever follows.
+    if csv_reader(&format!("{last}\nmore"), separator).records().count() < 2 && !last.is_empty() {
         return Err(Cause::Truncated.at(lines.line));
     }
     Ok(grid)
+}
+
+fn csv_reader(text: &str, separator: char) -> csv::Reader<&[u8]> {
+    let mut builder = csv::ReaderBuilder::new();
+    builder
+        .delimiter(separator as u8)
+        .has_headers(false)
+        .flexible(true)
+        .from_reader(text.as_bytes())
 }
 
 /// The first separator that most of the lines with a digit have outside quotes.

@@ -64,8 +64,8 @@ fn open_text(bytes: &[u8]) -> Result<Document, ReadError> {
 
 fn is_web_page(start: &str) -> bool {
     let start = start.to_lowercase();
-    let tags = ["<!doctype html", "<html", "<head>", "<body", "<form", "<script"];
-    start.starts_with('<') && tags.iter().any(|tag| start.contains(tag))
+    let tags = ["<!doctype html", "<head>", "<body", "<form", "<script"];
+    start.contains("<html") || start.starts_with('<') && tags.iter().any(|tag| start.contains(tag))
 }
 
 /// A title such as `[EUR/MWh]` is not.

@@ -9,6 +9,7 @@ mod warnings;
 pub use choice::Audience;
 use choice::Choice;
 use ebbtide_scheduler::{Signal, Span};
+use itertools::Itertools;
 use jiff::tz::TimeZone;
 pub use label::Label;
 pub use warnings::Tally;
@@ -139,7 +140,7 @@ pub fn read(offer: Offer, options: &Options, audience: Audience) -> Result<Readi
         return Err(left_out.into_iter().next().unwrap_or(Cause::NoData.into()));
     }
     let left_out = left_out.iter().map(|error| format!("a second signal is left out: {error}"));
-    reading.warnings.extend(left_out);
+    reading.warnings = reading.warnings.into_iter().chain(left_out).unique().collect();
     Ok(reading)
 }
 

@@ -10,7 +10,7 @@ use std::rc::Rc;
 
 pub use clock::{Clock, When};
 use itertools::Itertools;
-use rows::{first_data_row, is_data, is_header, is_unit_row};
+use rows::{data_rows, first_data_row, is_header, is_unit_row};
 
 use crate::input::{Grid, Row};
 use crate::series::{Candidate, Label};
@@ -55,9 +55,8 @@ impl<'a> Table<'a> {
         truncation::check_last_row(grid, &all[above.len()..])?;
 
         let is_header_again = |row: Row| above.iter().any(|head| head.cells().eq(row.cells()));
-        let rows = all[above.len()..].iter().copied();
-        let rows = rows.filter(|&row| is_data(row, date_column) && !is_header_again(row));
-        let rows = rows.collect_vec();
+        let mut rows = data_rows(&all[above.len()..], date_column);
+        rows.retain(|&row| !is_header_again(row));
         let width = names.unwrap_or(all[first_data]).width();
         let spills = |row: &&Row| (width..row.width()).any(|column| !row.cell(column).is_empty());
         if let Some(row) = rows.iter().find(spills).filter(|_| grid.split_at_commas) {

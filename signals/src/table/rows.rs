@@ -65,16 +65,21 @@ pub fn is_unit_row(names: Row, units: Row, date_column: usize) -> bool {
     (number::is_missing(under_date) || says_format || says_zone) && all_named && is_header(names)
 }
 
-/// A row that might be damaged data counts as data, so that it is refused and not passed over.
-pub fn is_data(row: Row, date_column: usize) -> bool {
-    let date = row.cell(date_column);
-    if is_mostly_digits(date) || is_date(date) {
-        return true;
-    }
-    let is_remark = |cell: &str| cell.starts_with("# ") || cell.ends_with(':');
-    let is_summary =
-        || is_remark(row.cell(0)) || row.cells().any(|c| words::has_word(c, SUMMARIES));
-    row.cells().any(is_number) && !is_summary()
+/// Leaves out summaries, comments and the footer. Any other row might be damaged data, and stays
+/// so that it is refused and not passed over.
+pub fn data_rows<'a>(rows: &[Row<'a>], date_column: usize) -> Vec<Row<'a>> {
+    let is_dated =
+        |row: Row| is_mostly_digits(row.cell(date_column)) || is_date(row.cell(date_column));
+    let is_remark = |row: Row| {
+        row.cell(0).starts_with("# ")
+            || row.cell(0).ends_with(':')
+            || row.cells().any(|cell| words::has_word(cell, SUMMARIES))
+    };
+    let mut rows =
+        rows.iter().copied().filter(|&row| is_dated(row) || !is_remark(row)).collect_vec();
+    let last = rows.iter().rposition(|&row| is_dated(row) || row.cells().any(is_number));
+    rows.truncate(last.map_or(0, |last| last + 1));
+    rows
 }
 
 fn is_mostly_digits(cell: &str) -> bool {

@@ -35,5 +35,7 @@ pub fn check_last_value(
         return Err(Cause::Truncated.at(last.line));
     }
     let warning = format!("line {}: the file may be truncated in its last value", last.line);
-    Ok((longer >= 3 && 10 * longer >= 8 * others.len()).then_some(warning))
+    let is_short = longer >= 3 && 10 * longer >= 8 * others.len();
+    let is_lost = last.cell(column).is_empty() && others.iter().all(|r| !r.cell(column).is_empty());
+    Ok((is_short || is_lost).then_some(warning))
 }

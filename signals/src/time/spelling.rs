@@ -39,11 +39,21 @@ pub enum Dash {
 pub fn parse(cell: &str, dash: Dash) -> Option<(Stamp, Option<Stamp>)> {
     let mut text = Scanner { rest: cell, dash };
     let Some(start) = text.stamp().filter(|_| text.rest.is_empty() || text.range_mark()) else {
-        return counted(cell).map(|stamp| (stamp, None));
+        return counted(cell).map(|stamp| (stamp, None)).or_else(|| hours(cell));
     };
     let is_range = !text.rest.is_empty();
     let end = if is_range { Some(text.stamp()?) } else { None };
     text.rest.is_empty().then_some((start, end))
+}
+
+/// A range of whole hours, such as `13-14`.
+fn hours(cell: &str) -> Option<(Stamp, Option<Stamp>)> {
+    let hour = |digits: &str| {
+        let hour = small(digits.trim()).filter(|hour| (0..=24).contains(hour))?;
+        Some(Stamp { seconds: Some(i32::from(hour) * 3600), ..Stamp::default() })
+    };
+    let (start, end) = cell.split_once(['-', '–'])?;
+    Some((hour(start)?, Some(hour(end)?)))
 }
 
 /// Unix time in seconds or milliseconds, or a spreadsheet's count of days.
@@ -147,6 +157,7 @@ impl<'a> Scanner<'a> {
 
     /// Without a date before it, `1.30` or `1300` is a number and not a time.
     fn time(&mut self, after_date: bool) -> Option<i32> {
+        self.rest = self.rest.strip_prefix(" at ").unwrap_or(self.rest);
         self.take(|c| after_date && matches!(c, ' ' | ',' | '_' | 'T' | 't' | '\u{a0}'));
         let digits = self.digits();
         let (hour, minute, second) = if after_date && matches!(digits.len(), 4 | 6) {

@@ -26,6 +26,19 @@ pub const DOLLARS: Sign =
 pub const CROWNS: Sign = Sign { usually: None, could_be: "SEK NOK DKK ISK" };
 const CENTS: Sign = Sign { usually: None, could_be: "EUR USD AUD CAD CHF HKD NZD SGD ZAR" };
 
+/// Puts the breaks between words where they belong.
+const RESPELLINGS: [(&str, &str); 8] = [
+    // A spreadsheet that saves as Windows-1252 turns the subscript of CO₂ into a question mark.
+    ("gco eq", "gco2eq"),
+    ("co2", " co2"),
+    ("k wh", "kwh"),
+    ("m wh", "mwh"),
+    ("perkwh", " kwh"),
+    ("permwh", " mwh"),
+    ("price", "price "),
+    ("us cent", "usd cent"),
+];
+
 /// Lower-case words, with each currency sign a word of its own and `gCO2eq` in two.
 pub fn words(text: &str) -> Vec<String> {
     let mut spaced = String::new();
@@ -36,10 +49,7 @@ pub fn words(text: &str) -> Vec<String> {
             _ => spaced.push(' '),
         }
     }
-    // A spreadsheet that saves as Windows-1252 turns the subscript of CO₂ into a question mark.
-    let spaced = spaced.replace("gco eq", "gco2eq").replace("co2", " co2");
-    let spaced = spaced.replace("perkwh", " kwh").replace("permwh", " mwh");
-    let spaced = spaced.replace("price", "price ");
+    let spaced = RESPELLINGS.iter().fold(spaced, |text, (from, to)| text.replace(from, to));
     spaced.split_whitespace().map(String::from).collect()
 }
 

@@ -46,6 +46,12 @@ fn a_damaged_time_is_refused_wherever_it_stands() {
 }
 
 #[test]
+fn a_row_of_nonsense_between_data_is_refused() {
+    let table = hourly("EUR/MWh", &["5", "6", "7"]).replace("2026-01-13T01:00Z,6", "abc,def");
+    assert_refused(table, "", "line 3: `abc`");
+}
+
+#[test]
 fn a_decimal_comma_that_splits_a_cell_is_refused() {
     assert_refused(hourly("EUR/MWh", &["11", "12,5"]), "", "line 3: the row has more cells");
 }
