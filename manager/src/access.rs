@@ -113,6 +113,11 @@ impl Gate {
         format!("job-{job}-{}", hex::encode(hmac::sign(&self.job_key, &job.0.to_be_bytes())))
     }
 
+    /// Tells this instance's Slurm jobs from another's, and gives nothing away.
+    pub fn instance_id(&self) -> String {
+        hex::encode(&hmac::sign(&self.job_key, b"the instance").as_ref()[..4])
+    }
+
     pub fn identify(&self, secret: &str) -> Result<Caller, Status> {
         let token = digest(secret);
         if let Some(job) = self.job_named_by(secret) {

@@ -8,7 +8,10 @@ use std::{fs, io};
 use ebbtide_scheduler::cluster::{self, Liveness, Rating};
 use ebbtide_scheduler::{Span, energy, placement, planning};
 use ebbtide_signals::{DateOrder, Replay, Tariff, Unit, Zone};
+use itertools::Itertools;
 use serde::Deserialize;
+
+pub use crate::leases::{Pool, Successor};
 
 const DEFAULT_FILE: &str = "ebbtide.toml";
 
@@ -17,6 +20,8 @@ const DEFAULT_FILE: &str = "ebbtide.toml";
 pub struct Config {
     pub network: Network,
     pub slurm: ebbtide_slurm::Settings,
+    pub pools: Vec<Pool>,
+    pub successor: Option<Successor>,
     pub agent: Agent,
     pub jobs: Jobs,
     /// By GPU type.
@@ -172,6 +177,19 @@ impl Config {
         require(grace >= report_interval * 3.0, "agent.grace", "3 report intervals or more")?;
         require(cpu_slots.is_none_or(|slots| slots <= 4096), "agent.cpu_slots", "4096 or less")?;
         require(self.jobs.log_limit_mib > 0, "jobs.log_limit_mib", "1 or more")?;
+        let mut names = self.pools.iter().map(|pool| &pool.name);
+        require(names.all_unique(), "pools.name", "different for each pool")?;
+        for pool in &self.pools {
+            if let Err((key, must_be)) = pool.validate(self.jobs.time_limit_lead) {
+                require(false, &format!("pools.{}.{key}", pool.name), must_be)?;
+            }
+        }
+        let names_script = self.successor.as_ref().is_none_or(|next| !next.sbatch_args.is_empty());
+        require(
+            names_script,
+            "successor.sbatch_args",
+            "what you give sbatch, the script included",
+        )?;
         for (name, Rating { watts, idle_watts }) in &self.gpus {
             let is_sane =
                 [watts, idle_watts].into_iter().flatten().all(|w| (0.0..1e5).contains(&w.0));

@@ -59,6 +59,11 @@ impl Home {
         self.path().join("signals")
     }
 
+    /// Where Slurm writes what the agents of leased nodes print.
+    pub fn lease_logs(&self) -> PathBuf {
+        self.path().join("leases")
+    }
+
     pub fn default_checkpoint_dir(&self, job: JobId) -> PathBuf {
         self.path().join(format!("checkpoints/{job}"))
     }

@@ -10,6 +10,7 @@ mod event_loop;
 mod folder;
 mod home;
 mod intake;
+mod leases;
 mod listener;
 mod logs;
 mod ownership;

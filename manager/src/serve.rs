@@ -16,6 +16,7 @@ use tonic::transport::{Server, ServerTlsConfig};
 use crate::access::{Gate, Role, digest};
 use crate::event_loop::{EventLoop, Handle};
 use crate::home::{self, FileError, Home};
+use crate::leases::Leases;
 use crate::listener::{ListenError, listen};
 use crate::ownership::{Ownership, OwnershipError};
 use crate::rendezvous::Rendezvous;
@@ -45,8 +46,8 @@ pub enum ServeError {
     Transport(#[from] tonic::transport::Error),
     #[error(transparent)]
     Reflection(#[from] tonic_reflection::server::Error),
-    #[error("cannot shut down in order: {}", .0.message())]
-    Shutdown(#[from] Status),
+    #[error("{}", .0.message())]
+    Refused(#[from] Status),
     #[error("the manager has failed: {0}")]
     Crashed(#[from] JoinError),
 }
@@ -101,7 +102,7 @@ pub async fn serve(
         token_changes: Arc::default(),
     };
     tokio::select! {
-        served = answer_calls(services, &host) => served?,
+        served = answer_calls(services, &host, &stop) => served?,
         Some(failure) = keeper.join_next() => return Err(failure?),
     }
     keeper.shutdown().await;
@@ -132,9 +133,15 @@ async fn keep_claim(ownership: Arc<Ownership>) -> ServeError {
     }
 }
 
-async fn answer_calls(services: Services, host: &str) -> Result<(), ServeError> {
+/// A `signal` ends this allocation, and lets a successor carry on. `ebbtide down` ends both.
+async fn answer_calls(
+    services: Services,
+    host: &str,
+    signal: &CancellationToken,
+) -> Result<(), ServeError> {
     let Services { handle, around, stop, assembled, .. } = services.clone();
     let (home, config) = (&around.home, &around.config);
+    let mut leases = Leases::load(&around, &services.store, handle.clone()).await?;
     let (listener, address) = listen(&config.network, host, home.last_port()).await?;
     let tls = ServerTlsConfig::new().identity(home.identity()?).timeout(HANDSHAKE_TIMEOUT);
     let closed = CancellationToken::new();
@@ -160,8 +167,14 @@ async fn answer_calls(services: Services, host: &str) -> Result<(), ServeError> 
     handle.ask(|_| Ok(())).await?;
     home.announce(&address, config.network.publish.as_deref())?;
 
-    stop.cancelled().await;
+    match &mut leases {
+        Some(leases) => leases.keep_up(&stop).await,
+        None => stop.cancelled().await,
+    }
     shut_down(&handle).await?;
+    if let Some(leases) = leases {
+        leases.release_all(!signal.is_cancelled()).await;
+    }
     home.withdraw(config.network.publish.as_deref());
     closed.cancel();
     timeout(FAREWELL, serving.join_next()).await.ok();
@@ -195,7 +208,7 @@ async fn shut_down(handle: &Handle) -> Result<(), Status> {
     timeout(FAREWELL, departures).await.ok();
     handle
         .apply(|state| {
-            state.forget_empty_nodes();
+            state.forget_empty_nodes(|_| true);
             state.end_replay();
             state.save_usage();
         })

@@ -70,7 +70,7 @@ fn parse(text: &str) -> Result<Vec<Partition>, &str> {
 }
 
 /// Reads `30:00`, `12:00:00` or `2-00:00:00`.
-fn time_limit(text: &str) -> Option<Duration> {
+pub(crate) fn time_limit(text: &str) -> Option<Duration> {
     let parts = text.rsplit([':', '-']).zip([1, 60, 3600, 86_400]);
     let seconds = parts.map(|(part, unit)| Some(unit * u64::from(part.parse::<u32>().ok()?)));
     seconds.sum::<Option<u64>>().map(Duration::from_secs)

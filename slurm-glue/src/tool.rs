@@ -25,7 +25,12 @@ pub enum SlurmError {
 /// Returns what the command printed.
 pub async fn call(tool: &'static str, arguments: &[&str]) -> Result<String, SlurmError> {
     let mut command = Command::new(tool);
-    command.args(arguments).stdin(Stdio::null()).kill_on_drop(true);
+    command.args(arguments);
+    run(tool, command).await
+}
+
+pub async fn run(tool: &'static str, mut command: Command) -> Result<String, SlurmError> {
+    command.stdin(Stdio::null()).kill_on_drop(true);
     // Times are otherwise local and without a zone, in a format that users can change.
     command.env("SLURM_TIME_FORMAT", "%s");
     let output = timeout(PATIENCE, command.output())

@@ -92,7 +92,7 @@ impl State {
     }
 
     pub(super) fn renew_orders(&mut self) {
-        self.effects.orders.extend(self.node_names());
+        self.effects.orders.extend(self.cluster.nodes().iter().map(|node| node.name.clone()));
     }
 
     /// Whether no worker is left that the manager could wait for.
@@ -108,12 +108,13 @@ impl State {
         self.agents.by_node.values().map(|agent| agent.link.clone()).collect()
     }
 
-    /// So that the next manager, on other nodes, does not wait for these.
-    pub fn forget_empty_nodes(&mut self) {
-        for name in self.node_names() {
-            if self.cluster.node(&name).is_some_and(|node| node.workers().next().is_none()) {
-                self.notify(Event::NodeGone(name));
-            }
+    /// For nodes that are known to have gone, so that nothing waits for them.
+    pub fn forget_empty_nodes(&mut self, has_gone: impl Fn(&Node) -> bool) {
+        let gone = self.cluster.nodes().iter().filter(|node| has_gone(node));
+        let empty = gone.filter(|node| node.workers().next().is_none());
+        for name in empty.map(|node| node.name.clone()).collect::<Vec<_>>() {
+            self.agents.by_node.remove(&name);
+            self.notify(Event::NodeGone(name));
         }
     }
 }

@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use ebbtide_scheduler::cluster::{Cluster, Effects, Event, Saved};
 use ebbtide_scheduler::planning::{CostSearch, Policy, Snapshot};
-use ebbtide_scheduler::{Instant, JobId, NodeName, Resize, Span};
+use ebbtide_scheduler::{Instant, JobId, Resize, Span};
 use tonic::Status;
 
 pub use agents::Link;
@@ -201,9 +201,5 @@ impl State {
             self.send_orders(node);
         }
         effects.search
-    }
-
-    fn node_names(&self) -> Vec<NodeName> {
-        self.cluster.nodes().iter().map(|node| node.name.clone()).collect()
     }
 }

@@ -45,6 +45,7 @@ pub enum Document {
     SignalFiles,
     Restrictions,
     Replay,
+    QueueWaits,
 }
 
 impl Document {
@@ -55,6 +56,7 @@ impl Document {
             Self::SignalFiles => "signal_files",
             Self::Restrictions => "restrictions",
             Self::Replay => "replay",
+            Self::QueueWaits => "queue_waits",
         }
     }
 }

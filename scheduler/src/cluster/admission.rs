@@ -74,7 +74,7 @@ impl Cluster {
         self.check_shape(&submission.spec, submission.spec.sizes)?;
         let mut job = Job::new(now, submission);
         let forecast = self.forecast(&mut job);
-        if !has_ways(&forecast) && !self.fleet.nodes().is_empty() {
+        if !has_ways(&forecast) && !self.fleet.is_unknown() {
             return Err(Refusal::NoUsableSize);
         } else if job.promise.is_none() || !can_be_judged(&forecast) {
             return Ok((job, Admission::Accepted, None));
@@ -102,7 +102,7 @@ impl Cluster {
             return Err(Refusal::InPlacePerNode);
         }
         let offers = self.fleet.offers(&spec.demand, &self.settings);
-        if self.fleet.nodes().is_empty() || offers.iter().any(|o| o.most_ranks >= sizes.min()) {
+        if self.fleet.is_unknown() || offers.iter().any(|o| o.most_ranks >= sizes.min()) {
             return Ok(());
         }
         let refusal = self.fleet.refusal(&spec.demand, sizes.min());

@@ -86,7 +86,11 @@ impl Crew {
 
     /// Whether a fresh start could overlap with the last one, or read a checkpoint too early.
     pub fn is_winding_down(&self) -> bool {
-        self.workers.iter().any(|w| !w.is_wanted() && w.standing != Standing::Fenced)
+        self.departing().next().is_some()
+    }
+
+    fn departing(&self) -> impl Iterator<Item = &Worker> {
+        self.workers.iter().filter(|w| !w.is_wanted() && w.standing != Standing::Fenced)
     }
 
     /// Adds workers for `spots`, and returns them.
@@ -203,7 +207,8 @@ impl Crew {
             return;
         }
         let mut next = self.survivors().filter(|member| member.is_wanted()).collect_vec();
-        let has_state_to_load = survivors.is_empty() && !self.is_winding_down();
+        let is_checkpoint_final = self.departing().all(|worker| worker.member_since.is_none());
+        let has_state_to_load = survivors.is_empty() && is_checkpoint_final;
         if (!next.is_empty() || has_state_to_load) && self.wanted().all(|worker| worker.joined) {
             next.extend(self.wanted().filter(|worker| !self.is_member(worker.id.serial)));
         }

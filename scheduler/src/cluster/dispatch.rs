@@ -72,9 +72,7 @@ impl Cluster {
         let Some((job, held)) = self.jobs.get(&id).and_then(|j| Some((j, j.held.as_ref()?))) else {
             return;
         };
-        // A script that may yet join would lose its work if it were stopped now.
-        let keeps_its_size = job.is_pinned() || job.join_deadline().is_some();
-        let moves = |worker: &&Worker| match keeps_its_size {
+        let moves = |worker: &&Worker| match job.keeps_its_size() {
             true => self.fleet.must_vacate(worker),
             false => self.fleet.should_vacate(worker),
         };

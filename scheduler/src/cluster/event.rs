@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Admission, Job, JobSpec, NodeReport, WorkerId};
+use super::{Admission, Job, JobSpec, NodeReport, Supply, WorkerId};
 use crate::energy::{Restriction, Signals};
 use crate::placement;
 use crate::planning::{Allotment, Plan, Snapshot};
@@ -21,6 +21,8 @@ pub enum Event {
     Signals(Signals),
     /// All that are in force or ahead, replacing those that were.
     Restrictions(Vec<Restriction>),
+    /// The nodes that could be had from Slurm, replacing what was known.
+    Supply(Supply),
     /// From an agent. Its first makes the node known.
     Report(Box<NodeReport>),
     /// The node's workers are known to be dead. Mere silence is noticed without an event.

@@ -17,6 +17,8 @@ pub(super) struct Fleet {
     /// One for each of `nodes`.
     hosts: Vec<Host>,
     index: BTreeMap<NodeName, usize>,
+    /// Nodes that are not held but could be. They count towards what a job may ask for.
+    reserve: Vec<Node>,
     offers: HashMap<Demand, Arc<[Offer]>>,
 }
 
@@ -35,6 +37,19 @@ impl Fleet {
 
     pub fn nodes(&self) -> &[Node] {
         &self.nodes
+    }
+
+    pub fn held_or_in_reserve(&self) -> impl Iterator<Item = &Node> {
+        self.nodes.iter().chain(&self.reserve)
+    }
+
+    /// Whether there is nothing yet to judge a job by.
+    pub fn is_unknown(&self) -> bool {
+        self.nodes.is_empty() && self.reserve.is_empty()
+    }
+
+    pub fn reserve(&self) -> &[Node] {
+        &self.reserve
     }
 
     pub fn hosts(&self) -> &[Host] {
@@ -112,7 +127,8 @@ impl Fleet {
     }
 
     /// Call it when a node has come, gone or changed its inventory.
-    pub fn forget_offers(&mut self) {
+    pub fn take_stock(&mut self, reserve: Vec<Node>) {
+        self.reserve = reserve;
         self.offers.clear();
     }
 
@@ -152,13 +168,13 @@ impl Fleet {
             |node: &Node| node.inventory.devices.iter().any(|d| !d.gpu_type.is_cpu_slot());
         let any_node = demand.gpu == crate::GpuNeed::None
             || !demand.gpu_types.is_empty()
-            || !self.nodes.iter().any(has_gpus);
-        let nodes = self.nodes.iter().filter(move |node| any_node || has_gpus(node));
+            || !self.held_or_in_reserve().any(has_gpus);
+        let nodes = self.held_or_in_reserve().filter(move |node| any_node || has_gpus(node));
         nodes.map(|node| (node, node.empty_host()))
     }
 
     pub fn gpus_taken(&self, demand: &Demand, allotment: &Allotment) -> Gpus {
-        let mut devices = self.nodes.iter().flat_map(|node| &node.inventory.devices);
+        let mut devices = self.held_or_in_reserve().flat_map(|node| &node.inventory.devices);
         let share = demand.gpu.share_of(None).or_else(|| {
             demand.gpu.share_of(devices.find(|d| d.gpu_type == allotment.gpu_type)?.memory)
         });

@@ -191,6 +191,11 @@ impl Job {
             && (self.spec.resize == Resize::Never || self.never_joined || self.crew.finishing)
     }
 
+    /// A script that may yet join would lose its work if it were stopped now.
+    pub(super) fn keeps_its_size(&self) -> bool {
+        self.is_pinned() || self.join_deadline().is_some()
+    }
+
     /// When a script that was started to resize in place, and has yet to join, runs out of time.
     pub(super) fn join_deadline(&self) -> Option<Instant> {
         let awaited = self.spec.resize == Resize::InPlace && !self.crew.has_joined;

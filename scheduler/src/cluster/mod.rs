@@ -11,6 +11,7 @@ mod dispatch;
 mod event;
 mod fleet;
 mod job;
+mod leasing;
 mod metering;
 mod node;
 mod replan;
@@ -31,6 +32,7 @@ pub use admission::{Admission, Quote};
 pub use crew::Generation;
 pub use event::{Effects, Event, Refusal, SizeChange, Submission, TrainingReport};
 pub use job::{Job, JobSpec, JobState, Outcome, Promise};
+pub use leasing::{Lease, LeaseMove, LeasePool, Supply, Terms};
 pub use node::{Device, Exit, Inventory, Node, NodeReport, NodeState, Reading, WorkerReport};
 pub use settings::{Liveness, Rating, Settings};
 pub use view::{DeviceView, NodeView, Why};
@@ -39,7 +41,7 @@ pub use worker::{Position, Worker, WorkerId};
 use crate::energy::{Ledger, Outlook, Restriction, Signals};
 use crate::placement::{self, Placer};
 use crate::planning::{Arrival, Limits, Plan, Policy};
-use crate::{Instant, JobId, Span};
+use crate::{GpuType, Instant, JobId, Span};
 use fleet::Fleet;
 use replan::{Replanning, Staleness};
 
@@ -57,11 +59,14 @@ pub struct Cluster {
     restrictions: Vec<Restriction>,
     arrivals: Arc<Vec<Arrival>>,
     ledger: Ledger,
+    supply: Supply,
 
     outlook: Outlook,
     limits: Limits,
     plan: Arc<Plan>,
     replanning: Replanning,
+    /// From when the plan needs nodes of each type that are not held yet.
+    shortfalls: BTreeMap<GpuType, Instant>,
     /// Jobs that the plan starts but that found no seats, and when to try again.
     unseated: BTreeMap<JobId, (Instant, placement::Refusal)>,
     caps: throttle::Caps,
@@ -102,6 +107,8 @@ impl Cluster {
             restrictions: Vec::new(),
             arrivals: Arc::new(saved.arrivals),
             ledger: Ledger::default(),
+            supply: Supply::default(),
+            shortfalls: BTreeMap::new(),
             outlook: Outlook::default(),
             limits: Limits::default(),
             plan: Arc::default(),
@@ -129,6 +136,7 @@ impl Cluster {
                 self.restrictions = restrictions;
                 self.unsettle(now, Staleness::Disturbed);
             }
+            Event::Supply(supply) => self.take_supply(now, supply),
             Event::Report(report) => self.take_report(now, *report)?,
             Event::NodeGone(node) => self.lose_node(now, &node),
             Event::Drain { node, drained } => self.drain(now, &node, drained)?,

@@ -50,7 +50,7 @@ impl Cluster {
 
     /// A node has come, gone, or changed in what it offers.
     pub(super) fn capacity_changed(&mut self, now: Instant) {
-        self.fleet.forget_offers();
+        self.fleet.take_stock(self.reserve());
         for job in self.jobs.values_mut() {
             job.forecast = None;
         }
@@ -143,6 +143,7 @@ impl Cluster {
             self.set_promise(task.id, promise);
         }
         self.plan = Arc::new(plan);
+        self.shortfalls = self.first_shortfalls(snapshot.now);
         (self.replanning.rejection, self.replanning.is_unsound) = (None, false);
     }
 }

@@ -61,7 +61,8 @@ impl Cluster {
         if self.replanning.outlook_is_current && now < self.outlook.refresh_at {
             return;
         }
-        let devices = || self.fleet.nodes().iter().flat_map(|node| &node.inventory.devices);
+        let nodes = || self.fleet.held_or_in_reserve();
+        let devices = || nodes().flat_map(|node| &node.inventory.devices);
         let fleet = energy::Fleet {
             gpus: Gpus::whole(devices().count() as u32),
             idle: devices().map(|device| self.settings.idle_watts(device)).sum(),
@@ -114,21 +115,43 @@ impl Cluster {
 
     pub(super) fn pools(&self, now: Instant) -> Vec<Pool> {
         let mut tallies = BTreeMap::<&GpuType, Tally>::new();
-        for node in self.fleet.nodes() {
-            let lead = self.settings.time_limit_lead;
-            let until = node.inventory.ends_at.map_or(Instant::NEVER, |end| end - lead);
+        for node in self.fleet.held_or_in_reserve() {
             for (index, device) in node.inventory.devices.iter().enumerate() {
-                let tally = tallies.entry(&device.gpu_type).or_default();
                 let assumed = self.settings.idle_watts(device);
-                let capacity = self.capacity(now, node, index);
-                if capacity > Gpus::ZERO {
-                    *tally.capacity_until.entry(until).or_default() += capacity;
-                }
                 let measured = node.idle_draw(index).filter(|&measured| measured > assumed);
-                tally.idle += measured.unwrap_or(assumed);
+                tallies.entry(&device.gpu_type).or_default().idle += measured.unwrap_or(assumed);
+            }
+        }
+        for (gpu_type, until, gpus) in self.held_capacity(now) {
+            let tally = tallies.entry(gpu_type).or_default();
+            *tally.windows.entry((Instant::DAWN, until)).or_default() += gpus;
+            tally.usable += gpus;
+        }
+        for device in self.fleet.reserve().iter().flat_map(|node| &node.inventory.devices) {
+            tallies.entry(&device.gpu_type).or_default().usable += Gpus::ONE;
+        }
+        for prospect in self.prospects(now) {
+            let tally = tallies.entry(prospect.gpu_type).or_default();
+            for window in prospect.windows(self.settings.time_limit_lead) {
+                *tally.windows.entry(window).or_default() += prospect.gpus;
             }
         }
         tallies.into_iter().map(|(gpu_type, tally)| tally.into_pool(gpu_type)).collect()
+    }
+
+    /// What each device that is held can be used for, and until when.
+    pub(super) fn held_capacity(
+        &self,
+        now: Instant,
+    ) -> impl Iterator<Item = (&GpuType, Instant, Gpus)> {
+        self.fleet.nodes().iter().flat_map(move |node| {
+            let lead = self.settings.time_limit_lead;
+            let until = node.inventory.ends_at.map_or(Instant::NEVER, |end| end - lead);
+            let devices = node.inventory.devices.iter().enumerate();
+            devices.map(move |(index, device)| {
+                (&device.gpu_type, until, self.capacity(now, node, index))
+            })
+        })
     }
 
     /// A node that takes no new work still carries the jobs that cannot move off it.
@@ -153,7 +176,8 @@ impl Cluster {
 
 #[derive(Default)]
 struct Tally {
-    capacity_until: BTreeMap<Instant, Gpus>,
+    windows: BTreeMap<(Instant, Instant), Gpus>,
+    usable: Gpus,
     /// Of all devices: those that cannot be used draw power too.
     idle: Watts,
 }
@@ -161,11 +185,11 @@ struct Tally {
 impl Tally {
     fn into_pool(self, gpu_type: &GpuType) -> Pool {
         let mut capacity = Steps::constant(Gpus::ZERO);
-        for (until, gpus) in self.capacity_until {
-            capacity.update(Instant::DAWN, until, |others| others + gpus);
+        for ((from, until), gpus) in self.windows {
+            capacity.update(from, until, |others| others + gpus);
         }
-        let devices = capacity.at(Instant::DAWN).as_f64().max(1.0);
-        Pool { gpu_type: gpu_type.clone(), capacity, idle: Watts(self.idle.0 / devices) }
+        let idle = Watts(self.idle.0 / self.usable.as_f64().max(1.0));
+        Pool { gpu_type: gpu_type.clone(), capacity, idle }
     }
 }
 

@@ -127,9 +127,10 @@ impl Cluster {
         self.plan.finish(job.id).filter(|_| is_known)
     }
 
-    /// Whether the job's promise rests on a guess.
+    /// Whether the job's promise rests on a guess, or on nodes that are not held yet.
     pub fn is_provisional(&self, job: &Job) -> bool {
-        job.ended.is_none() && (job.promise == Some(Promise::Pending) || job.workload.is_guess())
+        let is_guess = job.promise == Some(Promise::Pending) || job.workload.is_guess();
+        job.ended.is_none() && (is_guess || self.counts_on_prospects(job))
     }
 
     /// The start of the next restriction for which the plan takes something from this job.
@@ -152,7 +153,7 @@ impl Cluster {
             Why::Ended(outcome.clone())
         } else if self.closing {
             Why::Closing
-        } else if self.fleet.nodes().is_empty() {
+        } else if self.fleet.is_unknown() {
             Why::NoNodes
         } else if job.crew.finishing {
             Why::Finishing

@@ -1,0 +1,69 @@
+//! Promises, and jobs that are turned away.
+
+use ebbtide_scheduler::cluster::{Admission, Event, JobSpec, Promise, Refusal};
+use ebbtide_scheduler::energy::Limit;
+use ebbtide_scheduler::planning::EarliestFinish;
+use ebbtide_scheduler::{Demand, JobId, Resize, Span};
+
+use crate::rig::{Rig, job};
+
+fn due_in(rig: &Rig, hours: i64) -> JobSpec {
+    JobSpec { deadline: Some(rig.now + Span::from_hours(hours)), ..job("1", Resize::Restart) }
+}
+
+#[test]
+fn the_alternative_to_a_hopeless_deadline_is_then_promised() {
+    let mut rig = Rig::new(&[1]);
+    let Ok(Admission::Declined(EarliestFinish(Some(earliest)))) = rig.try_submit(due_in(&rig, 1))
+    else {
+        panic!("the job was not declined with an alternative");
+    };
+    assert!(rig.cluster.job(JobId(1)).is_none());
+    let id = rig.submit(JobSpec { deadline: Some(earliest), ..due_in(&rig, 1) });
+    assert_eq!(rig.job(id).promise, Some(Promise::Made));
+}
+
+#[test]
+fn a_new_job_never_breaks_an_old_promise() {
+    let mut rig = Rig::new(&[1]);
+    let first = rig.submit(due_in(&rig, 19));
+    let second = JobSpec { priority: 9, run_if_late: true, ..due_in(&rig, 18) };
+    assert!(matches!(rig.try_submit(second), Ok(Admission::AcceptedLate(_))));
+    assert_eq!((rig.job(first).promise, rig.size(first)), (Some(Promise::Made), 1));
+}
+
+#[test]
+fn a_restriction_wins_over_a_promised_deadline_and_the_job_says_so() {
+    let mut rig = Rig::new(&[1]);
+    let id = rig.submit(due_in(&rig, 19));
+    rig.restrict(Some(Limit::Gpus(0)));
+    assert!(rig.is_stopping(id) && rig.job(id).promise == Some(Promise::Broken));
+    rig.restrict(None);
+    assert_eq!(rig.job(id).promise, Some(Promise::Made));
+}
+
+#[test]
+fn a_job_submitted_before_any_node_is_judged_when_one_joins() {
+    let mut rig = Rig::new(&[]);
+    let [possible, hopeless] = [19, 1].map(|hours| rig.submit(due_in(&rig, hours)));
+    rig.add_node(1);
+    let promises = [possible, hopeless].map(|id| rig.job(id).promise);
+    assert_eq!(promises, [Some(Promise::Made), Some(Promise::NotMade)]);
+}
+
+#[test]
+fn a_job_that_can_never_fit_is_told_what_the_cluster_offers() {
+    let mut rig = Rig::new(&[2, 2]);
+    let refusal = |rig: &mut Rig, spec| rig.try_submit(spec).unwrap_err().to_string();
+    assert!(refusal(&mut rig, job("5..8", Resize::InPlace)).contains("only 4"));
+    let demand = Demand { gpu_types: vec!["h100".into()], ..Demand::default() };
+    assert!(refusal(&mut rig, JobSpec { demand, ..job("1", Resize::Never) }).contains("v100"));
+}
+
+#[test]
+fn a_running_rigid_job_refuses_a_new_size() {
+    let mut rig = Rig::new(&[2]);
+    let id = rig.submit(job("1", Resize::Never));
+    let resize = Event::Resize { job: id, sizes: "2".parse().unwrap() };
+    assert_eq!(rig.try_send(resize), Err(Refusal::AlreadyRunsRigid(id)));
+}

@@ -1,0 +1,9 @@
+//! The state machine, one behaviour at a time. The simulator's tests cover whole runs.
+
+mod admission;
+mod faults;
+mod in_place;
+mod leasing;
+mod power;
+mod restart;
+mod rig;

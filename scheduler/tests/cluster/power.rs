@@ -1,0 +1,75 @@
+//! Measured power: limits, throttling and the ledger.
+
+use ebbtide_scheduler::cluster::{Exit, Reading};
+use ebbtide_scheduler::energy::{Account, Limit, UsageRow};
+use ebbtide_scheduler::{Mib, Resize, Span, Watts};
+
+use crate::rig::{Rig, job};
+
+fn show(rig: &mut Rig, reading: Reading) {
+    for agent in rig.agents.values_mut() {
+        agent.readings = vec![reading; agent.inventory.devices.len()];
+    }
+}
+
+#[test]
+fn a_job_that_draws_more_than_expected_is_shrunk_to_fit() {
+    let mut rig = Rig::new(&[4]);
+    let id = rig.train("1..4");
+    rig.restrict(Some(Limit::Power(Watts(1000.0))));
+    assert_eq!(rig.size(id), 4);
+    show(&mut rig, Reading { watts: Some(Watts(300.0)), ..Reading::default() });
+    rig.wait(Span::from_secs(1));
+    assert_eq!(rig.size(id), 3);
+}
+
+#[test]
+fn a_rigid_job_is_throttled_rather_than_stopped_and_gets_its_power_back() {
+    let mut rig = Rig::new(&[2]);
+    for device in rig.agents.values_mut().flat_map(|agent| &mut agent.inventory.devices) {
+        device.least_settable = Some(Watts(100.0));
+    }
+    rig.wait(Span::from_secs(1));
+    let id = rig.submit(job("2", Resize::Never));
+    let caps = |rig: &Rig| -> Watts {
+        rig.cluster.power_limits(&rig.cluster.nodes()[0]).map(|(_, cap)| cap).sum()
+    };
+    rig.restrict(Some(Limit::Power(Watts(400.0))));
+    assert!(!rig.is_stopping(id) && (399.0..=400.0).contains(&caps(&rig).0));
+    rig.restrict(None);
+    assert_eq!(caps(&rig), Watts(0.0));
+    rig.restrict(Some(Limit::Power(Watts(150.0))));
+    assert!(rig.is_stopping(id));
+}
+
+#[test]
+fn a_device_is_not_used_again_until_its_memory_is_free() {
+    let mut rig = Rig::new(&[1]);
+    let [first, second] = [(); 2].map(|()| rig.submit(job("1", Resize::Never)));
+    show(&mut rig, Reading { memory_used: Some(Mib(9000)), ..Reading::default() });
+    rig.exit(first, 1, Exit::Success);
+    rig.wait(Span::from_secs(3));
+    assert_eq!(rig.size(second), 0);
+    show(&mut rig, Reading { memory_used: Some(Mib(300)), ..Reading::default() });
+    rig.wait(Span::from_secs(1));
+    assert_eq!(rig.size(second), 1);
+}
+
+#[test]
+fn job_and_idle_energy_add_up_to_the_counters_also_across_a_restart() {
+    let mut rig = Rig::new(&[2]);
+    let id = rig.submit(job("1", Resize::Never));
+    let mut rows: Vec<UsageRow> = Vec::new();
+    for kwh in 0..=3 {
+        show(&mut rig, Reading { joules: Some(3.6e6 * f64::from(kwh)), ..Reading::default() });
+        rig.wait(Span::from_secs(1));
+        rows.extend(rig.cluster.take_usage());
+        rig.now = rig.now + Span::from_secs(50);
+        rig.restart_manager();
+    }
+    for account in [Account::Job(id), Account::Idle] {
+        let rows = rows.iter().filter(|row| row.account == account);
+        let measured: f64 = rows.map(|row| row.usage.measured_kwh).sum();
+        assert!((measured - 3.0).abs() < 1e-9, "{account:?} has {measured} kWh");
+    }
+}
