@@ -10,7 +10,7 @@ use ebbtide_scheduler::{Span, energy, planning};
 use ebbtide_simulator::report::Report;
 use ebbtide_simulator::{
     Failures, Options, Outcome, PolicyChoice, Scenario, SimulationError, Summary, Sweep,
-    carbon_scaler, least_cost, simulate_with_progress, suspend_and_resume,
+    carbon_scaler, least_cost, signal_blind, simulate_with_progress, suspend_and_resume,
 };
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::{Deserialize, Serialize};
@@ -190,11 +190,7 @@ fn sweep(args: &Args, scenario: &Scenario, options: &Options, json: bool) -> any
     if json {
         return output::json(&sweep);
     }
-    let cells = sweep.table();
-    let mut table =
-        output::Table::new(&cells.header).numeric(cells.text_columns..cells.header.len());
-    cells.rows.iter().for_each(|row| table.row(row));
-    output::print(table)
+    output::print(output::Table::from(sweep.table()))
 }
 
 impl Results<'_> {
@@ -220,6 +216,7 @@ impl Results<'_> {
         if scenario.signals.price.is_none() && scenario.signals.carbon.is_none() {
             return Ok(());
         }
+        self.add("signal-blind", scenario, &simulate(&signal_blind(scenario), options)?);
         if options.estimate_error > 0.0 || options.failures.is_some() {
             output::note(
                 "carbon-scaler and suspend-resume are left out: they know no errors or failures",
