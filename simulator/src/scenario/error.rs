@@ -37,6 +37,8 @@ pub enum Fault {
     Value { name: &'static str, value: String, expected: &'static str },
     #[error("there are no nodes; add a [[nodes]] table with gpu_type, count and gpus")]
     NoNodes,
+    #[error("there are no jobs; add a row for each below the header")]
+    EmptyJobTable,
     #[error("name the work either with `jobs` and `profiles`, or with `start` and [history]")]
     NoJobs,
     #[error("there are more than {0} GPUs, which is the most that can be simulated")]

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use ebbtide_scheduler::planning::Allotment;
 use ebbtide_scheduler::{GpuType, Span, Watts};
+use itertools::Itertools;
 
 use super::error::Expected::{Count, NotNegative, Positive, Seconds};
 use super::error::{Fault, ScenarioError};
@@ -36,7 +37,7 @@ impl Scenario {
             let fits = self.jobs[index].check_last_phase(row.text("profile"), &capacity);
             fits.map_err(|fault| row.refuse(fault))?;
         }
-        Ok(())
+        if self.jobs.is_empty() { Err(Fault::EmptyJobTable.at(jobs, None)) } else { Ok(()) }
     }
 
     fn read_profiles(&mut self, file: &Path) -> Result<Profiles, ScenarioError> {
@@ -52,6 +53,21 @@ impl Scenario {
                 return Err(row.refuse(Fault::RepeatedRow { profile, size, gpu_type }));
             }
             speeds.push(speed);
+        }
+        let capacity = self.capacity();
+        let types = profiles.values().flatten().map(|speed| &speed.allotment.gpu_type);
+        for absent in types.filter(|name| !capacity.contains_key(name)).sorted().dedup() {
+            let file = file.display();
+            self.warnings.push(format!("{file}: no node has `{absent}`, so its rows are not used"));
+        }
+        let lacks_watts = profiles.values().flatten().any(|speed| speed.watts.is_none());
+        let has_signal = self.signals.price.is_some() || self.signals.carbon.is_some();
+        if lacks_watts && (has_signal || !self.restrictions.is_empty()) {
+            self.warnings.push(format!(
+                "{}: some rows have no `watts`; the scheduler assumes a typical draw for them, \
+                 and the energy of a run that uses them is unknown",
+                file.display()
+            ));
         }
         Ok(profiles.into_iter().map(|(name, speeds)| (name, speeds.into())).collect())
     }

@@ -78,7 +78,7 @@ impl Scenario {
         let source = Source { file, text: read_text(file)? };
         let settings: Settings = toml::from_str(&source.text).map_err(|error| {
             let line = error.span().map(|span| source.line(span.start));
-            Fault::Syntax(error.message().into()).at(file, line)
+            Fault::Syntax(error.message().replace("f64", "a number")).at(file, line)
         })?;
         let mut scenario = Self {
             start: settings.start.as_ref().map_or(Ok(Instant::EPOCH), |at| source.instant(at))?,

@@ -12,7 +12,7 @@ const MOST_LINES_ABOVE_HEADER: usize = 20;
 
 pub(crate) struct Table {
     file: PathBuf,
-    separator: u8,
+    decimal_comma: bool,
     columns: Vec<String>,
     /// Each with its line.
     records: Vec<(usize, StringRecord)>,
@@ -66,7 +66,11 @@ impl Table {
                 records.push((line, record));
             }
         }
-        Ok(Self { file: file.into(), separator, columns, records })
+        // Spreadsheets turn to semicolons where the comma is the decimal mark.
+        let mut cells = records.iter().flat_map(|(_, record)| record);
+        let decimal_comma =
+            separator == b';' && cells.any(|cell| cell.contains(',') && with_comma(cell).is_some());
+        Ok(Self { file: file.into(), decimal_comma, columns, records })
     }
 
     pub fn rows(&self) -> impl Iterator<Item = Row<'_>> {
@@ -84,6 +88,11 @@ fn reader(text: &str, separator: u8) -> csv::Reader<&[u8]> {
     let mut builder = ReaderBuilder::new();
     builder.delimiter(separator).has_headers(false).flexible(true).trim(Trim::All);
     builder.from_reader(text.as_bytes())
+}
+
+/// Beside decimal commas a point marks thousands, or a mistake.
+fn with_comma(text: &str) -> Option<f64> {
+    text.replace(',', ".").parse().ok().filter(|_| !text.contains('.'))
 }
 
 fn column_names(line: &str, separator: u8) -> Vec<String> {
@@ -109,10 +118,8 @@ impl Row<'_> {
 
     pub fn number(&self, column: &'static str, expected: Expected) -> Result<f64, Fault> {
         let text = self.text(column);
-        // Spreadsheets turn to semicolons where the comma is the decimal mark.
-        let decimal_comma = self.table.separator == b';';
-        let number = if decimal_comma { text.replace(',', ".").parse() } else { text.parse() };
-        expected.check(column, text, number.ok())
+        let number = if self.table.decimal_comma { with_comma(text) } else { text.parse().ok() };
+        expected.check(column, text, number)
     }
 
     pub fn optional(&self, column: &'static str, expected: Expected) -> Result<Option<f64>, Fault> {

@@ -16,6 +16,7 @@ small,a100,8,0.25,1500
 huge,a100,8,2,1600
 ";
 const HEADER: &str = "job,submit_s,deadline_s,profile,steps,gpus,mode\n";
+const ONE_JOB: &str = "job,submit_s,deadline_s,profile,steps,gpus,mode\na,0,,small,1,1,rigid\n";
 
 fn load(settings: &str, profiles: &str, jobs: impl AsRef<[u8]>) -> Result<Scenario, String> {
     let folder = tempfile::tempdir().unwrap();
@@ -73,6 +74,9 @@ fn a_bad_job_is_refused_with_its_file_and_line() {
         assert_refused(load(SETTINGS, PROFILES, jobs), &format!("jobs.csv:4: {expected}"));
     }
     assert_refused(load(SETTINGS, PROFILES, ""), "jobs.csv:1: there is no column `job`");
+    assert_refused(load(SETTINGS, PROFILES, HEADER), "jobs.csv: there are no jobs");
+    let thousands = format!("{}a;0,5;28.839;small;1;1;rigid", HEADER.replace(',', ";"));
+    assert_refused(load(SETTINGS, PROFILES, thousands), "jobs.csv:2: `deadline_s` is `28.839`");
 }
 
 #[test]
@@ -82,7 +86,7 @@ fn a_bad_profile_is_refused_with_its_file_and_line() {
         ("small,a100,2,0,400", "`step_s` is `0`"),
         ("small,a100,4,1,150", "`watts` is 150 W, below the 200 W"),
     ] {
-        let result = load(SETTINGS, &format!("{PROFILES}{row}"), HEADER);
+        let result = load(SETTINGS, &format!("{PROFILES}{row}"), ONE_JOB);
         assert_refused(result, &format!("profiles.csv:5: {expected}"));
     }
 }
@@ -97,16 +101,18 @@ fn bad_settings_are_refused_with_their_line() {
         ("[[restrictions]]\nfrom_s = 0\nto_s = 5\nmax_w = 90", "s.toml:11: the limit of 90 W"),
         (price, "s.toml:9: signals need `start`"),
     ] {
-        assert_refused(load(&format!("{SETTINGS}{tail}"), PROFILES, HEADER), expected);
+        assert_refused(load(&format!("{SETTINGS}{tail}"), PROFILES, ONE_JOB), expected);
     }
-    let starting = |start| load(&format!("start = {start}\n{SETTINGS}{price}"), PROFILES, HEADER);
+    let starting = |start| load(&format!("start = {start}\n{SETTINGS}{price}"), PROFILES, ONE_JOB);
     assert!(starting("2026-01-05T01:00:00+01:00").unwrap().signals.price.is_some());
     assert_refused(starting("2026-01-05T00:00:00"), "s.toml:1: `start` is");
     assert_refused(starting("2025-01-05T00:00:00Z"), "prices.csv: the price series");
 }
 
 #[test]
-fn a_misspelt_optional_column_is_pointed_out() {
-    let scenario = load(SETTINGS, &PROFILES.replace("watts", "wats"), HEADER).unwrap();
+fn a_misspelt_optional_column_or_gpu_type_is_pointed_out() {
+    let scenario = load(SETTINGS, &PROFILES.replace("watts", "wats"), ONE_JOB).unwrap();
     assert!(scenario.warnings[0].ends_with("the column `wats` is ignored"));
+    let scenario = load(SETTINGS, &PROFILES.replace("huge,a100", "huge,a10"), ONE_JOB).unwrap();
+    assert!(scenario.warnings[0].ends_with("no node has `a10`, so its rows are not used"));
 }
