@@ -7,7 +7,7 @@ use super::throttle::hungriest_way;
 use super::tick::outlives;
 use super::{Cluster, Job, ON_TIME, Worker};
 use crate::placement::{self, Request, Seat};
-use crate::planning::Allotment;
+use crate::planning::{Allotment, Stretch};
 use crate::{GpuNeed, Gpus, Instant, JobId, Span};
 
 /// How long others may use the turn of a job that found no seats, unless a worker ends first.
@@ -17,9 +17,10 @@ type Target = (JobId, Option<Allotment>);
 
 impl Cluster {
     pub(super) fn dispatch(&mut self, now: Instant) {
-        let live = self.jobs.values().filter(|job| job.ended.is_none());
-        let mut targets = live
-            .map(|job| (job, self.target(now, job)))
+        let has_begun = |stretches: &[Stretch]| stretches.first().is_some_and(|s| s.start <= now);
+        let mut targets = (self.planned_jobs())
+            .filter(|(job, plan)| job.ended.is_none() && (job.held.is_some() || has_begun(plan)))
+            .map(|(job, _)| (job, self.target(now, job)))
             .filter(|(job, target)| job.held.is_some() || target.is_some())
             .map(|(job, target)| (job.id, target.cloned()))
             .collect_vec();
@@ -145,8 +146,8 @@ impl Cluster {
     /// Whether a job holds more than the plan gives it, which does not last.
     fn has_overstayers(&self, now: Instant) -> bool {
         self.jobs.values().any(|job| {
-            let planned = self.plan.allotment_at(job.id, now);
             job.held.as_ref().is_some_and(|held| {
+                let planned = self.plan.allotment_at(job.id, now);
                 planned.is_none_or(|to| to.gpu_type != held.gpu_type || to.size < held.size)
             })
         })

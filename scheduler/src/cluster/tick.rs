@@ -3,6 +3,7 @@
 use super::replan::Staleness;
 use super::snapshot::CLEANUP_PATIENCE;
 use super::{Cluster, Job, NodeState, ON_TIME};
+use crate::planning::Stretch;
 use crate::{Instant, JobId, Span};
 
 impl Cluster {
@@ -69,16 +70,24 @@ impl Cluster {
     }
 
     fn next_timeout(&self, now: Instant) -> Instant {
-        let jobs = self.jobs.values().map(|job| self.next_job_timeout(now, job));
+        let jobs = self.planned_jobs().map(|(job, plan)| self.next_job_timeout(now, job, plan));
         let nodes = self.fleet.nodes().iter().map(|node| self.next_node_timeout(node));
         let retries = self.unseated.values().map(|&(retry, _)| retry).filter(|&retry| retry > now);
         let timeouts = jobs.chain(nodes).chain(retries).chain(self.replanning.hold_until);
         timeouts.fold(self.replanning.review_at, Instant::min).max(now + Span::from_millis(1))
     }
 
-    fn next_job_timeout(&self, now: Instant, job: &Job) -> Instant {
-        let stretches = self.plan.stretches(job.id).iter();
-        let mut turns = stretches.flat_map(|stretch| [stretch.start, stretch.end]);
+    /// Each job with its stretches. With thousands waiting, looking each up would be most of a tick.
+    pub(super) fn planned_jobs(&self) -> impl Iterator<Item = (&Job, &[Stretch])> {
+        let mut plan = self.plan.iter().peekable();
+        self.jobs.iter().map(move |(id, job)| {
+            while plan.next_if(|(planned, _)| planned < id).is_some() {}
+            (job, plan.next_if(|(planned, _)| planned == id).map_or(&[][..], |entry| entry.1))
+        })
+    }
+
+    fn next_job_timeout(&self, now: Instant, job: &Job, stretches: &[Stretch]) -> Instant {
+        let mut turns = stretches.iter().flat_map(|stretch| [stretch.start, stretch.end]);
         let next_turn = turns.find(|&when| when > now).filter(|_| job.ended.is_none());
         if job.workers().is_empty() {
             return next_turn.unwrap_or(Instant::NEVER);
