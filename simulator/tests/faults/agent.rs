@@ -46,9 +46,10 @@ pub struct Agent {
     pub processes: Vec<Process>,
     pub down_until: Instant,
     number: usize,
-    sequence: u64,
+    /// When each report was sent.
+    sent: Vec<Instant>,
     stamp: (u64, u64),
-    ordered_at: Instant,
+    grace_until: Instant,
     reported: (Instant, Vec<WorkerReport>),
 }
 
@@ -60,9 +61,9 @@ impl Agent {
             processes: Vec::new(),
             down_until: up_at,
             number,
-            sequence: 0,
+            sent: Vec::new(),
             stamp: (0, 0),
-            ordered_at: up_at,
+            grace_until: up_at,
             reported: (Instant::DAWN, Vec::new()),
         }
     }
@@ -71,7 +72,8 @@ impl Agent {
         if orders.incarnation != self.incarnation || orders.stamp <= self.stamp {
             return Ok(());
         }
-        (self.stamp, self.ordered_at) = (orders.stamp, now);
+        self.stamp = orders.stamp;
+        self.grace_until = self.sent[orders.last_report as usize - 1] + GRACE;
         self.processes
             .retain(|process| orders.workers.iter().any(|(w, _)| w.id == process.worker.id));
         for (worker, launched) in orders.workers {
@@ -88,16 +90,17 @@ impl Agent {
     }
 
     fn launch(&mut self, now: Instant, worker: Worker) -> Result<(), String> {
+        let starts = !worker.must_stop() && now < self.grace_until;
         let mut alive = self.processes.iter().filter(|process| process.is_alive());
         let shares = |other: &&Process| other.worker.seats.iter().any(|s| worker.seats.contains(s));
-        if let Some(other) = alive.find(shares).filter(|_| !worker.must_stop()) {
+        if let Some(other) = alive.find(shares).filter(|_| starts) {
             return Err(format!("{:?} and {:?} have the same device", worker.id, other.worker.id));
         }
         self.processes.push(Process {
             node: self.number,
             loaded_at: now + Span::from_secs((worker.id.serial % 4).into()),
             stops_at: None,
-            exit: worker.must_stop().then_some(Exit::Interrupted),
+            exit: (!starts).then_some(Exit::Interrupted),
             generation: Generation::default(),
             trained: None,
             worker,
@@ -108,7 +111,7 @@ impl Agent {
     /// Looks after the processes, and returns a report if one is due.
     pub fn watch(&mut self, now: Instant, beat: Span) -> Option<Event> {
         // It looks only once a beat, so it acts a beat early rather than late.
-        let alone = now + beat >= self.ordered_at + GRACE;
+        let alone = now + beat >= self.grace_until;
         for process in self.processes.iter_mut().filter(|process| process.is_alive()) {
             if alone {
                 process.signal(now);
@@ -126,12 +129,13 @@ impl Agent {
         if now < self.down_until || !is_due {
             return None;
         }
-        (self.reported, self.sequence) = ((now, workers.clone()), self.sequence + 1);
+        self.reported = (now, workers.clone());
+        self.sent.push(now);
         let devices = ["gpu0", "gpu1"].map(|id| Device::new(id.into(), "a100".into()));
         Some(Event::Report(Box::new(NodeReport {
             name: self.name.clone(),
             incarnation: self.incarnation,
-            sequence: self.sequence,
+            sequence: self.sent.len() as u64,
             inventory: Inventory { devices: devices.into(), ..Inventory::default() },
             readings: Vec::new(),
             workers,

@@ -7,7 +7,7 @@ use ebbtide_scheduler::cluster::{
     Cluster, Event, Liveness, NodeState, Outcome, Refusal, Saved, Settings, WorkerId,
 };
 use ebbtide_scheduler::energy::Restriction;
-use ebbtide_scheduler::planning::{self, CostSearch, Plan, Policy};
+use ebbtide_scheduler::planning::{CostSearch, Plan, Policy};
 use ebbtide_scheduler::{Instant, JobId, NodeName, Span};
 
 use crate::agent::GRACE;
@@ -32,8 +32,8 @@ pub struct Manager {
     search: Option<(Instant, Plan)>,
     searches: usize,
     stamp: (u64, u64),
-    /// The agents with a stream, by node: its number, and their incarnation.
-    attached: BTreeMap<NodeName, (usize, u64)>,
+    /// The agents with a stream: their node's number, their incarnation and their latest report.
+    attached: BTreeMap<NodeName, (usize, u64, u64)>,
     /// The workers with a stream, and their nodes.
     joined: BTreeMap<WorkerId, usize>,
 }
@@ -50,8 +50,7 @@ impl Manager {
             restart_cost: Span::from_secs(3),
             ..Settings::default()
         };
-        let policy =
-            Arc::new(CostSearch::new(planning::Settings { effort: 0.0, ..<_>::default() }));
+        let policy = Arc::new(CostSearch::default());
         let saved = Saved { jobs, nodes, ..Saved::default() };
         let mut manager = Self {
             cluster: Cluster::new(now, settings, policy.clone(), saved),
@@ -78,7 +77,7 @@ impl Manager {
     }
 
     pub fn has_stream(&self, name: &NodeName, incarnation: u64) -> bool {
-        self.attached.get(name).is_some_and(|&(_, attached)| attached == incarnation)
+        self.attached.get(name).is_some_and(|&(_, attached, _)| attached == incarnation)
     }
 
     /// A refusal goes nowhere: agents and scripts simply say the same again.
@@ -92,8 +91,8 @@ impl Manager {
     ) {
         match &event {
             Event::Report(report) => {
-                let stream = self.attached.entry(report.name.clone()).or_insert((node, 0));
-                stream.1 = stream.1.max(report.incarnation);
+                let stream = self.attached.entry(report.name.clone()).or_default();
+                *stream = (node, report.incarnation, report.sequence).max(*stream);
             }
             Event::Join { worker, .. } => _ = self.joined.insert(*worker, node),
             _ => {}
@@ -144,7 +143,8 @@ impl Manager {
 
     fn send_orders(&mut self, now: Instant, name: &NodeName, network: &mut Network) {
         let node = self.cluster.node(name).filter(|node| node.state == NodeState::Up);
-        let Some((node, &(number, incarnation))) = node.zip(self.attached.get(name)) else {
+        let Some((node, &(number, incarnation, last_report))) = node.zip(self.attached.get(name))
+        else {
             return;
         };
         let workers = node.workers().map(|(id, launched)| {
@@ -152,7 +152,8 @@ impl Manager {
             (workers.find(|worker| worker.id == id).expect("a tenant has a job").clone(), launched)
         });
         self.stamp.1 += 1;
-        let orders = Orders { incarnation, stamp: self.stamp, workers: workers.collect() };
+        let orders =
+            Orders { incarnation, stamp: self.stamp, last_report, workers: workers.collect() };
         network.send(now, number, Message::Orders(orders));
     }
 }

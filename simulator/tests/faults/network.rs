@@ -7,8 +7,6 @@ use ebbtide_scheduler::{Instant, Span};
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
-/// The manager allows an agent's grace to end this much later than it reckons, and no more.
-const LATEST_ORDERS_MS: i64 = 1900;
 const LATEST_MS: i64 = 20_000;
 
 #[derive(Clone, Debug)]
@@ -23,6 +21,8 @@ pub struct Orders {
     pub incarnation: u64,
     /// The manager's epoch, and a sequence within it.
     pub stamp: (u64, u64),
+    /// The sequence of the latest report that the manager has.
+    pub last_report: u64,
     /// Each with whether the manager has seen it reported.
     pub workers: Vec<(Worker, bool)>,
 }
@@ -59,10 +59,9 @@ impl Network {
         if self.is_cut(now, node) || self.mishap() {
             return;
         }
-        let latest = if let Message::Orders(_) = message { LATEST_ORDERS_MS } else { LATEST_MS };
         let repeat = self.mishap().then(|| message.clone());
         for copy in [message].into_iter().chain(repeat) {
-            let longest = if self.mishap() { latest } else { 20 };
+            let longest = if self.mishap() { LATEST_MS } else { 20 };
             let arrival = now + Span::from_millis(self.random.random_range(1..=longest));
             self.sent += 1;
             self.in_flight.insert((arrival, self.sent), (node, copy));
