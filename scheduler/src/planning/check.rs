@@ -1,6 +1,6 @@
 //! Accepts or rejects a plan. It shares no code with the search, so that it can catch its mistakes.
 
-use super::{Plan, Snapshot, Stretch, Task, Way};
+use super::{Allotment, Plan, Snapshot, Stretch, Task, Way};
 use crate::{GpuType, Gpus, Instant, JobId, Span, Watts};
 
 /// What rounding to milliseconds may add up to in one job.
@@ -65,24 +65,20 @@ pub fn broken_promises(snapshot: &Snapshot, plan: &Plan) -> Vec<JobId> {
 
 /// A time in which a job runs in one way.
 #[derive(Clone, Copy)]
-pub(super) struct Use<'a> {
-    pub start: Instant,
-    pub end: Instant,
-    pub way: &'a Way,
+struct Use<'a> {
+    start: Instant,
+    end: Instant,
+    way: &'a Way,
     carries_on: bool,
 }
 
-pub(super) struct Replay<'a> {
-    pub uses: Vec<Use<'a>>,
+struct Replay<'a> {
+    uses: Vec<Use<'a>>,
     /// The moment of use that a running job is denied when it is first stopped with work left.
     stop: Option<Use<'a>>,
 }
 
-pub(super) fn replay<'a>(
-    now: Instant,
-    task: &'a Task,
-    plan: &Plan,
-) -> Result<Replay<'a>, Violation> {
+fn replay<'a>(now: Instant, task: &'a Task, plan: &Plan) -> Result<Replay<'a>, Violation> {
     let mut work = Work::of(task);
     let mut uses = Vec::new();
     let (mut free_from, mut starts) = (now, 0);
@@ -157,7 +153,7 @@ impl<'a> Work<'a> {
         self.is_last_phase() && self.steps <= 0.0
     }
 
-    fn way(&self, allotment: &super::Allotment) -> Option<&'a Way> {
+    fn way(&self, allotment: &Allotment) -> Option<&'a Way> {
         let ways = &self.task.forecast.phases.get(self.phase)?.ways;
         ways.iter().find(|way| way.allotment == *allotment)
     }

@@ -7,6 +7,7 @@
 mod admission;
 mod cost;
 mod draft;
+mod explain;
 mod improve;
 mod job;
 mod problem;
@@ -21,6 +22,8 @@ use std::sync::Arc;
 
 use rand::SeedableRng;
 use rand::rngs::ChaCha8Rng;
+
+pub use explain::{budget, reason};
 
 use self::admission::{Bars, earliest_promise};
 use self::cost::Duty;

@@ -22,10 +22,14 @@ impl<'a> Draft<'a> {
         draft
     }
 
+    /// The plan in force, whether it fits or not.
+    pub fn as_planned(problem: &'a Problem<'a>) -> Self {
+        Self::of(problem, problem.jobs.iter().map(|job| inherit(problem, job)).collect())
+    }
+
     /// The plan in force without its conflicts. Jobs that it does not know stay unplanned.
     pub fn inherited(problem: &'a Problem<'a>) -> Self {
-        let routes = problem.jobs.iter().map(|job| inherit(problem, job));
-        let mut draft = Self::of(problem, routes.collect());
+        let mut draft = Self::as_planned(problem);
         if problem.restricted && draft.holds_too_much() {
             draft.shrink_running_jobs();
         }

@@ -1,0 +1,10 @@
+mod admission;
+mod checker;
+mod energy;
+mod fixtures;
+mod limits;
+mod properties;
+mod random;
+mod reasons;
+mod sharing;
+mod stability;

@@ -1,0 +1,133 @@
+//! Random histories. Every plan on the way must pass the checker.
+
+use std::sync::Arc;
+
+use super::random::Dice;
+use crate::planning::{Arrival, Plan, Snapshot, Task, broken_promises, budget, reason};
+use crate::{Gpus, Instant, Span};
+
+const SEEDS: u64 = 40;
+const EVENTS: usize = 14;
+
+fn submit(snapshot: &mut Snapshot, task: Task) {
+    let window = task.deadline.map(|deadline| deadline - snapshot.now);
+    let gpu_hours = window.unwrap_or(Span::from_secs(10)).hours();
+    Arc::make_mut(&mut snapshot.arrivals).push(Arrival { at: snapshot.now, gpu_hours, window });
+    if !task.promised || snapshot.admit(task.clone()).is_err() {
+        snapshot.tasks.push(Task { promised: false, ..task });
+    }
+}
+
+/// Jobs come and run exactly as forecast. Returns the last plan.
+fn calm_history(seed: u64) -> Arc<Plan> {
+    let mut dice = Dice::new(seed);
+    let mut snapshot = dice.cluster();
+    for _ in 0..EVENTS {
+        let task = dice.task(snapshot.now);
+        submit(&mut snapshot, task);
+        assert_eq!(broken_promises(&snapshot, &snapshot.plan), [], "seed {seed}");
+        snapshot = snapshot.planned();
+        assert_eq!(broken_promises(&snapshot, &snapshot.plan), [], "seed {seed}");
+        if dice.chance(0.7) {
+            for (task, end) in snapshot.advance(snapshot.now + dice.hours(1.0)) {
+                assert!(!task.promised || Some(end) <= task.deadline, "seed {seed}");
+            }
+        }
+    }
+    snapshot.plan
+}
+
+/// Estimates change, capacity goes, restrictions come, and plans are old or missing.
+fn stormy_history(seed: u64) {
+    let mut dice = Dice::new(seed);
+    let mut snapshot = dice.cluster();
+    for _ in 0..EVENTS {
+        let (task, old_plan) = (dice.task(snapshot.now), snapshot.plan.clone());
+        submit(&mut snapshot, task);
+        snapshot = snapshot.planned();
+        for task in &snapshot.tasks {
+            assert!(!reason(&snapshot, task.id).to_string().is_empty());
+        }
+        assert!(budget(&snapshot).at(snapshot.now) <= Gpus::whole(16), "seed {seed}");
+        snapshot.advance(snapshot.now + dice.hours(1.0));
+
+        if dice.chance(0.3) {
+            dice.upset(&mut snapshot);
+        }
+        for task in &mut snapshot.tasks {
+            if dice.chance(0.3) {
+                dice.misjudge(task);
+            }
+        }
+        if dice.chance(0.2) {
+            snapshot.plan = if dice.chance(0.5) { old_plan } else { Arc::default() };
+        }
+        snapshot = snapshot.repaired();
+    }
+}
+
+#[test]
+fn with_exact_profiles_no_promise_is_broken() {
+    (0..SEEDS).for_each(|seed| drop(calm_history(seed)));
+}
+
+#[test]
+fn whatever_happens_no_plan_exceeds_capacity_or_a_restriction() {
+    (0..SEEDS).for_each(stormy_history);
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn the_properties_hold_for_many_more_seeds() {
+    for seed in SEEDS..20 * SEEDS {
+        calm_history(seed);
+        stormy_history(seed);
+    }
+}
+
+#[test]
+fn a_seed_gives_one_result() {
+    for seed in 0..4 {
+        assert_eq!(calm_history(seed), calm_history(seed));
+    }
+}
+
+#[test]
+fn without_a_promise_no_job_is_planned_above_the_ceiling() {
+    for seed in 0..SEEDS {
+        let mut dice = Dice::new(seed);
+        let mut snapshot = dice.cluster();
+        let tasks = (0..8).map(|_| Task { promised: false, ..dice.task(Instant::EPOCH) });
+        snapshot.tasks = tasks.collect();
+        let snapshot = snapshot.planned();
+        let mut as_restriction = Snapshot { restrictions: snapshot.ceiling.clone(), ..snapshot };
+        as_restriction.adopt(Plan::clone(&as_restriction.plan));
+    }
+}
+
+#[test]
+fn the_finish_offered_in_place_of_a_deadline_can_be_promised() {
+    let mut offers = 0;
+    for seed in 0..SEEDS {
+        let mut dice = Dice::new(seed);
+        let mut snapshot = dice.cluster();
+        for _ in 0..8 {
+            let task = Task {
+                promised: true,
+                deadline: Some(snapshot.now + dice.hours(2.0)),
+                ..dice.task(snapshot.now)
+            };
+            if let Some(offer) = snapshot.admit(task.clone()).err().and_then(|earliest| earliest.0)
+            {
+                assert!(Some(offer) > task.deadline, "seed {seed}");
+                assert_eq!(
+                    snapshot.admit(Task { deadline: Some(offer), ..task }),
+                    Ok(()),
+                    "seed {seed}"
+                );
+                offers += 1;
+            }
+        }
+    }
+    assert!(offers > SEEDS, "{offers}");
+}

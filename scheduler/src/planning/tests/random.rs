@@ -1,0 +1,134 @@
+//! Random clusters, limits and jobs of every kind, at any time scale.
+
+use std::sync::Arc;
+
+use rand::rngs::ChaCha8Rng;
+use rand::{RngExt, SeedableRng};
+
+use super::fixtures::{pool, rate, task, way};
+use crate::planning::{Limits, Phase, Snapshot, Task};
+use crate::{Gpus, Instant, Span, Watts};
+
+const GPU_TYPES: [&str; 2] = ["a", "b"];
+
+pub struct Dice {
+    pub random: ChaCha8Rng,
+    /// The length of a step of the rate; jobs take a few of these.
+    hour_s: f64,
+    next_id: u64,
+}
+
+impl Dice {
+    pub fn new(seed: u64) -> Self {
+        let mut random = ChaCha8Rng::seed_from_u64(seed);
+        let hour_s = [2.5, 900.0, 3600.0][random.random_range(0..3)];
+        Self { random, hour_s, next_id: 1 }
+    }
+
+    pub fn chance(&mut self, probability: f64) -> bool {
+        self.random.random_bool(probability)
+    }
+
+    pub fn hours(&mut self, most: f64) -> Span {
+        Span::from_secs_f64(self.hour_s * self.random.random_range(0.001..most))
+    }
+
+    pub fn cluster(&mut self) -> Snapshot {
+        let pools = GPU_TYPES.map(|name| pool(name, self.random.random_range(2..=8)));
+        let mut snapshot = Snapshot { pools: pools.into(), ..Snapshot::default() };
+        if self.chance(0.6) {
+            let values: Vec<_> = (0..48).map(|_| self.random.random_range(-30.0..200.0)).collect();
+            snapshot.rate = rate(self.hour_s, &values);
+        }
+        if self.chance(0.4) {
+            self.limit(snapshot.now, &mut snapshot.ceiling);
+        }
+        while self.chance(0.4) {
+            self.upset(&mut snapshot);
+        }
+        snapshot
+    }
+
+    /// Adds a restriction or takes capacity away, at once or later.
+    pub fn upset(&mut self, snapshot: &mut Snapshot) {
+        if self.chance(0.6) {
+            return self.limit(snapshot.now, &mut snapshot.restrictions);
+        }
+        let (from, until) = self.window(snapshot.now);
+        let until = if self.chance(0.3) { Instant::NEVER } else { until };
+        let lost = Gpus::whole(self.random.random_range(1..=8));
+        let pool = &mut snapshot.pools[self.random.random_range(0..GPU_TYPES.len())];
+        pool.capacity.update(from, until, |gpus| (gpus - lost).max(Gpus::ZERO));
+    }
+
+    fn limit(&mut self, now: Instant, limits: &mut Limits) {
+        let (from, until) = self.window(now);
+        if self.chance(0.5) {
+            let most = Gpus::whole(self.random.random_range(0..6));
+            limits.gpus.update(from, until, |_| Some(most));
+        } else {
+            let most = Watts(self.random.random_range(0.0..2500.0));
+            limits.power.update(from, until, |_| Some(most));
+        }
+    }
+
+    fn window(&mut self, now: Instant) -> (Instant, Instant) {
+        let from = if self.chance(0.5) { now } else { now + self.hours(6.0) };
+        (from, from + self.hours(8.0))
+    }
+
+    pub fn task(&mut self, now: Instant) -> Task {
+        let is_rigid = self.chance(0.35);
+        let sizes =
+            if is_rigid { vec![self.random.random_range(1..=2)] } else { vec![1, 2, 3, 4, 8] };
+        let count = if self.chance(0.25) { self.random.random_range(2..=3) } else { 1 };
+        let share = if is_rigid && self.chance(0.3) { 350 } else { 1000 };
+        let phases = (0..count).map(|_| self.phase(&sizes, share)).collect();
+        self.next_id += 1;
+        let mut task = task(self.next_id, phases);
+        task.submitted = now;
+        task.rigid = is_rigid;
+        task.priority = i32::from(self.chance(0.1));
+        if self.chance(0.6) {
+            (task.deadline, task.promised) = (Some(now + self.hours(12.0)), true);
+            task.slack = if self.chance(0.3) { self.hours(0.2) } else { Span::ZERO };
+        }
+        if self.chance(0.1) {
+            task.not_before = now + self.hours(0.5);
+        }
+        task
+    }
+
+    /// Speed-up need not be concave, nor even rising, and a malleable job may lack some sizes.
+    fn phase(&mut self, sizes: &[u32], share: i64) -> Phase {
+        let (steps, scaling) =
+            (self.random.random_range(10.0..1e5), self.random.random_range(0.3..1.0));
+        let mut ways = Vec::new();
+        for gpu_type in GPU_TYPES {
+            let alone_s = self.hours(4.0).secs();
+            for &size in sizes {
+                let speedup = f64::from(size).powf(scaling) * self.random.random_range(0.8..1.2);
+                let mut way = way(gpu_type, size, alone_s / speedup / steps);
+                way.gpus = Gpus::from_milli(share) * size;
+                way.watts = Watts(way.gpus.as_f64() * self.random.random_range(150.0..300.0));
+                way.restart = if self.chance(0.2) { Span::ZERO } else { self.hours(0.1) };
+                if sizes.len() == 1 || self.chance(0.8) {
+                    ways.push(way);
+                }
+            }
+        }
+        Phase { steps, ways }
+    }
+
+    /// Changes what is believed about a job: its speeds, its length, or whether it has one.
+    pub fn misjudge(&mut self, task: &mut Task) {
+        let forecast = Arc::make_mut(&mut task.forecast);
+        forecast.length_known = self.chance(0.9);
+        for phase in &mut forecast.phases {
+            phase.ways.retain(|_| self.chance(0.97));
+            for way in &mut phase.ways {
+                way.step_s *= self.random.random_range(0.8..1.25);
+            }
+        }
+    }
+}

@@ -1,0 +1,56 @@
+use super::fixtures::{at, cluster, malleable, rate, rigid};
+use super::limits::gpu_limit;
+use crate::JobId;
+use crate::planning::{Snapshot, reason};
+
+fn why(snapshot: Snapshot) -> String {
+    reason(&snapshot.planned(), JobId(1)).to_string()
+}
+
+#[test]
+fn a_size_is_explained_by_speed() {
+    let job = malleable(1, 100.0, &[1, 2]);
+    assert_eq!(why(cluster(2, [job.clone()])), "no other size would finish sooner");
+    let flat = job.clone().with_ways(|way| way.step_s = 1.0 / way.step_s);
+    assert_eq!(why(cluster(2, [flat])), "more GPUs would not make it faster");
+    let settled = job.restarting_in(60.0).running_on(1);
+    assert_eq!(
+        why(cluster(2, [settled])),
+        "another size would gain too little to pay for the resize"
+    );
+}
+
+#[test]
+fn a_wait_names_what_is_in_the_way_and_for_how_long() {
+    let alone = cluster(2, [malleable(1, 1000.0, &[1, 2])]);
+    let mut taken = alone.clone();
+    taken.tasks.push(rigid(2, 90.0, 2).running_on(2));
+    assert_eq!(why(taken), "the GPUs that it could use are taken for another 1m 30s");
+    let restricted = Snapshot { restrictions: gpu_limit(1, 0.0, 60.0), ..alone.clone() };
+    assert_eq!(why(restricted), "a restriction leaves no more GPUs for it for another 1m");
+    let ruled = Snapshot { ceiling: gpu_limit(0, 0.0, 3590.0), ..alone };
+    assert_eq!(why(ruled), "the budget leaves no GPUs for it for another 1h");
+    assert_eq!(
+        why(cluster(2, [rigid(1, 10.0, 4)])),
+        "the cluster has no devices that it can run on"
+    );
+}
+
+#[test]
+fn a_price_is_given_as_the_reason_and_an_estimate_is_labelled() {
+    let due = |seconds| Snapshot {
+        rate: rate(3600.0, &[200.0, 20.0]),
+        rate_known_until: at(7200.0),
+        ..cluster(1, [malleable(1, 3600.0, &[1]).promised_by(seconds)])
+    };
+    assert_eq!(why(due(7200.0)), "power is dear now, so it waits until it is cheaper in 1h");
+    assert!(why(due(9000.0)).ends_with("(the plan rests on an estimate of the signal)"));
+    assert_eq!(why(due(3600.0)), "power is dear now, but it has to run to keep its deadline");
+}
+
+#[test]
+fn an_exceeded_budget_is_visible() {
+    let snapshot = cluster(2, [malleable(1, 200.0, &[1, 2]).promised_by(100.0)]);
+    let snapshot = Snapshot { ceiling: gpu_limit(1, 0.0, 1000.0), ..snapshot };
+    assert_eq!(why(snapshot), "the budget is exceeded to keep its deadline");
+}

@@ -1,0 +1,74 @@
+//! Live estimates wobble, starts come late and jobs overrun.
+
+use rand::rngs::ChaCha8Rng;
+use rand::{RngExt, SeedableRng};
+
+use super::fixtures::{at, cluster, malleable, rate, rigid};
+use crate::Span;
+use crate::planning::{Snapshot, Task};
+
+/// Runs three jobs to their end while each estimate is redrawn every second, up to `wobble` off.
+/// Returns how often any job's size changed.
+fn resizes(snapshot: &Snapshot, wobble: f64) -> usize {
+    let (mut random, mut snapshot) = (ChaCha8Rng::seed_from_u64(1), snapshot.clone());
+    let (truth, mut sizes, mut changes) = (snapshot.tasks.clone(), [0; 3], 0);
+    while !snapshot.tasks.is_empty() {
+        for task in &mut snapshot.tasks {
+            let estimate = truth[task.id.0 as usize].clone();
+            task.forecast = estimate
+                .with_ways(|way| way.step_s *= 1.0 + wobble * random.random_range(-1.0..1.0))
+                .forecast;
+        }
+        snapshot = snapshot.planned();
+        for task in &snapshot.tasks {
+            let size = snapshot.size(task.id.0);
+            changes += usize::from(std::mem::replace(&mut sizes[task.id.0 as usize], size) != size);
+        }
+        for (task, end) in snapshot.advance(snapshot.now + Span::from_secs(1)) {
+            assert!(task.deadline.is_none_or(|deadline| end <= deadline));
+        }
+    }
+    changes
+}
+
+#[test]
+fn wobbling_estimates_do_not_make_jobs_flap() {
+    let job = |id| {
+        let task = malleable(id, 100.0 + 10.0 * id as f64, &[1, 2, 3, 4]).restarting_in(0.2);
+        let task = Task {
+            slack: Span::from_secs(1),
+            ..task.with_ways(|way| way.step_s = way.step_s.powf(0.9))
+        };
+        if id == 2 { task } else { task.promised_by(120.0) }
+    };
+    let day = [80.0, 70.0, 90.0, 150.0, 140.0, 60.0, 20.0, 25.0, 70.0, 160.0, 130.0, 90.0];
+    for rate in [None, rate(10.0, &day)] {
+        let snapshot = Snapshot { rate, ..cluster(6, [0, 1, 2].map(job)) };
+        let (steady, wobbly) = (resizes(&snapshot, 0.0), resizes(&snapshot, 0.03));
+        assert!(wobbly <= steady * 3 / 2 + 1, "{wobbly} against {steady}");
+    }
+}
+
+#[test]
+fn a_resize_must_gain_more_than_it_costs() {
+    let size_with_restart = |restart_s| {
+        let task = malleable(1, 100.0, &[1, 2]).restarting_in(restart_s).running_on(1);
+        cluster(2, [task]).planned().size(1)
+    };
+    assert_eq!([5.0, 45.0].map(size_with_restart), [2, 1]);
+}
+
+#[test]
+fn a_job_that_overruns_carries_on_and_the_next_one_waits() {
+    let mut snapshot = cluster(1, [malleable(1, 10.0, &[1]), rigid(2, 100.0, 1)]).planned();
+    snapshot.now = at(10.5);
+    snapshot.tasks[0] = Task { steps_done: 9.0, ..snapshot.tasks[0].clone() }.running_on(1);
+    let snapshot = snapshot.repaired();
+    assert_eq!((snapshot.stretches(1), snapshot.finish(2)), (vec![(10.5, 11.5, 1)], Some(111.5)));
+}
+
+#[test]
+fn a_late_start_moves_the_end() {
+    let snapshot = Snapshot { now: at(2.0), ..cluster(1, [rigid(1, 10.0, 1)]).planned() };
+    assert_eq!(snapshot.repaired().stretches(1), [(2.0, 12.0, 1)]);
+}
