@@ -1,9 +1,7 @@
 //! Rows of text cells, stored compactly.
 
+use super::tidy;
 use crate::{Limit, ReadError};
-
-/// In bytes. Only prose is longer, and it is cut short.
-const LONGEST_CELL: usize = 500;
 
 #[derive(Default)]
 pub struct Grid {
@@ -31,7 +29,7 @@ pub struct Row<'a> {
 }
 
 impl Grid {
-    /// Adds a row with its cells trimmed, unless all of them are empty.
+    /// Adds a row with its cells tidied, unless all of them are empty.
     pub fn push<'c>(
         &mut self,
         line: usize,
@@ -39,9 +37,7 @@ impl Grid {
     ) -> Result<(), ReadError> {
         let (first, length) = (self.ends.len(), self.text.len());
         for cell in cells {
-            let cell = cell.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
-            let kept = cell.floor_char_boundary(LONGEST_CELL);
-            self.text.extend([&cell[..kept], if kept < cell.len() { "…" } else { "" }]);
+            self.text.push_str(&tidy(cell));
             self.ends.push(self.text.len());
             Limit::Columns.check(self.ends.len() - first)?;
             // A workbook can name one long string in every cell.

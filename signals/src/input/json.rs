@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 
-use super::{Lines, Node, malformed};
+use super::{Lines, Node, malformed, tidy};
 use crate::{Cause, Limit, ReadError};
 
 pub fn parse(text: &str) -> Result<Node, ReadError> {
@@ -27,8 +27,8 @@ struct Builder<'a> {
 }
 
 impl Builder<'_> {
-    fn leaf<E>(&self, text: impl ToString) -> Result<Node, E> {
-        Ok(Node { text: text.to_string().into(), line: self.lines.line, ..Node::default() })
+    fn leaf<E>(&self, text: impl Into<Box<str>>) -> Result<Node, E> {
+        Ok(Node { text: text.into(), line: self.lines.line, ..Node::default() })
     }
 
     fn parent<E>(&self, children: Vec<Node>) -> Result<Node, E> {
@@ -65,29 +65,29 @@ impl<'de> Visitor<'de> for &mut Builder<'de> {
     }
 
     fn visit_bool<E>(self, value: bool) -> Result<Node, E> {
-        self.leaf(value)
+        self.leaf(value.to_string())
     }
 
     fn visit_i64<E>(self, value: i64) -> Result<Node, E> {
-        self.leaf(value)
+        self.leaf(value.to_string())
     }
 
     fn visit_u64<E>(self, value: u64) -> Result<Node, E> {
-        self.leaf(value)
+        self.leaf(value.to_string())
     }
 
     fn visit_f64<E>(self, value: f64) -> Result<Node, E> {
-        self.leaf(format_args!("{value:?}"))
+        self.leaf(format!("{value:?}"))
     }
 
     fn visit_str<E>(self, value: &str) -> Result<Node, E> {
-        self.leaf(value.trim())
+        self.leaf(tidy(value))
     }
 
     /// A string without escapes is a slice of the text, so its address gives its place.
     fn visit_borrowed_str<E>(self, value: &'de str) -> Result<Node, E> {
         self.lines.at(value.as_ptr().addr() - self.lines.text.as_ptr().addr());
-        self.leaf(value.trim())
+        self.leaf(tidy(value))
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Node, A::Error> {

@@ -88,6 +88,17 @@ fn decode(bytes: &[u8]) -> Cow<'_, str> {
     if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n").into() } else { text }
 }
 
+/// A cell or value without its padding. Only prose is long, and cutting it short bounds the work
+/// that one text can cause wherever it is repeated.
+fn tidy(text: &str) -> Cow<'_, str> {
+    const MOST_BYTES: usize = 500;
+    let text = text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
+    match text.len() {
+        ..=MOST_BYTES => text.into(),
+        _ => format!("{}…", &text[..text.floor_char_boundary(MOST_BYTES)]).into(),
+    }
+}
+
 /// Turns rising byte offsets into line numbers.
 struct Lines<'a> {
     text: &'a str,

@@ -67,6 +67,7 @@ impl Node {
             });
             Limit::Columns.check(names.len())?;
         }
+        Limit::Cells.check(names.len() * list.records().count())?;
         let mut grid = Grid::default();
         grid.point_is_decimal = true;
         grid.push(list.line, names.iter().copied())?;

@@ -25,7 +25,10 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Grid>, ReadError> {
         (grid.name, grid.point_is_decimal) = (name, true);
         let (mut line, mut row) = (0, Vec::<Cow<str>>::new());
         while let Some(cell) = cells.next_cell().map_err(invalid)? {
-            let Some(text) = spell(cell.get_value()) else { continue };
+            let text = spell(cell.get_value());
+            if text.trim().is_empty() {
+                continue;
+            }
             let (row_index, column) = cell.get_position();
             let (cell_line, column) = (row_index as usize + 1, column as usize);
             if cell_line != line {
@@ -46,9 +49,9 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Grid>, ReadError> {
     Ok(grids)
 }
 
-fn spell<'a>(value: &DataRef<'a>) -> Option<Cow<'a, str>> {
-    Some(match value {
-        DataRef::Empty => return None,
+fn spell<'a>(value: &DataRef<'a>) -> Cow<'a, str> {
+    match value {
+        DataRef::Empty => "".into(),
         DataRef::SharedString(text) => (*text).into(),
         DataRef::String(text) | DataRef::DateTimeIso(text) | DataRef::DurationIso(text) => {
             text.clone().into()
@@ -58,7 +61,7 @@ fn spell<'a>(value: &DataRef<'a>) -> Option<Cow<'a, str>> {
         DataRef::Bool(truth) => truth.to_string().into(),
         DataRef::Error(error) => error.to_string().into(),
         DataRef::DateTime(time) => spell_time(time).into(),
-    })
+    }
 }
 
 fn spell_time(time: &ExcelDateTime) -> String {

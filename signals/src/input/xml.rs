@@ -4,7 +4,7 @@ use quick_xml::Reader;
 use quick_xml::errors::{Error, IllFormedError};
 use quick_xml::events::{BytesStart, Event};
 
-use super::{Lines, Node, malformed};
+use super::{Lines, Node, malformed, tidy};
 use crate::{Cause, Limit, ReadError};
 
 pub fn parse(text: &str) -> Result<Node, ReadError> {
@@ -27,7 +27,7 @@ pub fn parse(text: &str) -> Result<Node, ReadError> {
             Event::CData(text) => content.push_str(&text),
             Event::GeneralRef(name) => content.extend(["&", &name, ";"]),
             Event::End(_) => {
-                let closed = open.pop().map(|node| Node { text: content.trim().into(), ..node });
+                let closed = open.pop().map(|node| Node { text: tidy(&content).into(), ..node });
                 open.last_mut().unwrap_or(&mut document).children.extend(closed);
                 content.clear();
             }
@@ -46,7 +46,7 @@ fn element(tag: &BytesStart, line: usize, nodes: &mut usize) -> Result<Node, Rea
     // The check for repeated attributes takes quadratic time.
     for attribute in tag.attributes().with_checks(false) {
         let attribute = attribute.map_err(|error| malformed("XML", error).at(line))?;
-        let (name, text) = (attribute.key.0.into(), attribute.value.trim().into());
+        let (name, text) = (attribute.key.0.into(), tidy(&attribute.value).into());
         node.children.push(Node { name, text, line, ..Node::default() });
         Limit::Columns.check(node.children.len())?;
     }

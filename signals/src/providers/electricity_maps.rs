@@ -9,7 +9,7 @@ use crate::{Cause, words};
 
 pub fn in_table<'a>(table: &mut Table<'a>, clock: Clock) -> Found<'a> {
     let zone = Some(table.column("zoneid")?);
-    let columns: Vec<_> = table.columns_with("carbonintensity").collect();
+    let columns: Vec<_> = table.columns_with("carbonintensity").take(2).collect();
     columns.first()?;
     Some(table.groups(&[zone]).map(|groups| {
         let pairs = itertools::iproduct!(&groups, &columns);

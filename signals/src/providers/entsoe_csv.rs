@@ -23,13 +23,16 @@ pub fn in_table<'a>(table: &mut Table<'a>, clock: Clock) -> Found<'a> {
     let (area, sequence) = (table.column("area"), table.column("sequence"));
     let area_in_header = table.columns_with("bzn").next().map(|column| column.name);
     let unit = UnitClues::find(&price.heading());
-    Some(table.groups(&[area, sequence]).map(|groups| {
+    let currency = table.column("currency");
+    // A zone's only auction is `Without Sequence`, and `Sequence 1` once it has a second.
+    let meaning = |cell: &str| words::fold(cell).replace("without", "1").replace("sequence", "");
+    Some(table.groups_by(&[area, sequence], meaning).map(|groups| {
         let candidates = groups.iter().map(|group| {
             let area = area_in_header.unwrap_or(group.first(area));
             let number = group.first(sequence).rsplit(' ').next().and_then(|n| n.parse().ok());
             let label = label(area.rsplit('|').next().unwrap_or(area), number.unwrap_or(1));
             let label = label.zone_alias(area);
-            group.candidate_with_units(&clock, price, label, unit, table.column("currency"))
+            group.candidate_with_units(&clock, price, label, unit, currency)
         });
         candidates.collect()
     }))

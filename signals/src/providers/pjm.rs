@@ -17,7 +17,8 @@ pub fn in_table<'a>(table: &mut Table<'a>, clock: Clock) -> Found<'a> {
     }
     let clock = Clock { order: Some(DateOrder::MonthFirst), ..clock };
     let (id, name) = (table.column("pnodeid"), table.column("pnodename"));
-    let prices = table.columns_with("totallmp").collect_vec();
+    // Day-ahead, real-time or both.
+    let prices = table.columns_with("totallmp").take(2).collect_vec();
     Some(table.groups(&[id, name]).map(|groups| {
         // The buses of one substation share its name.
         let namesakes = groups.iter().map(|group| group.first(name)).counts();

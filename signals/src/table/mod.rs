@@ -96,13 +96,22 @@ impl<'a> Table<'a> {
 
     /// The rows that agree in the `keys`, regardless of case, in the order of the file.
     pub fn groups(&self, keys: &[Option<&Column>]) -> Result<Vec<Group<'a>>, ReadError> {
+        self.groups_by(keys, words::fold)
+    }
+
+    /// The same, for keys whose `meaning` has several spellings.
+    pub fn groups_by(
+        &self,
+        keys: &[Option<&Column>],
+        meaning: impl Fn(&str) -> String,
+    ) -> Result<Vec<Group<'a>>, ReadError> {
         let mut by_spelling = HashMap::<Vec<&str>, usize>::new();
         let mut by_name = HashMap::<Vec<String>, usize>::new();
         let mut groups = Vec::<Vec<Row>>::new();
         for &row in &self.rows {
             let spelling = keys.iter().flatten().map(|key| row.cell(key.index)).collect();
             let group = *by_spelling.entry(spelling).or_insert_with_key(|spelling| {
-                let name = spelling.iter().map(|cell| words::fold(cell)).collect();
+                let name = spelling.iter().map(|cell| meaning(cell)).collect();
                 *by_name.entry(name).or_insert(groups.len())
             });
             groups.resize_with(groups.len().max(group + 1), Vec::new);

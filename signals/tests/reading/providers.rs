@@ -31,6 +31,13 @@ fn the_new_entsoe_csv_gives_sequence_1_unless_another_is_named() {
 }
 
 #[test]
+fn rows_without_a_sequence_belong_to_sequence_1() {
+    let file = fixture_text("entsoe_new.csv");
+    let changing = file.replacen("Sequence Sequence 1", "Without Sequence", 1);
+    assert_eq!(accepted(changing, ""), accepted(file, ""));
+}
+
+#[test]
 fn an_a44_document_repeats_omitted_points_at_each_periods_own_resolution() {
     let expected = "EUR/MWh 2025-09-30T18:00:00Z 1h=50 1h=50 1h=-5 1h=-5 15m=0 15m=70";
     check("entsoe_a44.xml", "", "ENTSO-E", expected);
