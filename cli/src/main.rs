@@ -3,13 +3,14 @@
 mod chart;
 mod client;
 mod commands;
+#[cfg(test)]
+mod examples;
 mod failure;
 mod job;
 mod output;
 mod quantity;
 mod random;
 mod service;
-#[allow(dead_code, unused_imports)]
 mod time;
 
 use std::process::ExitCode;
@@ -19,6 +20,13 @@ use clap::Parser;
 /// Resizes training jobs on Slurm to follow the price and carbon of electricity.
 #[derive(Parser)]
 #[command(name = "ebbtide", version)]
+#[command(after_help = "To see it work:
+  ebbtide demo
+
+On a Slurm cluster:
+  ebbtide init
+  sbatch ebbtide.sbatch
+  ebbtide submit --gpus 1..8 --deadline 6h -- python train.py")]
 struct Cli {
     #[command(flatten)]
     global: commands::Global,

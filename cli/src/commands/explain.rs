@@ -43,8 +43,7 @@ pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
         output::json(&Explained { job: (&job).into(), past, planned })?;
         return Ok(ExitCode::SUCCESS);
     }
-    output::print(format_args!("{}: {}", job::title(&job), job::activity(&job)))?;
-    output::print(format_args!("{}\n\n{}", output::plain(&job.reason), facts(&job)))?;
+    output::print(format_args!("{}\n{}", job::title(&job), facts(&job)))?;
     if !past.is_empty() || !planned.is_empty() {
         output::print(format_args!("\n{}", timeline(&past, &planned)))?;
     }
@@ -60,6 +59,8 @@ fn facts(job: &Job) -> Facts {
     let steps = job.step.zip(job.total_steps).map(|(step, all)| format!("step {step} of {all}"));
     let joined = |parts: [Option<String>; 2]| parts.into_iter().flatten().join(", ");
     let mut facts = Facts::default();
+    facts.add("State", job::activity(job));
+    facts.add("Why", &job.reason);
     facts.add("Command", job.argv.iter().map(|word| output::quoted(word)).join(" "));
     facts.add("Sizes", format!("{}, {resizing}", job::sizes(job)));
     facts.add("Nodes", job.nodes.join(", "));

@@ -99,7 +99,7 @@ fn verdict(job: &Job) -> String {
         (JobState::Succeeded, None) => format!("{title} succeeded."),
         (JobState::Cancelled, _) => format!("{title} was cancelled."),
         _ => format!(
-            "{title} failed. {}\nIts output is in `ebbtide logs {}`.",
+            "{title} failed: {}.\nIts output is in `ebbtide logs {}`.",
             output::plain(&job.reason),
             job.id
         ),

@@ -24,8 +24,8 @@ pub struct Task {
 }
 
 pub const TASKS: [Task; 4] = [
-    Task { name: "language", most_gpus: 8, gpu_hours: 44, arrives: 0, due: 24 },
-    Task { name: "vision", most_gpus: 4, gpu_hours: 26, arrives: 0, due: 18 },
+    Task { name: "language", most_gpus: 8, gpu_hours: 60, arrives: 0, due: 24 },
+    Task { name: "vision", most_gpus: 4, gpu_hours: 30, arrives: 0, due: 18 },
     Task { name: "speech", most_gpus: 4, gpu_hours: 12, arrives: 0, due: 8 },
     Task { name: "urgent", most_gpus: 4, gpu_hours: 7, arrives: 17, due: 23 },
 ];
@@ -57,7 +57,7 @@ pub struct Clock {
 impl Clock {
     /// How many seconds of the replayed day pass in a real one.
     pub fn scale(self) -> f64 {
-        f64::from(HOURS) / self.day.hours()
+        Span::from_hours(HOURS.into()).secs() / self.day.secs()
     }
 
     pub fn hours_at(self, instant: Instant) -> f64 {

@@ -80,7 +80,7 @@ fn table(findings: &[Finding]) -> Table {
             Verdict::Warning => "warning",
             Verdict::Fault => "FAULT",
         };
-        table.row([finding.check, verdict, &finding.found]);
+        table.row([finding.check, verdict, &finding.found.replace('\n', "; ")]);
         if let Some(remedy) = &finding.remedy {
             table.row(["", "", &format!("→ {remedy}")]);
         }

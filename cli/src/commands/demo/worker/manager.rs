@@ -11,41 +11,56 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::model::BATCH;
+use crate::client;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 const REGROUP_PATIENCE: prost_types::Duration = prost_types::Duration { seconds: 10, nanos: 0 };
 
 type Client = TrainingClient<Connection>;
 
-#[derive(Clone)]
 pub struct Manager {
-    pub worker: u64,
-    client: watch::Receiver<Option<Client>>,
+    worker: u64,
+    client: watch::Sender<Option<Client>>,
+    generation: watch::Sender<Generation>,
+    unsent: watch::Sender<ReportRequest>,
 }
 
 impl Manager {
-    /// Joins the job, and does so again whenever the manager has been away. The receiver holds the
-    /// latest generation.
-    pub fn join(dir: StateDir, token: Token, worker: u64) -> (Self, watch::Receiver<Generation>) {
-        let (connected, client) = watch::channel(None);
-        let (announced, generations) = watch::channel(Generation::default());
-        let follow = async move || -> anyhow::Result<()> {
-            let mut client = TrainingClient::new(ebbtide_proto::connect(&dir, &token).await?);
-            connected.send_replace(Some(client.clone()));
-            let mut stream =
-                client.join(JoinRequest { worker, most_ranks: BATCH }).await?.into_inner();
-            while let Some(generation) = stream.message().await? {
-                announced.send_replace(generation);
+    pub fn new(worker: u64) -> Self {
+        Self {
+            worker,
+            client: Default::default(),
+            generation: Default::default(),
+            unsent: Default::default(),
+        }
+    }
+
+    /// Joins the job, and does so again whenever the manager has been away. It ends if refused.
+    pub async fn stay_joined(&self, dir: &StateDir, token: &Token) -> anyhow::Result<()> {
+        let follow = async || {
+            let mut client = TrainingClient::new(ebbtide_proto::connect(dir, token).await?);
+            self.client.send_replace(Some(client.clone()));
+            let request = JoinRequest { worker: self.worker, most_ranks: BATCH };
+            let mut generations = client.join(request).await?.into_inner();
+            while let Some(generation) = generations.message().await? {
+                self.generation.send_replace(generation);
             }
-            Ok(())
+            Err(tonic::Status::unavailable("the manager stopped").into())
         };
-        tokio::spawn(async move {
-            loop {
-                follow().await.ok();
-                sleep(RETRY_PAUSE).await;
-            }
-        });
-        (Self { worker, client }, generations)
+        tokio::select! {
+            refusal = client::outlast_absence(Duration::MAX, follow) => refusal,
+            () = self.forward_reports() => Ok(()),
+        }
+    }
+
+    pub fn has_replaced(&self, generation: u64) -> bool {
+        self.generation.borrow().number > generation
+    }
+
+    pub async fn generation_after(&self, number: u64) -> Generation {
+        let mut generations = self.generation.subscribe();
+        let newer = generations.wait_for(|generation| generation.number > number).await;
+        newer.expect("the sender is part of self").clone()
     }
 
     /// Repeats `request` on the latest connection until a manager answers.
@@ -57,7 +72,7 @@ impl Manager {
             let client = self.client.borrow().clone();
             if let Some(client) = client {
                 match request(client).await.map_err(anyhow::Error::from) {
-                    Err(error) if crate::client::is_absence(&error) => {}
+                    Err(error) if client::is_absence(&error) => {}
                     answer => return Ok(answer?.into_inner()),
                 }
             }
@@ -87,11 +102,16 @@ impl Manager {
         self.call(async |mut client| client.report(report.clone()).await).await.map(drop)
     }
 
-    /// Sends the latest of `reports` whenever there is a new one, so that no step waits for a call.
-    pub async fn forward(&self, mut reports: watch::Receiver<ReportRequest>) {
-        while reports.changed().await.is_ok() {
-            let report = reports.borrow_and_update().clone();
-            // A report on a generation that has been replaced is of no use to anyone.
+    /// Returns at once, so that no step waits for a call. A newer report replaces an unsent one.
+    pub fn report_later(&self, report: ReportRequest) {
+        self.unsent.send_replace(report);
+    }
+
+    async fn forward_reports(&self) {
+        let mut unsent = self.unsent.subscribe();
+        while unsent.changed().await.is_ok() {
+            let report = unsent.borrow_and_update().clone();
+            // The next report repeats all that matters in one that is refused.
             self.report(report).await.ok();
         }
     }

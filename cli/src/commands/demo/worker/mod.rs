@@ -14,14 +14,12 @@ use group::Group;
 use manager::Manager;
 pub use model::Model;
 use model::{BATCH, WEIGHTS};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use crate::commands::Global;
 use crate::time::Length;
-use crate::{client, failure, output};
+use crate::{client, failure, output, service};
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(250);
 /// The part of a step that more devices do not shorten.
@@ -42,43 +40,24 @@ pub struct Args {
 }
 
 pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
+    let (dir, token) = (global.state_dir()?, Token::Secret(std::env::var("EBBTIDE_JOB_TOKEN")?));
+    let manager = Manager::new(args.worker);
     client::block_on(async {
-        let stop = CancellationToken::new();
-        let mut terminate = signal(SignalKind::terminate())?;
-        let token = Token::Secret(std::env::var("EBBTIDE_JOB_TOKEN")?);
-        let (manager, generations) = Manager::join(global.state_dir()?, token, args.worker);
-        let (reports, unsent) = watch::channel(ReportRequest::default());
-        let model = None;
-        let worker = Worker {
-            args,
-            manager: manager.clone(),
-            generations,
-            reports,
-            stop: stop.clone(),
-            model,
-        };
-        let listen = async {
-            terminate.recv().await;
-            stop.cancel();
-        };
-        let assist = async {
-            tokio::join!(listen, manager.forward(unsent));
-        };
+        let worker =
+            Worker { args, manager: &manager, stop: service::stop_signals()?, model: None };
         tokio::select! {
-            worked = worker.work() => worked?,
-            () = assist => {}
+            worked = worker.work() => worked,
+            refusal = manager.stay_joined(&dir, &token) => refusal,
         }
-        Ok(ExitCode::SUCCESS)
-    })
+    })?;
+    Ok(ExitCode::SUCCESS)
 }
 
-struct Worker {
+struct Worker<'a> {
     args: Args,
-    manager: Manager,
-    generations: watch::Receiver<Generation>,
-    reports: watch::Sender<ReportRequest>,
+    manager: &'a Manager,
     stop: CancellationToken,
-    /// Absent until this worker has been part of a generation.
+    /// Absent until a generation has formed with this worker.
     model: Option<Model>,
 }
 
@@ -90,7 +69,7 @@ struct Seat {
     ranks: usize,
 }
 
-impl Worker {
+impl Worker<'_> {
     async fn work(mut self) -> anyhow::Result<()> {
         let (mut number, mut was_member) = (0, false);
         while let Some(generation) = self.generation_after(number).await {
@@ -124,9 +103,7 @@ impl Worker {
 
     /// Returns nothing if the worker is told to stop first.
     async fn generation_after(&self, number: u64) -> Option<Generation> {
-        let mut generations = self.generations.clone();
-        let newer = generations.wait_for(|generation| generation.number > number);
-        Some(self.stop.run_until_cancelled(newer).await?.ok()?.clone())
+        self.stop.run_until_cancelled(self.manager.generation_after(number)).await
     }
 
     /// Trains until all steps are done, or until any member has a reason to leave the generation.
@@ -141,7 +118,7 @@ impl Worker {
         let model = self.model.insert(model);
         let publish = |report: &ReportRequest| {
             if seat.rank == 0 {
-                self.reports.send_replace(report.clone());
+                self.manager.report_later(report.clone());
             }
         };
         publish(&ReportRequest { pause: began.elapsed().try_into().ok(), ..report.clone() });
@@ -154,7 +131,7 @@ impl Worker {
             // The simulated GPU keeps its pace however busy this machine's CPU is.
             due += step_time;
             sleep_until(due).await;
-            let replaced = self.generations.borrow().number > seat.generation;
+            let replaced = self.manager.has_replaced(seat.generation);
             let mut sums = model.gradient(seat.rank, seat.ranks);
             sums.push(f64::from(replaced || self.stop.is_cancelled()));
             group.sum(&mut sums).await?;
@@ -172,7 +149,7 @@ impl Worker {
 
     /// Everyone starts from the model of rank 0, which has trained longest.
     async fn form(&self, seat: Seat) -> anyhow::Result<(Group, Model)> {
-        let mut group = Group::form(&self.manager, seat.generation, seat.rank, seat.ranks).await?;
+        let mut group = Group::form(self.manager, seat.generation, seat.rank, seat.ranks).await?;
         let own = self.model.clone().map_or_else(|| Model::load(&self.args.checkpoint_dir), Ok)?;
         let mut state = [own.weights, vec![own.step as f64]].concat();
         group.broadcast(&mut state).await?;

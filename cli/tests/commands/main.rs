@@ -1,0 +1,14 @@
+//! The real binary, driven as a user would, with a manager and an agent on loopback.
+
+// Clippy's allowance for tests does not reach their helpers.
+#![allow(clippy::unwrap_used)]
+
+mod access;
+mod bad_input;
+mod demo;
+mod instance;
+mod jobs;
+mod processes;
+mod resizing;
+mod restarts;
+mod setup;
