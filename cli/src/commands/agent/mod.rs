@@ -32,6 +32,9 @@ pub struct Args {
     /// Let the manager lower the GPUs' power limits, if the driver allows it
     #[arg(long)]
     set_power_limits: bool,
+    /// Be the whole of a Slurm job that the manager submitted, and end it if no manager is left
+    #[arg(long, hide = true, conflicts_with = "node")]
+    leased: bool,
     #[command(flatten)]
     service: service::Args,
 }
@@ -73,11 +76,17 @@ async fn serve(args: Args, global: &Global) -> anyhow::Result<()> {
     let mut options = Options::new(global.state_dir()?, devices);
     let span = error_span!("agent", node = tracing::field::Empty);
     if let Some((job, grant)) = step {
-        options.node.clone_from(&grant.node);
+        // A lease may share its host with another agent.
+        options.node =
+            if args.leased { format!("{}+{}", grant.node, job.id) } else { grant.node.clone() };
         options.cpus = grant.cpus;
         options.memory_mib = grant.memory_mib.unwrap_or(options.memory_mib);
-        options.allocation =
-            Some(span.in_scope(|| allocation::follow(&job, grant.node, stop.clone())));
+        let held = span.in_scope(|| allocation::follow(&job, grant.node, stop.clone()));
+        if args.leased {
+            let lapse = allocation::end_lease(held.abandoned.subscribe(), stop.clone());
+            tokio::spawn(lapse.instrument(span.clone()));
+        }
+        options.allocation = Some(held);
     }
     options.node = args.node.unwrap_or(options.node);
     options.host = args.host.unwrap_or(options.host);
