@@ -73,7 +73,11 @@ class Instance:
             assert job["state"] not in ENDED, f"job {job_id} ended before {what}: {job}"
             return None
 
-        return wait_for(what, probe)
+        try:
+            return wait_for(what, probe)
+        except AssertionError:
+            print(self.ebbtide("explain", job_id, check=False).stdout)
+            raise
 
     def wait_for_success(self, job_id):
         return self.wait_for_job(job_id, "it succeeded", lambda job: job["state"] == "succeeded")

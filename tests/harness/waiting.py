@@ -1,9 +1,10 @@
 """Waiting for a condition, never for a time."""
 
+import os
 import time
 
 # Only a test that is failing waits this long, so it can be generous to a loaded machine.
-PATIENCE_S = 300
+PATIENCE_S = float(os.environ.get("EBBTIDE_TEST_PATIENCE_S", "300"))
 
 
 def wait_for(what, probe, patience_s=PATIENCE_S, interval_s=0.2):
