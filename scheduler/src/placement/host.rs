@@ -27,7 +27,7 @@ impl Device {
         if self.usable { (Gpus::ONE - self.booked).max(Gpus::ZERO) } else { Gpus::ZERO }
     }
 
-    fn share_for(&self, need: GpuNeed) -> Gpus {
+    pub(super) fn share_for(&self, need: GpuNeed) -> Gpus {
         // A rank that is known to run here has the whole device if its part cannot be told.
         need.share_of(self.memory).unwrap_or(Gpus::ONE)
     }
@@ -74,6 +74,15 @@ impl Host {
         self.devices.iter().map(Device::booked).sum()
     }
 
+    /// The usable devices.
+    pub fn gpus(&self) -> Gpus {
+        Gpus::whole(self.devices.iter().filter(|device| device.usable).count() as u32)
+    }
+
+    pub(super) fn free_gpus(&self) -> Gpus {
+        self.devices.iter().map(Device::free).sum()
+    }
+
     pub fn free_cpus(&self) -> Cpus {
         (self.cpus - self.booked_cpus).max(Cpus::ZERO)
     }
@@ -110,6 +119,15 @@ impl Host {
         }
     }
 
+    /// Takes over the bookings of a host with the same hardware, without allocating.
+    pub(super) fn copy_bookings(&mut self, from: &Self) {
+        (self.booked_cpus, self.booked_memory) = (from.booked_cpus, from.booked_memory);
+        self.ranks = from.ranks;
+        for (device, from) in self.devices.iter_mut().zip(&from.devices) {
+            device.booked = from.booked;
+        }
+    }
+
     /// How many ranks of one new job fit here. The type means nothing to a rank without a GPU,
     /// and one that asks for nothing at all fits `u32::MAX` times.
     pub fn room_for(&self, demand: &Demand, gpu_type: &GpuType) -> u32 {
@@ -120,13 +138,13 @@ impl Host {
             _ if !demand.allows(gpu_type) => 0,
             _ => self.devices.iter().filter(suits).count() as u32,
         };
-        devices.min(self.room_beside_devices(demand))
+        devices.min(ranks_within(self.free_cpus(), self.free_memory(), demand))
     }
+}
 
-    pub(super) fn room_beside_devices(&self, demand: &Demand) -> u32 {
-        let times = |free: u64, each: u64| free.checked_div(each).unwrap_or(u64::MAX);
-        let cpus = times(self.free_cpus().milli() as u64, demand.cpus.milli().max(0) as u64);
-        let memory = times(self.free_memory().0, demand.memory.0);
-        u32::try_from(cpus.min(memory)).unwrap_or(u32::MAX)
-    }
+/// How many ranks these CPUs and this RAM are enough for.
+pub(super) fn ranks_within(cpus: Cpus, memory: Mib, demand: &Demand) -> u32 {
+    let times = |free: u64, each: u64| free.checked_div(each).unwrap_or(u64::MAX);
+    let by_cpus = times(cpus.milli().max(0) as u64, demand.cpus.milli().max(0) as u64);
+    u32::try_from(by_cpus.min(times(memory.0, demand.memory.0))).unwrap_or(u32::MAX)
 }

@@ -3,6 +3,7 @@
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use super::vacancy::room;
 use super::{Host, Layout, Request};
 use crate::{Cpus, GpuNeed, GpuType, Mib};
 
@@ -21,10 +22,10 @@ pub enum Refusal {
     Cpus { asked: Cpus, largest: Cpus },
     #[error("it needs {asked} of RAM on one node, but no node with enough CPUs has over {largest}")]
     Memory { asked: Mib, largest: Mib },
-    #[error("it needs room for {asked} ranks, but even the idle cluster has room for only {most}")]
+    #[error("even when idle, the cluster has {}", shortage(*.asked, *.most))]
     TooManyRanks { asked: u32, most: u32 },
     /// The only refusal that waiting can cure.
-    #[error("it needs room for {asked} ranks, and there is room for {room} now")]
+    #[error("the cluster now has {}", shortage(*.asked, *.room))]
     NoRoom { asked: u32, room: u32 },
 }
 
@@ -32,7 +33,7 @@ impl Refusal {
     /// Why `request` would not fit even if every host were open, sound and idle.
     pub fn for_good(hosts: &[Host], request: &Request) -> Option<Self> {
         let Request { demand, ranks, .. } = request;
-        let needs_gpu = demand.gpu != GpuNeed::None;
+        let needs_gpu = request.needs_gpu();
         let devices = || hosts.iter().flat_map(|host| &host.devices);
         let accepted = || devices().filter(|device| request.accepts(&device.gpu_type));
         if needs_gpu && accepted().next().is_none() {
@@ -55,13 +56,8 @@ impl Refusal {
             }
         }
 
-        let (cpus, memory) = match request.layout {
-            Layout::AnyNodes => (demand.cpus, demand.memory),
-            Layout::OneNode { cpus, memory } => (
-                cpus + demand.cpus * *ranks,
-                memory + Mib(demand.memory.0.saturating_mul((*ranks).into())),
-            ),
-        };
+        let together = if request.layout == Layout::AnyNodes { 1 } else { *ranks };
+        let (cpus, memory) = request.beside_gpus(together);
         let suits = |host: &&Host| {
             let mut devices = host.devices.iter();
             !needs_gpu
@@ -78,8 +74,22 @@ impl Refusal {
             return Some(Self::Memory { asked: memory, largest });
         }
 
-        let idle = suitable().map(Host::idle).collect_vec();
-        let most = super::room(&idle, &Request { held: vec![], ..request.clone() });
+        let as_new = Request { held: vec![], ..request.clone() };
+        let most = room(suitable().map(Host::idle), &as_new);
         (most < *ranks).then_some(Self::TooManyRanks { asked: *ranks, most })
+    }
+
+    /// Why `request`, which does not fit, does not.
+    pub(super) fn of(hosts: &[Host], request: &Request) -> Self {
+        Self::for_good(hosts, request)
+            .unwrap_or_else(|| Self::NoRoom { asked: request.ranks, room: room(hosts, request) })
+    }
+}
+
+fn shortage(asked: u32, room: u32) -> String {
+    if room == 0 {
+        "no room for it".into()
+    } else {
+        format!("room for {room} of its {asked} ranks")
     }
 }

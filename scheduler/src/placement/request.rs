@@ -1,14 +1,14 @@
 //! What is asked of placement, and what it answers.
 
 use super::Host;
-use crate::{Cpus, Demand, GpuNeed, GpuType, Mib};
+use crate::{Cpus, Demand, GpuNeed, GpuType, Gpus, Mib};
 
 /// Ranks to be seated together: all of them or none, each on its own device, all of one type.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Request {
     /// What each rank needs.
     pub demand: Demand,
-    /// `None` leaves the choice among the demand's types to placement.
+    /// `None` leaves the choice among the demand's types to placement. A growing job names its own.
     pub gpu_type: Option<GpuType>,
     pub ranks: u32,
     /// Higher goes first.
@@ -33,6 +33,12 @@ pub struct Seat {
     pub device: Option<usize>,
 }
 
+impl Seat {
+    pub(super) fn shares_host(&self, other: &Self) -> bool {
+        self.host == other.host
+    }
+}
+
 impl Request {
     /// A new job of priority 0 that may span nodes.
     pub fn new(demand: Demand, ranks: u32) -> Self {
@@ -41,13 +47,51 @@ impl Request {
 
     /// Books the seats that this request was given.
     pub fn book(&self, hosts: &mut [Host], seats: &[Seat]) {
+        for together in seats.chunk_by(Seat::shares_host) {
+            self.book_on(&mut hosts[together[0].host], together);
+        }
+    }
+
+    pub(super) fn book_on(&self, host: &mut Host, seats: &[Seat]) {
         for seat in seats {
-            hosts[seat.host].book(&self.demand, seat.device);
+            host.book(&self.demand, seat.device);
         }
-        if let (Layout::OneNode { cpus, memory }, Some(seat)) = (self.layout, seats.first()) {
-            let shared = Demand { gpu: GpuNeed::None, cpus, memory, gpu_types: vec![] };
-            hosts[seat.host].book(&shared, None);
+        if let Layout::OneNode { cpus, memory } = self.layout {
+            host.book(&Demand { gpu: GpuNeed::None, cpus, memory, gpu_types: vec![] }, None);
         }
+    }
+
+    /// The CPUs and RAM that `ranks` of its ranks take on one host.
+    pub(super) fn beside_gpus(&self, ranks: u32) -> (Cpus, Mib) {
+        let of_ranks =
+            (self.demand.cpus * ranks, Mib(self.demand.memory.0.saturating_mul(ranks.into())));
+        match self.layout {
+            Layout::AnyNodes => of_ranks,
+            Layout::OneNode { cpus, memory } => (of_ranks.0 + cpus, of_ranks.1 + memory),
+        }
+    }
+
+    /// The GPU capacity that all its ranks take.
+    pub fn gpus(&self, hosts: &[Host]) -> Gpus {
+        self.share(hosts) * self.ranks
+    }
+
+    /// The part of a device that each rank takes. Memory is measured on the first that suits it.
+    pub(super) fn share(&self, hosts: &[Host]) -> Gpus {
+        let need = self.demand.gpu;
+        let on_first_suitable = || {
+            let devices = hosts.iter().flat_map(|host| &host.devices);
+            devices.filter(|d| self.accepts(&d.gpu_type)).find_map(|d| need.share_of(d.memory))
+        };
+        need.share_of(None).or_else(on_first_suitable).unwrap_or(Gpus::ONE)
+    }
+
+    pub(super) fn needs_gpu(&self) -> bool {
+        self.demand.gpu != GpuNeed::None
+    }
+
+    pub(super) fn is_new_to(&self, host: usize) -> bool {
+        self.held.iter().all(|seat| seat.host != host)
     }
 
     pub(super) fn accepts(&self, gpu_type: &GpuType) -> bool {

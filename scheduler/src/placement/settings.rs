@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -30,6 +31,10 @@ pub enum Strategy {
 
 impl Strategy {
     pub const ALL: [Self; 4] = [Self::Pack, Self::Balance, Self::BestFit, Self::RoundRobin];
+
+    pub(super) fn is_baseline(self) -> bool {
+        matches!(self, Self::BestFit | Self::RoundRobin)
+    }
 
     pub fn name(self) -> &'static str {
         match self {
@@ -60,7 +65,9 @@ impl FromStr for Strategy {
 pub enum SettingsError {
     #[error("`{0}` is not a strategy; choose pack, balance, best-fit or round-robin")]
     Strategy(String),
-    #[error("the weights of cpu, memory and gpu must each be 0 or more, and not all 0")]
+    #[error(
+        "the weights of cpu, memory and gpu must be three numbers, each 0 or more and not all 0"
+    )]
     Weights,
 }
 
@@ -77,6 +84,17 @@ impl Weights {
             Ok(Self(weights.map(|weight| weight / sum)))
         } else {
             Err(SettingsError::Weights)
+        }
+    }
+}
+
+impl FromStr for Weights {
+    type Err = SettingsError;
+
+    fn from_str(text: &str) -> Result<Self, SettingsError> {
+        match text.split(',').map(|number| number.trim().parse()).collect_tuple() {
+            Some((Ok(cpu), Ok(memory), Ok(gpu))) => Self::new(cpu, memory, gpu),
+            _ => Err(SettingsError::Weights),
         }
     }
 }

@@ -11,13 +11,8 @@ use super::{Host, Seat};
 /// Seats on closed hosts and unusable devices go first. Among equals the last ranks go, so that
 /// rank 0 stays.
 pub fn surplus(hosts: &[Host], seats: &[Seat], how_many: usize) -> Vec<usize> {
-    let is_doomed = |seat: &Seat| {
-        let usable =
-            |host: &Host, index| host.devices.get(index).is_some_and(|d: &super::Device| d.usable);
-        !hosts.get(seat.host).is_some_and(|h| h.open && seat.device.is_none_or(|d| usable(h, d)))
-    };
     let (mut chosen, sound): (Vec<_>, Vec<_>) =
-        (0..seats.len()).rev().partition(|&rank| is_doomed(&seats[rank]));
+        (0..seats.len()).rev().partition(|&rank| !is_sound(hosts, seats[rank]));
     chosen.truncate(how_many);
 
     let mut by_host =
@@ -33,4 +28,9 @@ pub fn surplus(hosts: &[Host], seats: &[Seat], how_many: usize) -> Vec<usize> {
     }
     chosen.sort_unstable();
     chosen
+}
+
+fn is_sound(hosts: &[Host], seat: Seat) -> bool {
+    let Some(host) = hosts.get(seat.host).filter(|host| host.open) else { return false };
+    seat.device.is_none_or(|index| host.devices.get(index).is_some_and(|device| device.usable))
 }

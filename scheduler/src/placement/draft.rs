@@ -1,0 +1,62 @@
+//! Tentative bookings on top of the real ones.
+
+use super::vacancy::Vacancy;
+use super::{Host, Request, Seat};
+
+/// The hosts as they would be. Only those that a search touches are ever copied.
+pub struct Draft<'a> {
+    hosts: &'a [Host],
+    copies: Vec<Option<Box<Host>>>,
+    touched: Vec<usize>,
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(hosts: &'a [Host]) -> Self {
+        Self { hosts, copies: vec![None; hosts.len()], touched: vec![] }
+    }
+
+    pub fn host(&self, index: usize) -> &Host {
+        self.copies[index].as_deref().unwrap_or(&self.hosts[index])
+    }
+
+    pub fn vacancy<'d>(&'d self, request: &'d Request, index: usize) -> Vacancy<'d> {
+        Vacancy { request, host: self.host(index), index }
+    }
+
+    pub fn vacancies<'d>(&'d self, request: &'d Request) -> impl Iterator<Item = Vacancy<'d>> {
+        (0..self.hosts.len()).map(|index| self.vacancy(request, index))
+    }
+
+    /// The hosts with tentative bookings.
+    pub fn touched(&self) -> &[usize] {
+        &self.touched
+    }
+
+    pub fn is_touched(&self, index: usize) -> bool {
+        self.host(index).ranks() != self.hosts[index].ranks()
+    }
+
+    pub fn still_has(&self, request: &Request, seats: &[Seat]) -> bool {
+        let mut by_host = seats.chunk_by(Seat::shares_host);
+        by_host.all(|together| self.vacancy(request, together[0].host).still_has(together))
+    }
+
+    pub fn book(&mut self, request: &Request, seats: &[Seat]) {
+        for together in seats.chunk_by(Seat::shares_host) {
+            let index = together[0].host;
+            if !self.is_touched(index) {
+                self.touched.push(index);
+            }
+            let copy = self.copies[index].get_or_insert_with(|| self.hosts[index].clone().into());
+            request.book_on(copy, together);
+        }
+    }
+
+    pub fn clear(&mut self) {
+        for index in self.touched.drain(..) {
+            if let Some(copy) = &mut self.copies[index] {
+                copy.copy_bookings(&self.hosts[index]);
+            }
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! What has been asked for so far.
+
+use std::collections::BTreeMap;
+use std::ops::RangeBounds;
+
+use itertools::Itertools;
+
+use super::load::ratio;
+use super::{Host, Request};
+use crate::Gpus;
+
+/// Whenever this many requests are remembered, all of them count half from then on.
+const MEMORY: f64 = 8192.0;
+/// Requests whose CPUs and RAM for each GPU agree to about a quarter are of one kind.
+const KINDS_PER_DOUBLING: f64 = 3.0;
+
+/// A fading tally of the requests for GPUs.
+#[derive(Clone, Debug, Default)]
+pub struct History {
+    requests: f64,
+    ranks_by_share: BTreeMap<Gpus, f64>,
+    gpus_by_ranks: BTreeMap<u32, f64>,
+    gpus_by_appetite: BTreeMap<Appetite, f64>,
+}
+
+/// The CPUs and RAM that a request needs for each GPU, on a coarse logarithmic scale.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Appetite([i16; 2]);
+
+impl Appetite {
+    /// How many GPUs one core, and one MiB, keep busy. Very many, if the request needs none.
+    pub fn gpus_per_unit(self) -> [f64; 2] {
+        self.0.map(|step| (-f64::from(step) / KINDS_PER_DOUBLING).exp2())
+    }
+
+    fn new(per_gpu: [f64; 2]) -> Self {
+        Self(per_gpu.map(|amount| (amount.max(1e-9).log2() * KINDS_PER_DOUBLING).round() as i16))
+    }
+}
+
+impl History {
+    pub fn record(&mut self, request: &Request, hosts: &[Host]) {
+        let share = request.share(hosts);
+        let gpus = (share * request.ranks).as_f64();
+        if gpus <= 0.0 {
+            return;
+        }
+        let (cpus, memory) = request.beside_gpus(request.ranks);
+        let appetite = Appetite::new([cpus.as_f64() / gpus, memory.0 as f64 / gpus]);
+        *self.gpus_by_appetite.entry(appetite).or_default() += gpus;
+        *self.gpus_by_ranks.entry(request.ranks).or_default() += gpus;
+        *self.ranks_by_share.entry(share).or_default() += f64::from(request.ranks);
+        self.requests += 1.0;
+        if self.requests >= MEMORY {
+            self.requests /= 2.0;
+            fade(&mut self.gpus_by_appetite);
+            fade(&mut self.gpus_by_ranks);
+            fade(&mut self.ranks_by_share);
+        }
+    }
+
+    pub fn requests(&self) -> f64 {
+        self.requests
+    }
+
+    /// The GPUs asked for by requests with so many ranks.
+    pub fn gpus_asked(&self, ranks: impl RangeBounds<u32>) -> f64 {
+        self.gpus_by_ranks.range(ranks).map(|(_, gpus)| gpus).sum()
+    }
+
+    /// The `most` commonest shares, each with its part of the ranks that asked for any of them.
+    pub fn shares(&self, most: usize) -> Vec<(Gpus, f64)> {
+        commonest(&self.ranks_by_share, most)
+    }
+
+    /// The `most` commonest appetites, each with its part of the GPUs asked for with any of them.
+    pub fn appetites(&self, most: usize) -> Vec<(Appetite, f64)> {
+        commonest(&self.gpus_by_appetite, most)
+    }
+}
+
+fn fade<K: Ord>(tally: &mut BTreeMap<K, f64>) {
+    tally.retain(|_, weight| {
+        *weight /= 2.0;
+        *weight > 0.01
+    });
+}
+
+fn commonest<K: Copy>(tally: &BTreeMap<K, f64>, most: usize) -> Vec<(K, f64)> {
+    let top = tally.iter().sorted_by(|a, b| b.1.total_cmp(a.1)).take(most).collect_vec();
+    let sum = top.iter().map(|(_, weight)| *weight).sum();
+    top.into_iter().map(|(&kind, &weight)| (kind, ratio(weight, sum))).collect()
+}

@@ -1,0 +1,89 @@
+//! What fits where, regardless of whether it is a good idea.
+
+use std::borrow::Borrow;
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+
+use super::host::ranks_within;
+use super::{Device, Host, Layout, Request, Seat};
+use crate::GpuType;
+
+/// One host as one request sees it.
+#[derive(Clone, Copy)]
+pub struct Vacancy<'a> {
+    pub request: &'a Request,
+    pub host: &'a Host,
+    pub index: usize,
+}
+
+impl<'a> Vacancy<'a> {
+    /// The types of which a device could take a rank, or just `None` if the ranks need no device.
+    /// A host whose devices alternate between types yields each more than once.
+    pub fn gpu_types(self) -> impl Iterator<Item = Option<&'a GpuType>> {
+        let needs_gpu = self.request.needs_gpu();
+        let devices = self.suitable_devices().take_while(move |_| needs_gpu);
+        let gpu_types = devices.map(|(_, device)| Some(&device.gpu_type)).dedup();
+        gpu_types.chain((!needs_gpu).then_some(None))
+    }
+
+    pub fn devices(self, gpu_type: &GpuType) -> impl Iterator<Item = (usize, &'a Device)> {
+        self.suitable_devices().filter(move |(_, device)| device.gpu_type == *gpu_type)
+    }
+
+    /// How many of the request's ranks fit, up to all of them.
+    pub fn room(self, gpu_type: Option<&GpuType>) -> u32 {
+        let (cpus, memory) = self.request.beside_gpus(0);
+        if !self.has_cpus_and_memory_for(1) {
+            return 0;
+        }
+        let (cpus, memory) = (self.host.free_cpus() - cpus, self.host.free_memory() - memory);
+        let devices = gpu_type.map_or(u32::MAX, |gpu_type| self.devices(gpu_type).count() as u32);
+        ranks_within(cpus, memory, &self.request.demand).min(devices).min(self.request.ranks)
+    }
+
+    pub fn has_cpus_and_memory_for(self, ranks: u32) -> bool {
+        let (cpus, memory) = self.request.beside_gpus(ranks);
+        self.host.open && cpus <= self.host.free_cpus() && memory <= self.host.free_memory()
+    }
+
+    /// Whether seats that once suited the request are still free.
+    pub fn still_has(self, seats: &[Seat]) -> bool {
+        let is_free =
+            |device: usize| self.host.devices[device].has_room_for(self.request.demand.gpu);
+        self.has_cpus_and_memory_for(seats.len() as u32)
+            && seats.iter().filter_map(|seat| seat.device).all(is_free)
+    }
+
+    pub fn seat(self, device: Option<usize>) -> Seat {
+        Seat { host: self.index, device }
+    }
+
+    fn suitable_devices(self) -> impl Iterator<Item = (usize, &'a Device)> {
+        self.host.devices.iter().enumerate().filter(move |&(index, device)| {
+            device.has_room_for(self.request.demand.gpu)
+                && self.request.accepts(&device.gpu_type)
+                && !self.request.held.contains(&self.seat(Some(index)))
+        })
+    }
+}
+
+/// How many of the request's ranks could be seated together, up to all of them.
+pub fn room(hosts: impl IntoIterator<Item = impl Borrow<Host>>, request: &Request) -> u32 {
+    let mut by_type = BTreeMap::<Option<GpuType>, u32>::new();
+    for (index, host) in hosts.into_iter().enumerate() {
+        let vacancy = Vacancy { request, host: host.borrow(), index };
+        for gpu_type in vacancy.gpu_types().sorted().dedup() {
+            let (here, total) =
+                (vacancy.room(gpu_type), by_type.entry(gpu_type.cloned()).or_default());
+            *total = match request.layout {
+                Layout::AnyNodes => total.saturating_add(here),
+                Layout::OneNode { .. } => here.max(*total),
+            };
+            if *total >= request.ranks {
+                return request.ranks;
+            }
+        }
+    }
+    by_type.into_values().max().unwrap_or(0)
+}
