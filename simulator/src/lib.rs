@@ -5,6 +5,7 @@ mod bound;
 mod energy_baselines;
 mod generate;
 mod outcome;
+pub mod place;
 pub mod report;
 mod run;
 pub mod scenario;

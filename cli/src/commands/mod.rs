@@ -11,6 +11,7 @@ mod init;
 mod jobs;
 mod logs;
 mod nodes;
+mod place;
 mod plan;
 mod report;
 mod resize;
@@ -84,6 +85,7 @@ pub enum Command {
     Signal(signal::Args),
     Token(token::Args),
     Simulate(simulate::Args),
+    Place(place::Args),
     Completions(completions::Args),
     #[command(hide = true)]
     Manager(up::manager::Args),
@@ -122,6 +124,7 @@ impl Command {
             Self::Signal(args) => signal::run(args, global),
             Self::Token(args) => token::run(args, global),
             Self::Simulate(args) => simulate::run(args, global),
+            Self::Place(args) => place::run(args, global),
             Self::Completions(args) => completions::run(args, global),
             Self::Manager(args) => up::manager::run(args, global),
             Self::Agent(args) => agent::run(args, global),
