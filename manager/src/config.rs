@@ -11,6 +11,7 @@ use ebbtide_signals::{DateOrder, Replay, Tariff, Unit, Zone};
 use itertools::Itertools;
 use serde::Deserialize;
 
+pub use crate::hook::Hook;
 pub use crate::leases::{Pool, Successor};
 
 const DEFAULT_FILE: &str = "ebbtide.toml";
@@ -30,6 +31,10 @@ pub struct Config {
     pub budget: energy::Settings,
     pub scheduler: planning::Settings,
     pub placement: placement::Settings,
+    pub hook: Option<Hook>,
+    /// Where it was loaded from.
+    #[serde(skip)]
+    pub(crate) file: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -157,6 +162,7 @@ impl Config {
             let joined = base.join(&*folder);
             *folder = std::path::absolute(&joined).unwrap_or(joined);
         }
+        config.file = std::path::absolute(file).ok();
         Ok(config)
     }
 
@@ -190,6 +196,8 @@ impl Config {
             "successor.sbatch_args",
             "what you give sbatch, the script included",
         )?;
+        let has_command = self.hook.as_ref().is_none_or(|hook| !hook.command.is_empty());
+        require(has_command, "hook.command", "a program and its arguments")?;
         for (name, Rating { watts, idle_watts }) in &self.gpus {
             let is_sane =
                 [watts, idle_watts].into_iter().flatten().all(|w| (0.0..1e5).contains(&w.0));
@@ -198,6 +206,20 @@ impl Config {
             require(is_ordered, &format!("gpus.{name}.idle_watts"), "no more than `watts`")?;
         }
         Ok(())
+    }
+
+    /// The keys that differ from `running`, and that only a start reads.
+    pub(crate) fn awaiting_restart(&self, running: &Self) -> Vec<String> {
+        let differences = [
+            ("network", self.network != running.network),
+            ("slurm", self.slurm != running.slurm),
+            ("agent.cpu_slots", self.agent.cpu_slots != running.agent.cpu_slots),
+            (
+                "agent.set_power_limits",
+                self.agent.set_power_limits != running.agent.set_power_limits,
+            ),
+        ];
+        differences.into_iter().filter(|&(_, differs)| differs).map(|(key, _)| key.into()).collect()
     }
 
     pub(crate) fn day(&self) -> Span {

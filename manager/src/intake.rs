@@ -1,6 +1,6 @@
 //! Taking signals and restrictions from the watched folder.
 
-use std::path::PathBuf;
+use std::path::Path;
 use std::time::Duration;
 
 use ebbtide_scheduler::energy::{Restriction, RestrictionFile};
@@ -9,7 +9,7 @@ use tonic::Status;
 
 use crate::event_loop::Handle;
 use crate::folder::{File, Folder};
-use crate::state::{FileRecord, MOST_RESTRICTIONS, State};
+use crate::state::{FileRecord, MOST_RESTRICTIONS, State, Surroundings};
 
 /// Network file systems send no events.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -19,17 +19,23 @@ enum Content {
     Restrictions(Vec<Restriction>),
 }
 
-pub async fn watch(path: PathBuf, options: Options, handle: Handle) {
+pub async fn watch(around: Surroundings, handle: Handle) {
+    let mut configs = around.configs.subscribe();
     loop {
-        // The store has failed, so whatever was read since the last commit must be read again.
-        if let Err(error) = follow(&path, &options, &handle).await {
-            tracing::warn!("reading {} anew: {}", path.display(), error.message());
+        let (path, options) = (around.signal_folder(), around.config().signals.options());
+        tokio::select! {
+            // The store has failed, so whatever was read since the last commit must be read again.
+            Err(error) = follow(&path, &options, &handle) => {
+                tracing::warn!("reading {} anew: {}", path.display(), error.message());
+                tokio::time::sleep(POLL_INTERVAL).await;
+            }
+            // New settings may be what a refused file lacked.
+            _ = configs.changed() => {}
         }
-        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 
-async fn follow(path: &PathBuf, options: &Options, handle: &Handle) -> Result<(), Status> {
+async fn follow(path: &Path, options: &Options, handle: &Handle) -> Result<(), Status> {
     let mut known =
         handle.ask(|state| Ok(state.folder_files().cloned().collect::<Vec<_>>())).await?;
     let (mut folder, mut last_trouble, mut is_first) = (Folder::new(path), None, true);

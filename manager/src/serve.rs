@@ -6,6 +6,7 @@ use std::time::Duration;
 use ebbtide_proto::StateDir;
 use ebbtide_scheduler::cluster::Event;
 use ebbtide_slurm::Allocation;
+use tokio::sync::watch;
 use tokio::task::{JoinError, JoinSet, spawn_blocking};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -16,6 +17,7 @@ use tonic::transport::{Server, ServerTlsConfig};
 use crate::access::{Gate, Role, digest};
 use crate::event_loop::{EventLoop, Handle};
 use crate::home::{self, FileError, Home};
+use crate::journal::Journal;
 use crate::leases::Leases;
 use crate::listener::{ListenError, listen};
 use crate::ownership::{Ownership, OwnershipError};
@@ -23,7 +25,7 @@ use crate::rendezvous::Rendezvous;
 use crate::services::Services;
 use crate::state::{State, Surroundings};
 use crate::store::{Store, StoreError};
-use crate::{Config, clock, intake};
+use crate::{Config, clock, hook, intake};
 
 /// How long submissions wait for the allocation's agents.
 const ASSEMBLY_PATIENCE: Duration = Duration::from_secs(20);
@@ -80,7 +82,8 @@ pub async fn serve(
 
     let store = Store::open(&home.database()).await?;
     let around = Surroundings {
-        config: config.into(),
+        configs: watch::Sender::new(config.into()),
+        journal: Journal::default(),
         gate: gate(&home, &store).await?,
         home,
         rendezvous: Rendezvous::default(),
@@ -96,6 +99,7 @@ pub async fn serve(
     let services = Services {
         handle,
         store: store.clone(),
+        first_config: around.config(),
         around,
         assembled: CancellationToken::new(),
         stop: stop.child_token(),
@@ -140,7 +144,7 @@ async fn answer_calls(
     signal: &CancellationToken,
 ) -> Result<(), ServeError> {
     let Services { handle, around, stop, assembled, .. } = services.clone();
-    let (home, config) = (&around.home, &around.config);
+    let (home, config) = (&around.home, &around.config());
     let mut leases = Leases::load(&around, &services.store, handle.clone()).await?;
     let (listener, address) = listen(&config.network, host, home.last_port()).await?;
     let tls = ServerTlsConfig::new().identity(home.identity()?).timeout(HANDSHAKE_TIMEOUT);
@@ -157,24 +161,19 @@ async fn answer_calls(
     serving.spawn(server);
 
     let folder = around.signal_folder();
-    if config.signals.folder.is_none() {
-        std::fs::create_dir_all(&folder).map_err(home::at(&folder))?;
-    }
+    let default_folder = home.default_signal_folder();
+    std::fs::create_dir_all(&default_folder).map_err(home::at(&default_folder))?;
     tracing::info!(address, state = %home.path().display(), signals = %folder.display(), "the manager is up");
-    helpers.spawn(intake::watch(folder, config.signals.options(), handle.clone()));
+    helpers.spawn(intake::watch(around.clone(), handle.clone()));
+    helpers.spawn(hook::follow(around.clone()));
     helpers.spawn(await_assembly(handle.clone(), assembled));
     // Workers that outlived the last manager must find their generations when they call.
     handle.ask(|_| Ok(())).await?;
     home.announce(&address, config.network.publish.as_deref())?;
 
-    match &mut leases {
-        Some(leases) => leases.keep_up(&stop).await,
-        None => stop.cancelled().await,
-    }
+    leases.keep_up(&stop).await;
     shut_down(&handle).await?;
-    if let Some(leases) = leases {
-        leases.release_all(!signal.is_cancelled()).await;
-    }
+    leases.release_all(!signal.is_cancelled()).await;
     home.withdraw(config.network.publish.as_deref());
     closed.cancel();
     timeout(FAREWELL, serving.join_next()).await.ok();

@@ -6,6 +6,7 @@ mod completions;
 mod demo;
 mod doctor;
 mod down;
+mod events;
 mod explain;
 mod init;
 mod jobs;
@@ -13,6 +14,7 @@ mod logs;
 mod nodes;
 mod place;
 mod plan;
+mod reload;
 mod report;
 mod resize;
 mod restrict;
@@ -69,6 +71,7 @@ pub enum Command {
     Init(init::Args),
     Doctor(doctor::Args),
     Up(up::Args),
+    Reload(reload::Args),
     Down(down::Args),
     Submit(Box<submit::Args>),
     Jobs(jobs::Args),
@@ -78,6 +81,7 @@ pub enum Command {
     Resize(resize::Args),
     Cancel(cancel::Args),
     Status(status::Args),
+    Events(events::Args),
     Nodes(nodes::Args),
     Plan(plan::Args),
     Report(report::Args),
@@ -108,6 +112,7 @@ impl Command {
             Self::Init(args) => init::run(args, global),
             Self::Doctor(args) => doctor::run(args, global),
             Self::Up(args) => up::run(args, global),
+            Self::Reload(args) => reload::run(args, global),
             Self::Down(args) => down::run(args, global),
             Self::Submit(args) => submit::run(*args, global),
             Self::Jobs(args) => jobs::run(args, global),
@@ -117,6 +122,7 @@ impl Command {
             Self::Resize(args) => resize::run(args, global),
             Self::Cancel(args) => cancel::run(args, global),
             Self::Status(args) => status::run(args, global),
+            Self::Events(args) => events::run(args, global),
             Self::Nodes(args) => nodes::run(args, global),
             Self::Plan(args) => plan::run(args, global),
             Self::Report(args) => report::run(args, global),

@@ -36,26 +36,23 @@ pub struct Leases {
     book: Book,
     /// `None` while the queue may hold jobs that the book lacks.
     listed_at: Option<Instant>,
+    /// Whether any config has ever asked something of the queue. Until then Slurm is not called.
+    is_in_use: bool,
 }
 
 impl Leases {
-    /// `None` if the config asks nothing of Slurm's queue, and no earlier one has.
     pub async fn load(
         around: &Surroundings,
         store: &Store,
         handle: Handle,
-    ) -> Result<Option<Self>, Status> {
+    ) -> Result<Self, Status> {
         let waits = store.document::<Option<Waits>>(Document::QueueWaits).await?;
-        if waits.is_none() && around.config.pools.is_empty() && around.config.successor.is_none() {
-            return Ok(None);
-        }
-        std::fs::create_dir_all(around.home.lease_logs())?;
-        let book =
-            Book::new(format!("ebbtide-{}-", around.gate.instance_id()), waits.unwrap_or_default());
-        let leases = Self { around: around.clone(), handle, book, listed_at: None };
-        leases.save_waits().await?;
+        let (prefix, is_in_use) =
+            (format!("ebbtide-{}-", around.gate.instance_id()), waits.is_some());
+        let book = Book::new(prefix, waits.unwrap_or_default());
+        let leases = Self { around: around.clone(), handle, book, listed_at: None, is_in_use };
         leases.tell_the_cluster().await?;
-        Ok(Some(leases))
+        Ok(leases)
     }
 
     pub async fn keep_up(&mut self, stop: &CancellationToken) {
@@ -72,7 +69,9 @@ impl Leases {
 
     /// Cancels every lease, and the successor too if the instance is not to go on.
     pub async fn release_all(mut self, is_for_good: bool) {
-        if let Ok(queue) = ebbtide_slurm::queue().await {
+        if self.is_in_use
+            && let Ok(queue) = ebbtide_slurm::queue().await
+        {
             self.book.reconcile(clock::now(), &queue, JobId::current());
         }
         let jobs =
@@ -85,6 +84,15 @@ impl Leases {
     }
 
     async fn round(&mut self) -> Result<(), Status> {
+        let config = self.around.config();
+        if !self.is_in_use {
+            if config.pools.is_empty() && config.successor.is_none() {
+                return Ok(());
+            }
+            std::fs::create_dir_all(self.around.home.lease_logs())?;
+            self.save_waits().await?;
+            self.is_in_use = true;
+        }
         self.list_if_due().await?;
         self.observe_agents().await?;
         self.tell_the_cluster().await?;
@@ -93,7 +101,6 @@ impl Leases {
         }
         let (moves, has_work) = self.handle.change(decide).await?;
         self.cancel_unwanted(&moves, has_work).await?;
-        let config = self.around.config.clone();
         let pools = moves.iter().filter_map(|lease_move| match *lease_move {
             LeaseMove::Acquire { pool } => config.pools.get(pool),
             _ => None,
@@ -135,7 +142,7 @@ impl Leases {
             Ok(types.collect::<HashMap<_, _>>())
         });
         let (attached, waits) = (attached.await?, self.book.waits.clone());
-        self.book.observe(clock::now(), &attached, &self.around.config.pools);
+        self.book.observe(clock::now(), &attached, &self.around.config().pools);
         if self.book.waits == waits { Ok(()) } else { self.save_waits().await }
     }
 
@@ -152,7 +159,7 @@ impl Leases {
         let is_released =
             |id: &JobId| moves.contains(&LeaseMove::Release { allocation: id.to_string() });
         let successor =
-            self.book.successor.filter(|_| !has_work || self.around.config.successor.is_none());
+            self.book.successor.filter(|_| !has_work || self.around.config().successor.is_none());
         let leases = self.book.leases().filter(is_released).chain(self.book.useless());
         let jobs = leases.chain(successor).collect_vec();
         if jobs.is_empty() {
@@ -171,8 +178,9 @@ impl Leases {
         let program = std::env::current_exe().unwrap_or_else(|_| "ebbtide".into());
         let mut agent = vec![program.display().to_string(), "agent".into(), "--leased".into()];
         agent.push(format!("--dir={}", home.path().display()));
-        agent
-            .extend(self.around.config.agent.set_power_limits.then(|| "--set-power-limits".into()));
+        agent.extend(
+            self.around.config().agent.set_power_limits.then(|| "--set-power-limits".into()),
+        );
         let output = format!(
             "--output={}/%j.out",
             home.lease_logs().display().to_string().replace('%', "%%")
@@ -184,7 +192,7 @@ impl Leases {
     }
 
     async fn queue_successor(&mut self) {
-        let (config, own) = (self.around.config.clone(), JobId::current());
+        let (config, own) = (self.around.config(), JobId::current());
         if let (Some(successor), Some(own), None) = (&config.successor, own, self.book.successor) {
             let arguments =
                 [vec![format!("--dependency=afterany:{own}")], successor.sbatch_args.clone()];
@@ -213,7 +221,7 @@ impl Leases {
     }
 
     async fn tell_the_cluster(&self) -> Result<(), Status> {
-        let (config, book) = (&self.around.config, &self.book);
+        let (config, book) = (&self.around.config(), &self.book);
         let can_follow =
             JobId::current().is_some() && !book.has_failed(&Channel::Submitting(SUCCESSOR.into()));
         let terms = |next: &Successor| Terms { wait: next.queue_wait, time_limit: book.time_limit };

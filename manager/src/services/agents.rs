@@ -3,10 +3,9 @@
 use ebbtide_proto::v1::agents_server::Agents;
 use ebbtide_proto::v1::{NodeReport, Orders};
 use tokio::sync::{mpsc, watch};
-use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Replies, Reply, Services};
+use super::{Replies, Reply, Services, stream};
 use crate::access::{Right, require};
 use crate::event_loop::Handle;
 use crate::state::Link;
@@ -17,18 +16,13 @@ impl Agents for Services {
 
     async fn attach(&self, request: Request<Streaming<NodeReport>>) -> Reply<Replies<Orders>> {
         let (reports, handle) = (require(Right::Attach, request)?, self.handle.clone());
-        let (sender, receiver) = mpsc::channel(1);
-        tokio::spawn(async move {
-            let (link, orders) = watch::channel(Orders::default());
-            let ended = tokio::select! {
+        let (link, orders) = watch::channel(Orders::default());
+        Ok(Response::new(stream(|sender| async move {
+            tokio::select! {
                 ended = take_reports(reports, link, handle) => ended,
                 () = pass_on(orders, &sender) => Ok(()),
-            };
-            if let Err(error) = ended {
-                sender.send(Err(error)).await.ok();
             }
-        });
-        Ok(Response::new(Box::pin(ReceiverStream::new(receiver))))
+        })))
     }
 }
 

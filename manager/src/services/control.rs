@@ -3,7 +3,7 @@
 use ebbtide_proto::v1::control_server::Control;
 use ebbtide_proto::v1::*;
 use ebbtide_scheduler::JobId;
-use ebbtide_scheduler::cluster::{Event, JobState};
+use ebbtide_scheduler::cluster::{self, JobState};
 use tonic::{Request, Response};
 
 use super::{Replies, Reply, Services};
@@ -15,6 +15,7 @@ use crate::wire;
 #[tonic::async_trait]
 impl Control for Services {
     type WatchJobStream = Replies<Job>;
+    type WatchEventsStream = Replies<Event>;
     type ReadLogsStream = Replies<LogChunk>;
 
     async fn submit(&self, request: Request<SubmitRequest>) -> Reply<SubmitResponse> {
@@ -37,13 +38,13 @@ impl Control for Services {
 
     async fn cancel_job(&self, request: Request<CancelJobRequest>) -> Reply<Job> {
         let job = JobId(require(RunJobs, request)?.id);
-        self.change_job(job, Event::Cancel(job)).await.map(Response::new)
+        self.change_job(job, cluster::Event::Cancel(job)).await.map(Response::new)
     }
 
     async fn resize_job(&self, request: Request<ResizeJobRequest>) -> Reply<Job> {
         let request = require(RunJobs, request)?;
         let (job, sizes) = (JobId(request.id), wire::sizes(request.sizes)?);
-        self.change_job(job, Event::Resize { job, sizes }).await.map(Response::new)
+        self.change_job(job, cluster::Event::Resize { job, sizes }).await.map(Response::new)
     }
 
     async fn read_logs(&self, request: Request<ReadLogsRequest>) -> Reply<Replies<LogChunk>> {
@@ -54,6 +55,11 @@ impl Control for Services {
     async fn get_status(&self, request: Request<GetStatusRequest>) -> Reply<Status> {
         require(SeeCluster, request)?;
         self.handle.ask(|state| Ok(state.status())).await.map(Response::new)
+    }
+
+    async fn watch_events(&self, request: Request<WatchEventsRequest>) -> Reply<Replies<Event>> {
+        let caller = caller(&request)?.clone();
+        Ok(Response::new(self.events(require(SeeJobs, request)?.follow, caller)))
     }
 
     async fn get_plan(&self, request: Request<GetPlanRequest>) -> Reply<Plan> {
@@ -73,7 +79,7 @@ impl Control for Services {
 
     async fn drain_node(&self, request: Request<DrainNodeRequest>) -> Reply<DrainNodeResponse> {
         let DrainNodeRequest { name, undo } = require(Administer, request)?;
-        let drain = Event::Drain { node: name.as_str().into(), drained: !undo };
+        let drain = cluster::Event::Drain { node: name.as_str().into(), drained: !undo };
         self.handle.change(|state| state.handle(drain)).await?;
         Ok(Response::new(DrainNodeResponse {}))
     }
@@ -135,6 +141,11 @@ impl Control for Services {
     ) -> Reply<RevokeTokenResponse> {
         self.revoke(require(Administer, request)?.name).await?;
         Ok(Response::new(RevokeTokenResponse {}))
+    }
+
+    async fn reload(&self, request: Request<ReloadRequest>) -> Reply<ReloadResponse> {
+        require(Administer, request)?;
+        self.reload_config().await.map(Response::new)
     }
 
     async fn shutdown(&self, request: Request<ShutdownRequest>) -> Reply<ShutdownResponse> {

@@ -21,7 +21,7 @@ impl Services {
         self.require_disk_space()?;
         let name =
             wire::name("the file's name", request.name)?.unwrap_or_else(|| "the file".into());
-        let configured = self.around.config.signals.options();
+        let configured = self.around.config().signals.options();
         let names_series = !request.series.is_empty();
         let options = Options {
             series: if names_series { request.series } else { configured.series },
@@ -55,7 +55,7 @@ impl Services {
         let usage = self.store.usage(from, until).await?;
         let first = usage.first().and_then(|row| row.start).map_or_else(clock::now, wire::instant);
         // Run in another order, the same jobs could have ended later.
-        let last = until.min(clock::now()) + self.around.config.day() * 7.0;
+        let last = until.min(clock::now()) + self.around.config().day() * 7.0;
         let charges = self.handle.ask(move |state| {
             let currency = state.cluster.signals().currency().unwrap_or_default().into();
             let charges = |kind| state.charges(kind, first, last);

@@ -6,11 +6,9 @@ use std::time::Duration;
 use ebbtide_proto::v1;
 use ebbtide_scheduler::cluster::Event;
 use ebbtide_scheduler::{Instant, JobId};
-use tokio::sync::mpsc;
-use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status};
 
-use super::{Replies, Services};
+use super::{Replies, Services, stream};
 use crate::access::Caller;
 use crate::home::Home;
 use crate::intake::off_the_loop;
@@ -170,18 +168,4 @@ impl Services {
             Ok(())
         }))
     }
-}
-
-/// What `produce` sends, and then its error if it fails.
-fn stream<T: Send + 'static, F: Future<Output = Result<(), Status>> + Send + 'static>(
-    produce: impl FnOnce(mpsc::Sender<Result<T, Status>>) -> F,
-) -> Replies<T> {
-    let (sender, receiver) = mpsc::channel(4);
-    let producing = produce(sender.clone());
-    tokio::spawn(async move {
-        if let Err(error) = producing.await {
-            sender.send(Err(error)).await.ok();
-        }
-    });
-    Box::pin(ReceiverStream::new(receiver))
 }

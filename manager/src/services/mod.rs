@@ -4,6 +4,7 @@ mod agents;
 mod control;
 mod energy;
 mod jobs;
+mod operation;
 mod tokens;
 mod training;
 
@@ -14,8 +15,9 @@ use ebbtide_proto::v1::agents_server::AgentsServer;
 use ebbtide_proto::v1::control_server::ControlServer;
 use ebbtide_proto::v1::training_server::TrainingServer;
 use ebbtide_proto::{DESCRIPTORS, LARGEST_MESSAGE_BYTES};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, mpsc};
 use tokio_stream::Stream;
+use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 use tonic::service::interceptor::InterceptedService;
@@ -23,6 +25,7 @@ use tonic::{Response, Status};
 use tonic_health::ServingStatus;
 use tonic_reflection::server::{Builder, Error as ReflectionError};
 
+use crate::Config;
 use crate::event_loop::Handle;
 use crate::state::Surroundings;
 use crate::store::Store;
@@ -38,6 +41,8 @@ pub struct Services {
     pub handle: Handle,
     pub store: Store,
     pub around: Surroundings,
+    /// What the manager started with, some of which no reload changes.
+    pub first_config: Arc<Config>,
     /// Cancelled once the allocation's agents have attached, or have had their time to.
     pub assembled: CancellationToken,
     /// Cancelling it shuts the manager down.
@@ -80,4 +85,18 @@ impl Services {
             _ => Ok(()),
         }
     }
+}
+
+/// What `produce` sends, and then its error if it fails.
+fn stream<T: Send + 'static, F: Future<Output = Result<(), Status>> + Send + 'static>(
+    produce: impl FnOnce(mpsc::Sender<Result<T, Status>>) -> F,
+) -> Replies<T> {
+    let (sender, receiver) = mpsc::channel(4);
+    let producing = produce(sender.clone());
+    tokio::spawn(async move {
+        if let Err(error) = producing.await {
+            sender.send(Err(error)).await.ok();
+        }
+    });
+    Box::pin(ReceiverStream::new(receiver))
 }

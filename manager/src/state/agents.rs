@@ -9,6 +9,7 @@ use tokio::sync::watch;
 use tonic::Status;
 
 use super::State;
+use crate::journal::Kind;
 use crate::wire::{self, duration, timestamp};
 
 /// Under a power limit, a job that draws more than expected must be noticed soon.
@@ -41,7 +42,9 @@ impl State {
             let message = format!("another agent is still connected for node {name}");
             return Err(Status::unavailable(message));
         } else if known.is_none_or(|old| !old.link.same_channel(&link)) {
-            tracing::info!(node = %name, devices = report.devices.len(), "an agent has attached");
+            let message =
+                format!("node {name} has attached, with {} devices", report.devices.len());
+            self.announce(Kind::NodeAttached, message);
         }
         self.handle(Event::Report(parsed.into()))?;
         let agent = Agent { link, incarnation: report.incarnation, devices: report.devices };
@@ -73,7 +76,7 @@ impl State {
                 stop_if_alone_at: self.cluster.must_yield_at(self.now, job).and_then(timestamp),
             })
         });
-        let config = &self.around.config.agent;
+        let config = &self.around.config().agent;
         let report_interval = match self.cluster.limits().power.at(self.now) {
             Some(_) => config.report_interval.min(WATCHFUL_INTERVAL),
             None => config.report_interval,

@@ -32,7 +32,7 @@ impl State {
                 return Ok((Some(id), None));
             }
         }
-        let limit = self.around.config.jobs.queue_limit;
+        let limit = self.around.config().jobs.queue_limit;
         if self.programs.len() >= limit {
             return Err(Status::resource_exhausted(format!(
                 "{limit} jobs are waiting or running, which is the limit; wait for some to end, \
@@ -47,6 +47,7 @@ impl State {
         self.writes.push(Write::NewJob(job.clone().into(), program.clone()));
         self.programs.insert(id, program);
         self.last_job_id = id;
+        self.news.submitted.push(id);
         Ok((Some(id), earliest))
     }
 

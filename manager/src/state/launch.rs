@@ -41,7 +41,7 @@ impl State {
             visible_devices: position.visible_devices.iter().map(ToString::to_string).collect(),
             own_devices: worker.devices().map(ToString::to_string).collect(),
             log_file: format!("{}/{}.log", Home::log_folder(job.id), worker.id.serial),
-            log_limit_bytes: u64::from(self.around.config.jobs.log_limit_mib) << 20,
+            log_limit_bytes: u64::from(self.around.config().jobs.log_limit_mib) << 20,
             stop_signal: program.stop_signal.clone(),
             stop_grace: duration(job.spec.stop_grace),
             gpu_share,

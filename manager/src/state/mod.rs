@@ -3,6 +3,7 @@
 mod agents;
 mod jobs;
 mod launch;
+mod news;
 mod overview;
 mod restrictions;
 mod signals;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use ebbtide_scheduler::cluster::{Cluster, Effects, Event, Saved};
 use ebbtide_scheduler::planning::{CostSearch, Policy, Snapshot};
 use ebbtide_scheduler::{Instant, JobId, Resize, Span};
+use tokio::sync::watch;
 use tonic::Status;
 
 pub use agents::Link;
@@ -23,6 +25,7 @@ pub use signals::FileRecord;
 
 use crate::access::Gate;
 use crate::home::Home;
+use crate::journal::{Journal, Kind};
 use crate::program::Program;
 use crate::rendezvous::Rendezvous;
 use crate::store::{Document, Store, StoreError, Write};
@@ -36,7 +39,8 @@ const DETAILED_USAGE: Span = Span::from_hours(90 * 24);
 /// What does not come from the store, and so outlasts a reload.
 #[derive(Clone)]
 pub struct Surroundings {
-    pub config: Arc<Config>,
+    pub configs: watch::Sender<Arc<Config>>,
+    pub journal: Journal,
     pub home: Home,
     pub gate: Gate,
     pub rendezvous: Rendezvous,
@@ -45,8 +49,13 @@ pub struct Surroundings {
 }
 
 impl Surroundings {
+    /// As last loaded.
+    pub fn config(&self) -> Arc<Config> {
+        self.configs.borrow().clone()
+    }
+
     pub fn signal_folder(&self) -> PathBuf {
-        self.config.signals.folder.clone().unwrap_or_else(|| self.home.default_signal_folder())
+        self.config().signals.folder.clone().unwrap_or_else(|| self.home.default_signal_folder())
     }
 }
 
@@ -63,6 +72,7 @@ pub struct State {
     agents: agents::Agents,
     /// Troubles that last, by their source, for `status` to show.
     troubles: BTreeMap<&'static str, String>,
+    news: news::News,
     effects: Effects,
     writes: Vec<Write>,
     save_usage_at: Instant,
@@ -71,7 +81,7 @@ pub struct State {
 
 impl State {
     pub async fn load(store: &Store, around: Surroundings) -> Result<Self, StoreError> {
-        let (now, config) = (clock::now(), around.config.clone());
+        let (now, config) = (clock::now(), around.config());
         let (programs, jobs) = (store.live_jobs().await?.into_iter())
             .map(|stored| ((stored.job.id, Arc::new(stored.program)), stored.job))
             .unzip();
@@ -89,6 +99,7 @@ impl State {
             restrictions: store.document(Document::Restrictions).await?,
             agents: agents::Agents::default(),
             troubles: BTreeMap::new(),
+            news: news::News::default(),
             effects: Effects::default(),
             writes: Vec::new(),
             save_usage_at: now + USAGE_SAVE_INTERVAL,
@@ -106,6 +117,17 @@ impl State {
         *self = Self { agents, ..Self::load(store, self.around.clone()).await? };
         self.set_trouble("store", Some(cause.into()));
         Ok(())
+    }
+
+    /// Puts a new config in force. No job is touched but by the plan that follows from it.
+    pub fn reconfigure(&mut self, config: Config) {
+        self.policy = Arc::new(CostSearch::new(config.scheduler.clone()));
+        self.cluster.reconfigure(self.now, config.cluster_settings(), self.policy.clone());
+        self.around.configs.send_replace(config.into());
+        self.begin_replay();
+        self.apply_signals();
+        self.renew_orders();
+        self.announce(Kind::ConfigReloaded, "the config was reloaded".into());
     }
 
     pub fn policy(&self) -> Arc<dyn Policy> {
@@ -149,7 +171,7 @@ impl State {
         if self.now >= self.keep_house_at {
             self.keep_house_at = self.now + HOUSEKEEPING_INTERVAL;
             self.write(Write::ThinUsage { before: self.now - DETAILED_USAGE });
-            if self.around.config.signals.tariff.is_some() {
+            if self.around.config().signals.tariff.is_some() {
                 self.apply_signals();
             }
         }
@@ -188,12 +210,8 @@ impl State {
                 self.around.rendezvous.publish(job.id, job.generation());
             }
         }
-        for change in &effects.size_changes {
-            let size = change.working.as_ref().map_or(0, |working| working.size);
-            tracing::info!(job = change.job.0, size, "resized");
-        }
+        self.publish_news(&effects);
         for job in &effects.retired {
-            tracing::info!(job = job.id.0, state = ?job.state(), "ended");
             self.around.rendezvous.close(job.id);
             self.programs.remove(&job.id);
         }

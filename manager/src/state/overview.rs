@@ -69,7 +69,7 @@ impl State {
 
     pub fn plan(&mut self, until: Option<Instant>) -> v1::Plan {
         let (now, budget) = (self.now, self.cluster.budget(self.now));
-        let until = until.unwrap_or(now + self.around.config.day()).max(now);
+        let until = until.unwrap_or(now + self.around.config().day()).max(now);
         let (outlook, limits) = (self.cluster.outlook(), self.cluster.limits());
         let course = |course: &Option<Course>| {
             let pieces = course.iter().flat_map(|course| {
@@ -107,7 +107,7 @@ impl State {
 
     /// What a MWh at the GPUs cost, and what a kWh emitted in grams, as usage is charged.
     pub fn charges(&self, kind: SignalKind, from: Instant, until: Instant) -> Vec<v1::Interval> {
-        let budget = &self.around.config.budget;
+        let budget = &self.around.config().budget;
         let charged = |value| match kind {
             SignalKind::Price => budget.cost_per_kwh(value) * 1000.0,
             SignalKind::Carbon => budget.kg_per_kwh(value) * 1000.0,

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use tonic::Status;
 
 use super::State;
+use crate::journal::Kind;
 use crate::store::{Document, Write};
 use crate::wire;
 
@@ -43,6 +44,7 @@ impl State {
             return Err(Status::resource_exhausted(message));
         }
         let warnings = self.out_of_reach(&restriction).into_iter().collect();
+        self.announce(Kind::RestrictionAdded, format!("a new restriction: {restriction}"));
         self.restrictions.add(restriction, None);
         self.save_restrictions();
         Ok(v1::RestrictResponse { restriction: self.restrictions().pop(), warnings })
@@ -58,7 +60,8 @@ impl State {
                 "restriction {id} comes from {file} in the watched folder; edit or remove that file"
             )));
         }
-        entries.remove(index);
+        let lifted = entries.remove(index).restriction;
+        self.announce(Kind::RestrictionLifted, format!("a restriction was lifted: {lifted}"));
         self.save_restrictions();
         Ok(())
     }

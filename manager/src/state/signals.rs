@@ -8,6 +8,7 @@ use ebbtide_signals::{Reading, Replay};
 use serde::{Deserialize, Serialize};
 
 use super::State;
+use crate::journal::Kind;
 use crate::store::{Document, Store, StoreError, Write};
 use crate::wire::timestamp;
 
@@ -91,8 +92,11 @@ impl State {
 
     pub fn record_file(&mut self, mut file: FileRecord) -> v1::SignalFile {
         match &file.refusal {
-            Some(refusal) => tracing::warn!(file = file.name, "refused: {refusal}"),
-            None => tracing::info!(file = file.name, provider = file.provider, "read"),
+            Some(why) => {
+                self.announce(Kind::FileRefused, format!("{} was refused: {why}", file.name))
+            }
+            None => self
+                .announce(Kind::FileRead, format!("{} was read as {}", file.name, file.provider)),
         }
         file.read_at = self.now;
         let (files, described) = (&mut self.feed.files, describe(&file));
@@ -148,7 +152,7 @@ impl State {
     }
 
     pub(super) fn begin_replay(&mut self) {
-        let replay = self.around.config.signals.replay;
+        let replay = self.around.config().signals.replay;
         let setting = replay.map(|Replay { from, day }| format!("{from} {day}"));
         if self.feed.replay.as_ref().map(|(old, _)| old) != setting.as_ref() {
             self.feed.replay = setting.map(|setting| (setting, self.now));
@@ -172,7 +176,7 @@ impl State {
             signals.price = merged.ok().flatten().or(Some(tariff));
         }
         if let Some((replay, (_, began))) =
-            self.around.config.signals.replay.zip(self.feed.replay.as_ref())
+            self.around.config().signals.replay.zip(self.feed.replay.as_ref())
         {
             for signal in [&mut signals.price, &mut signals.carbon].into_iter().flatten() {
                 *signal = replay.apply(signal, *began);
@@ -182,7 +186,7 @@ impl State {
     }
 
     fn tariff(&self) -> Option<Signal> {
-        let config = &self.around.config.signals;
+        let config = &self.around.config().signals;
         let centre = config.replay.map_or(self.now, |replay| replay.from.into());
         Some(config.tariff.as_ref()?.signal(centre - TARIFF_REACH, centre + TARIFF_REACH))
     }

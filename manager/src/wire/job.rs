@@ -16,7 +16,7 @@ pub fn job(job: &Job, program: &Program, home: &Home, now: Instant) -> v1::Job {
     v1::Job {
         id: job.id.0,
         name: program.name.clone(),
-        state: state(job.state()).into(),
+        state: job_state(job.state()).into(),
         size: working.map_or(0, |working| working.size),
         gpu_type: working.map(|working| working.gpu_type.to_string()).unwrap_or_default(),
         nodes: at_work.map(|worker| worker.node.to_string()).sorted().dedup().collect(),
@@ -51,7 +51,7 @@ pub fn checkpoint_dir(job: JobId, program: &Program, home: &Home) -> String {
     program.checkpoint_dir.clone().unwrap_or_else(default)
 }
 
-fn state(state: JobState) -> v1::JobState {
+pub fn job_state(state: JobState) -> v1::JobState {
     match state {
         JobState::Queued => v1::JobState::Queued,
         JobState::Running => v1::JobState::Running,

@@ -12,7 +12,7 @@ use ebbtide_scheduler::{Instant, Sizes, Span};
 use prost_types::{Duration, Timestamp};
 use tonic::{Code, Status};
 
-pub use job::{checkpoint_dir, job};
+pub use job::{checkpoint_dir, job, job_state};
 pub use node::{node_report, pack};
 pub use restriction::{parse_restriction, restriction};
 pub use submission::submission;

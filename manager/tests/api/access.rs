@@ -41,6 +41,8 @@ const RIGHTS: &[(&str, &[&str])] = &[
     ("Control/ResizeJob", SUBMITTERS),
     ("Control/ReadLogs", SUBMITTERS),
     ("Control/GetStatus", PEOPLE),
+    ("Control/WatchEvents", READERS),
+    ("Control/Reload", ADMIN),
     ("Control/GetPlan", READERS),
     ("Control/GetUsage", READERS),
     ("Control/ListNodes", READERS),
@@ -127,7 +129,6 @@ async fn each_call_is_open_to_its_roles_and_to_no_one_else() {
 async fn only_the_address_and_the_certificate_can_be_read_by_others() {
     let folder = tempfile::tempdir().unwrap();
     let (state, public) = (folder.path().join("state"), folder.path().join("public"));
-    fs::create_dir(&state).unwrap();
     let manager = Manager::start(&state, &format!("publish = {public:?}")).await;
     let mode = |path: &std::path::Path| fs::metadata(path).unwrap().permissions().mode() & 0o777;
     assert_eq!((mode(&state), mode(&manager.dir.admin_token())), (0o700, 0o600));

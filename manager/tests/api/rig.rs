@@ -2,7 +2,7 @@
 
 #![allow(clippy::unwrap_used)]
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ebbtide_manager::{Config, ServeError, serve};
@@ -51,11 +51,18 @@ pub fn spec() -> v1::JobSpec {
     v1::JobSpec { command: Some(command), ..Default::default() }
 }
 
+pub fn write_config(folder: &Path, config: &str) -> PathBuf {
+    let file = folder.join("ebbtide.toml");
+    std::fs::write(&file, format!("[network]\ninterface = \"127.0.0.1\"\n{config}")).unwrap();
+    file
+}
+
 impl Manager {
     pub async fn start(folder: &Path, config: &str) -> Self {
         let (dir, stop) = (StateDir::new(folder), CancellationToken::new());
-        let config = Config::parse(&format!("[network]\ninterface = \"127.0.0.1\"\n{config}"));
-        let serving = tokio::spawn(serve(dir.clone(), config.unwrap(), stop.clone()));
+        std::fs::create_dir_all(folder).unwrap();
+        let config = Config::load(Some(&write_config(folder, config))).unwrap();
+        let serving = tokio::spawn(serve(dir.clone(), config, stop.clone()));
         let token = Token::File(dir.admin_token());
         let admin = eventually(async || connect(&dir, &token).await.ok()).await;
         let agent = connect(&dir, &Token::File(dir.agent_token())).await.unwrap();

@@ -155,6 +155,14 @@ impl Cluster {
         Ok(mem::take(&mut self.effects))
     }
 
+    pub fn reconfigure(&mut self, now: Instant, settings: Settings, policy: Arc<dyn Policy>) {
+        if settings.placement != self.settings.placement {
+            self.placer = Placer::new(settings.placement);
+        }
+        (self.settings, self.policy) = (settings, policy);
+        self.capacity_changed(now);
+    }
+
     /// When the next [`Event::Tick`] is due; [`Instant::NEVER`] if only another event can matter.
     pub fn wake_at(&self) -> Instant {
         self.wake_at

@@ -1,0 +1,55 @@
+//! `ebbtide events`
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Context;
+use ebbtide_proto::v1::{Event, WatchEventsRequest};
+use serde_json::json;
+
+use super::Global;
+use crate::{client, output, time};
+
+/// Print what has happened since the manager started
+///
+/// With --json, each event is one line.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  ebbtide events\n  ebbtide events -f --json")]
+pub struct Args {
+    /// Go on with each new event, also across a restart of the manager
+    #[arg(long, short)]
+    follow: bool,
+}
+
+pub fn run(Args { follow }: Args, global: &Global) -> anyhow::Result<ExitCode> {
+    let patience = if follow { Duration::MAX } else { Duration::ZERO };
+    // A new stream begins with the oldest event again, and a new manager with sequence 1.
+    let mut shown = None;
+    client::block_on(client::outlast_absence(patience, async || {
+        let mut control = global.control().await?;
+        let mut events = control.watch_events(WatchEventsRequest { follow }).await?.into_inner();
+        while let Some(event) = events.message().await? {
+            let place = Some((event.at.map(time::from_wire), event.sequence));
+            if place > shown {
+                shown = place;
+                match writeln!(io::stdout(), "{}", line(&event, global.json)) {
+                    Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
+                    written => written.context("cannot write the events")?,
+                }
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    }))
+}
+
+fn line(event: &Event, as_json: bool) -> String {
+    if !as_json {
+        let at = event.at.map(|at| time::local(time::from_wire(at))).unwrap_or_default();
+        return format!("{at}  {}", output::plain(&event.message));
+    }
+    let state = output::word(event.job_state().as_str_name(), "JOB_STATE_");
+    let job = event.job.map(|id| json!({ "id": id, "name": event.job_name, "state": state }));
+    let at = time::rfc3339(event.at);
+    json!({ "at": at, "kind": event.kind, "message": event.message, "job": job }).to_string()
+}
