@@ -94,9 +94,15 @@ impl History {
                 Err(reason) => *skipped.entry(reason).or_default() += 1,
             }
         }
-        scenario.warnings.extend(skipped.into_iter().map(|(reason, count)| {
-            format!("{}: left out the jobs that {reason} ({count})", file.display())
-        }));
+        let skipped =
+            skipped.iter().map(|(why, count)| format!("left out the jobs that {why} ({count})"));
+        if scenario.jobs.is_empty() {
+            let lacking = "it has no job to simulate".to_owned();
+            return Err(
+                Fault::Syntax([lacking].into_iter().chain(skipped).join("; ")).at(file, None)
+            );
+        }
+        scenario.warnings.extend(skipped.map(|note| format!("{}: {note}", file.display())));
         Ok(())
     }
 

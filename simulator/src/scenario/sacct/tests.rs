@@ -86,3 +86,12 @@ fn a_bad_row_is_refused_with_its_line_and_the_remedy() {
         assert!(error.contains("sacct.txt:2") && error.contains(expected), "{error}");
     }
 }
+
+#[test]
+fn a_history_without_a_usable_job_is_refused_with_the_reasons() {
+    let error = load(BERLIN, &row("3", "05:00", "06:00", "cpu=4")).unwrap_err();
+    assert!(
+        error.ends_with("no job to simulate; left out the jobs that had no GPU (1)"),
+        "{error}"
+    );
+}
