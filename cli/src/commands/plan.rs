@@ -118,7 +118,7 @@ fn job_line(plan: &Plan, job: &Job, chart: Chart) -> String {
     line(&job.id.to_string(), &cells)
 }
 
-/// A bar for each run of equal values, which starts with its value's name if that fits. A column
+/// A bar for each run of equal values, which starts with its value if there is room. A column
 /// shows the value that lasts longest in it, so even the shortest interval leaves a mark.
 fn bars(chart: Chart, intervals: &[Interval], name: fn(f64) -> String) -> Vec<char> {
     let values = chart.columns().map(|(from, until)| {
@@ -126,7 +126,7 @@ fn bars(chart: Chart, intervals: &[Interval], name: fn(f64) -> String) -> Vec<ch
         inside.max_by_key(|it| it.end.min(until) - it.start.max(from)).map(|it| it.value)
     });
     let bar = |(length, value): (usize, Option<f64>)| match value.map(name) {
-        Some(name) if name.len() <= length => format!("{name:━<length$}"),
+        Some(name) if name.len() < length => format!("{name:━<length$}"),
         Some(_) => "━".repeat(length),
         None => " ".repeat(length),
     };
@@ -217,7 +217,7 @@ mod tests {
         let plan = Plan {
             price_unit: "EUR/MWh".into(),
             price: vec![step(0, 6, 200.0), step(6, 18, 50.0), estimate],
-            limit_watts: vec![step(0, 6, 20e3)],
+            limit_watts: vec![step(0, 7, 20e3)],
             stretches: vec![
                 stretch(7, 360, 600, 16.0),
                 stretch(7, 600, 720, 2.0),
@@ -236,7 +236,7 @@ mod tests {
             "         │██████",
             "       0 │██████████████████░░░░░░",
             "Restricted to",
-            "   power │20.0kW",
+            "   power │20.0kW━",
             "Jobs, in GPUs (◆ is the deadline)",
             "       7 │      16━━2━  ◆",
             "       8 │ ━",

@@ -15,7 +15,7 @@ mod tests;
 use std::collections::BTreeMap;
 
 use ebbtide_scheduler::energy::{Account, Usage};
-use ebbtide_scheduler::{Instant, JobId};
+use ebbtide_scheduler::{Instant, JobId, Span};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde::Serialize;
@@ -108,17 +108,17 @@ impl Report {
             id: job.id,
             name: job.name.clone(),
             state: job.state,
-            submitted_at: job.submitted.timestamp(),
-            ended_at: job.ended.map(Instant::timestamp),
-            deadline: job.deadline.map(Instant::timestamp),
+            submitted_at: to_the_second(job.submitted),
+            ended_at: job.ended.map(to_the_second),
+            deadline: job.deadline.map(to_the_second),
             deadline_met: job.verdict(record.until).map(|verdict| verdict.met),
             amounts: of(Account::Job(job.id)),
         });
         let (jobs, periods) = (jobs.collect(), periods(&record, grain, &zone));
         let (total, deadlines) = (record.total().into(), record.deadlines());
         let mut report = Self {
-            from: record.from.timestamp(),
-            until: record.until.timestamp(),
+            from: to_the_second(record.from),
+            until: to_the_second(record.until),
             currency: record.currency.clone(),
             simulated: record.simulated,
             total,
@@ -135,6 +135,10 @@ impl Report {
         report.notes = report.caveats();
         report
     }
+}
+
+fn to_the_second(at: Instant) -> Timestamp {
+    at.floor(Span::from_secs(1)).timestamp()
 }
 
 fn periods(record: &Record, grain: Grain, zone: &TimeZone) -> Vec<PeriodLine> {

@@ -171,5 +171,5 @@ fn number(value: Option<f64>) -> String {
 }
 
 fn time(at: Option<Timestamp>) -> String {
-    at.map(|at| format!("{at:.0}")).unwrap_or_default()
+    at.map(|at| at.to_string()).unwrap_or_default()
 }
