@@ -20,8 +20,10 @@ struct Page<'a> {
 
 impl Report {
     pub fn html(&self) -> String {
-        let signals =
-            [(&self.record.price, "Price", "price"), (&self.record.carbon, "Carbon", "carbon")];
+        let signals = [
+            (&self.record.price, "Price as charged", "price"),
+            (&self.record.carbon, "Carbon", "carbon"),
+        ];
         let signals = signals
             .into_iter()
             .filter_map(|(signal, name, colour)| self.signal_chart(signal.as_ref()?, name, colour));

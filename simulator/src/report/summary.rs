@@ -101,10 +101,14 @@ impl Report {
     }
 
     pub(super) fn caveats(&self) -> Vec<String> {
+        let comparison = self.first_come_first_served.as_ref();
+        let is_scenario = comparison.is_some_and(|comparison| !comparison.estimated);
+        let extras = if is_scenario { "but no fees or PUE" } else { "the fees and the PUE" };
         let mut notes = vec![
-            "This covers GPUs only, not CPUs, memory or the network. Cost and CO2 include the \
-             configured fees and PUE, and the idle GPUs."
-                .to_owned(),
+            format!(
+                "This covers GPUs only, not CPUs, memory or the network. Cost and CO2 include the \
+                 idle GPUs, {extras}."
+            ),
             "Slurm bills the whole allocation, so idle GPU hours still count against it.".into(),
         ];
         if self.simulated {
@@ -135,7 +139,7 @@ impl Report {
                     .into(),
             );
         }
-        if self.first_come_first_served.as_ref().is_some_and(|comparison| comparison.estimated) {
+        if comparison.is_some_and(|comparison| comparison.estimated) {
             notes.push(
                 "First come, first served is an estimate: each job keeps its energy and mean size \
                  and runs unbroken, in the order of submission, ignoring restrictions. It shows \
