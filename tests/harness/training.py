@@ -31,11 +31,14 @@ class Digits:
         return self.site.wait_for_job(self.id, what, holds)
 
     def wait_to_train_on(self, size):
-        """Returns the job once all of `size` workers have done steps together."""
+        """Returns the job once all of `size` workers have done new steps together."""
+        before = self.site.job(self.id)["step"] or 0
 
         def trains(job):
+            if job["size"] != size or not job["step"]:
+                return False
             logged, since = (self.sizes() or [(0, 0)])[-1]
-            return job["size"] == logged == size and (job["step"] or 0) > since + 1
+            return logged == size and job["step"] > max(before, since) + 1
 
         return self.wait_for(f"it trained on {size}", trains)
 

@@ -1,0 +1,59 @@
+"""A sudden restriction, with a stand-in NVML whose power follows the running workers."""
+
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from harness.training import Digits
+from harness.waiting import wait_for
+
+pytestmark = pytest.mark.slurm
+
+STAND_IN = Path(__file__).parents[1] / "agent/tests/nvml/stand_in.c"
+GPUS, IDLE_WATTS, DECLARED_WATTS = 4, 40, 180
+# Enough for two workers as declared, but for only one that draws 30% more.
+LIMIT_WATTS = 460
+
+
+def install_nvml(site, busy_watts):
+    folder = site.home / "nvml"
+    folder.mkdir()
+    library = folder / "libnvidia-ml.so.1"
+    compile_ = ["cc", "-shared", "-fPIC", f'-DFOLDER="{folder}"', "-o", library, STAND_IN]
+    subprocess.run(compile_, check=True)
+    (folder / "idle").write_text(str(IDLE_WATTS * 1000))
+    (folder / "busy").write_text(str(busy_watts * 1000))
+    site.environment["LD_LIBRARY_PATH"] = str(folder)
+
+
+@pytest.mark.parametrize(
+    ("busy_watts", "size_within_limit"),
+    [pytest.param(DECLARED_WATTS, 2, marks=pytest.mark.full), (DECLARED_WATTS * 13 // 10, 1)],
+)
+def test_a_sudden_power_restriction_is_met_by_shrinking(site, busy_watts, size_within_limit):
+    def true_watts():
+        return GPUS * IDLE_WATTS + len(site.workers()) * (busy_watts - IDLE_WATTS)
+
+    install_nvml(site, busy_watts)
+    nodes = site.sbatch(nodes=2)
+    assert all(gpu["id"].startswith("GPU-") for node in nodes for gpu in node["devices"])
+    digits = Digits(site, f"--gpus=1..{GPUS}", f"--watts={DECLARED_WATTS}", step_s=0.6)
+    digits.wait_to_train_on(GPUS)
+    wait_for("a full draw", lambda: site.json("status")["measured_watts"] == GPUS * busy_watts)
+
+    asked = time.monotonic()
+    site.ebbtide("restrict", f"--power={LIMIT_WATTS}W", "--for=1h")
+    wait_for("the draw to fall", lambda: true_watts() <= LIMIT_WATTS, interval_s=0.05)
+    print(f"at {busy_watts} W a GPU, the limit was met after {time.monotonic() - asked:.1f} s")
+
+    step = digits.wait_to_train_on(size_within_limit)["step"]
+
+    def trains_on_within_the_limit(job):
+        assert true_watts() <= LIMIT_WATTS
+        return job["step"] > step + 10
+
+    digits.wait_for("it had trained on", trains_on_within_the_limit)
+    assert site.json("status")["measured_watts"] == true_watts()
+    assert digits.finish()["failures"] == 0
