@@ -6,6 +6,7 @@
 mod access;
 mod bad_input;
 mod demo;
+mod energy;
 mod instance;
 mod jobs;
 mod processes;

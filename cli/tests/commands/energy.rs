@@ -1,0 +1,89 @@
+//! `ebbtide plan` and `ebbtide report`, against a running manager.
+
+use std::time::SystemTime;
+
+use ebbtide_scheduler::{Instant, Span};
+use serde_json::Value;
+
+use crate::instance::{Instance, eventually};
+
+const CONFIG: &str = "[network]\ninterface = 'lo'\n[agent]\ncpu_slots = 2\nreport_interval = '1s'\n\
+                      [gpus.cpu]\nwatts = 300\nidle_watts = 50\n[budget]\nfees = 20\npue = 1.5\n";
+
+/// An instance that has these hourly prices, from the start of this hour.
+fn with_prices(prices: &[u32]) -> Instance {
+    let mut instance = Instance::new();
+    instance.write("ebbtide.toml", CONFIG);
+    instance.up();
+    let now = Instant::EPOCH + SystemTime::UNIX_EPOCH.elapsed().unwrap().into();
+    let row = |(hour, price)| {
+        format!("{},{price}\n", now.floor(Span::from_hours(1)) + Span::from_hours(hour))
+    };
+    let rows: String = (0..).zip(prices).map(row).collect();
+    instance.write("prices.csv", &format!("start_utc,price_eur_per_mwh\n{rows}"));
+    instance.ok("signal add prices.csv");
+    instance
+}
+
+fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
+}
+
+#[track_caller]
+fn assert_close(actual: f64, expected: f64) {
+    assert!((actual - expected).abs() <= 1e-9 * expected, "{actual} != {expected}");
+}
+
+#[test]
+fn the_plan_puts_a_patient_job_into_the_cheap_hours_and_labels_its_estimates() {
+    let instance = with_prices(&[500, 500, 500, 10, 10, 10, 500, 500, 500, 500]);
+    instance.submit("--duration 1h --deadline 8h", "sleep 600");
+    let plan = eventually("the job is planned for the cheap hours", || {
+        let plan = instance.json("plan");
+        let steps = plan["price"].as_array().unwrap();
+        let cheap = steps.iter().find(|step| step["value"] == 10).unwrap();
+        let stretch = &plan["jobs"][0]["planned"][0];
+        let [start, end] = ["start", "end"].map(|key| (stretch[key].as_str(), cheap[key].as_str()));
+        (start.0 >= start.1 && end.0 <= end.1).then(|| plan.clone())
+    });
+    assert_eq!(plan["price"][0]["estimated"], false);
+    assert_eq!(plan["price"].as_array().unwrap().last().unwrap()["estimated"], true);
+    let drawing = instance.ok("plan");
+    assert!(drawing.contains("EUR/MWh (░ is estimated)") && drawing.contains("1━"), "{drawing}");
+    instance.fails("plan --until 2020-01-01", 2, &["in the past"]);
+}
+
+#[test]
+fn the_report_adds_up_across_a_restart_and_keeps_names_as_text() {
+    let mut instance = with_prices(&[80; 4]);
+    let run_job = |instance: &Instance| {
+        let id = instance.submit("--name '=1+1<b>'", "sleep 600");
+        let report = eventually("the job has used energy", || {
+            let report = instance.json("report");
+            (report["jobs"][id as usize - 1]["kwh"].as_f64() > Some(0.0)).then_some(report)
+        });
+        instance.ok(&format!("cancel {id}"));
+        number(&report["total"]["kwh"])
+    };
+    let before = run_job(&instance);
+    instance.down();
+    instance.up();
+    assert!(run_job(&instance) > before);
+
+    let report = instance.json("report --by hour --html report.html");
+    let sum = |rows: &Value, path| -> f64 {
+        rows.as_array().unwrap().iter().map(|row| number(row.pointer(path).unwrap())).sum()
+    };
+    let total = number(&report["total"]["kwh"]);
+    assert_close(sum(&report["jobs"], "/kwh") + number(&report["idle"]["kwh"]), total);
+    assert_close(sum(&report["periods"], "/total/kwh"), total);
+    for job in report["jobs"].as_array().unwrap() {
+        assert_close(number(&job["estimated_kwh"]), 0.3 * number(&job["gpu_hours"]));
+        assert_close(number(&job["cost"]), number(&job["kwh"]) * 1.5 * (80.0 + 20.0) / 1000.0);
+        assert_eq!(job["co2_kg"], Value::Null);
+    }
+    assert!(instance.ok("report --csv").contains("\n1,'=1+1<b>,"));
+    let page = instance.read("report.html");
+    assert!(page.contains("=1+1") && !page.contains("=1+1<b>"));
+    instance.fails("report --from 1h --until 2h", 2, &["move --from"]);
+}
