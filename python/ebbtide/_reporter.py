@@ -62,8 +62,8 @@ class Reporter:
             self._timed_steps, self._timed_seconds = 0, 0.0
         self._announce()
 
-    def finished(self) -> None:
-        self._announce(finished=True)
+    def finished(self, generation: int = 0) -> None:
+        self._announce(finished=True, generation=generation)
 
     def request_resize(self, sizes: dict[str, int]) -> None:
         with self._lock:

@@ -18,6 +18,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 
 from ebbtide._launch import Launch
+from ebbtide._log import log
 from ebbtide.torch._checkpoints import Checkpoints, Stamp
 from ebbtide.torch._device import cap_memory, prepare_network
 from ebbtide.worker import Worker
@@ -50,6 +51,8 @@ class EbbtideCallback(Callback):
         self._step = trainer.global_step
         # Only now, so as to displace Lightning's handler, which exits without saving.
         self._worker = Worker()
+        if trainer.is_global_zero:
+            log.info("size %d from step %d", trainer.world_size, self._step)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if trainer.global_step == self._step:
@@ -62,6 +65,8 @@ class EbbtideCallback(Callback):
         if stop or save:
             self._save(trainer)
         if stop:
+            if self._checkpoints and trainer.is_global_zero:
+                log.info("saved step %d in %s", self._step, self._checkpoints.folder)
             self._worker.exit_stopped()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ebbtide._launch import Launch
+from ebbtide._log import log
 from ebbtide.torch._checkpoints import DEFAULT_INTERVAL_S, DEFAULT_KEPT
 from ebbtide.torch._device import cap_memory, prepare_network
 from ebbtide.worker import Worker
@@ -62,6 +63,8 @@ class EbbtideCallback(TrainerCallback):
             raise ValueError("a job cannot resume without its optimizer; unset save_only_model")
         cap_memory(self._launch, args.device)
         self._worker = Worker()
+        if state.is_world_process_zero:
+            log.info("size %d from step %d", args.world_size, state.global_step)
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
@@ -82,6 +85,8 @@ class EbbtideCallback(TrainerCallback):
             self._mark_whole(Path(args.output_dir or "", f"checkpoint-{state.global_step}"))
         self._saved_at, self._asked_to_save = time.monotonic(), False
         if self._stopping:
+            if state.is_world_process_zero:
+                log.info("saved step %d in %s", state.global_step, args.output_dir)
             _barrier(args)
             self._worker.exit_stopped()
 

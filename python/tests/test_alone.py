@@ -17,8 +17,6 @@ from ebbtide import EbbtideError, MismatchError
 from ebbtide.torch._device import interface_of
 from ebbtide.torch._micro import cut
 
-pytestmark = pytest.mark.usefixtures("alone")
-
 DATA = TensorDataset(torch.linspace(-1, 1, 46).reshape(23, 2), torch.linspace(0, 1, 23)[:, None])
 
 

@@ -11,7 +11,6 @@ import torch
 
 from ebbtide._log import log
 from ebbtide._stop import StopNotice
-from ebbtide.errors import EbbtideError
 from ebbtide.torch._group import Group, PeerLostError
 from ebbtide.torch._state import TrainingState
 from ebbtide.torch.model import Replica
@@ -19,7 +18,6 @@ from ebbtide.torch.model import Replica
 if TYPE_CHECKING:
     from ebbtide.torch._membership import Generation, Membership
 
-_MOST_FAILED_ATTEMPTS = 8
 
 
 class FixedCrew:
@@ -75,7 +73,7 @@ class ChangingCrew:
         seen = self.group.generation if was_training else 0
         for replica in replicas:
             replica.detach()
-        for attempts_left in reversed(range(_MOST_FAILED_ATTEMPTS)):
+        while True:
             generation = self._await_place(state, seen, step_time)
             seen = generation.number
             self._disband()
@@ -84,13 +82,8 @@ class ChangingCrew:
                 state.share(group, suspect=suspect)
                 break
             except PeerLostError as error:
-                log.debug("generation %d did not form: %s", seen, error)
-                if not attempts_left:
-                    raise EbbtideError(
-                        f"{_MOST_FAILED_ATTEMPTS} generations in a row did not form. If the nodes "
-                        "cannot reach each other, name the right network interface in "
-                        "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME"
-                    ) from error
+                # If all members are alive, the manager counts this against the job's retries.
+                log.warning("generation %d did not form: %s", seen, error)
                 suspect = True
         self.group, self._colleagues = group, generation.members
         for replica in replicas:
@@ -99,10 +92,11 @@ class ChangingCrew:
 
     def stop(self, state: TrainingState) -> None:
         """Returns on a worker that was not itself told to stop, whose exit would end the job."""
-        if self.group.rank == 0:
-            state.save()
         if self._stop.received:
+            self._save_unless_a_peer_will(state)
             raise self._leaving(self._stop.exit_code)
+        if self.group.rank == 0:
+            state.save_in_background()
 
     def close(self) -> None:
         self.membership.close()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -54,7 +56,7 @@ class Loop:
         if reporter := self._reporting():
             reporter.advanced(state.position.step)
             self._report_outlook(reporter)
-            reporter.formed(crew.group.generation if crew.group.replaceable else 0, pause)
+            reporter.formed(self._generation(), pause)
             after = "" if pause is None else f", after a pause of {pause:.3f} s"
             log.info("size %d from step %d%s", crew.group.size, state.position.step, after)
 
@@ -144,21 +146,36 @@ class Loop:
         if self.crew.group.rank == 0:
             # If the code after the loop fails or is stopped, only that code has to run again.
             self.state.save_in_background()
-        if reporter := self._reporting():
-            reporter.finished()
+        self._report_finished()
 
     def _abandon(self) -> None:
         """The script has left the loop, and only time tells whether by `break` or by an error."""
-        if (reporter := self._reporting()) is None:
-            return
+        self.shard = None
+        if self.state.tracked.step_failed:
+            # Most likely a collective of the script's own has raised, on every survivor.
+            self._undo_step()
+            self.state.save_in_background()
+        elif self._reporter:
 
-        def finish_if_still_running() -> None:
-            if threading.main_thread().is_alive():
-                reporter.finished()
+            def finish_unless_failed() -> None:
+                # The interpreter sets this when an exception ends the script.
+                if not hasattr(sys, "last_value"):
+                    self._report_finished()
 
-        timer = threading.Timer(_SECONDS_TO_TELL_BREAK_FROM_ERROR, finish_if_still_running)
-        timer.daemon = True
-        timer.start()
+            atexit.register(finish_unless_failed)
+            timer = threading.Timer(_SECONDS_TO_TELL_BREAK_FROM_ERROR, finish_unless_failed)
+            timer.daemon = True
+            timer.start()
+
+    def _report_finished(self) -> None:
+        # From every rank, so that no exit reaches the manager before the reason for it.
+        if reporter := self._reporter:
+            reporter.advanced(self.state.position.step)
+            self._report_outlook(reporter)
+            reporter.finished(self._generation())
+
+    def _generation(self) -> int:
+        return self.crew.group.generation if self.crew.group.replaceable else 0
 
     def _reporting(self) -> Reporter | None:
         return self._reporter if self.crew.group.rank == 0 else None

@@ -54,4 +54,4 @@ class ManagerStore(Store):
                 break
             except ManagerAwayError:
                 time.sleep(_RETRY_S)
-        raise dist.DistStoreError(f"generation {self._generation} was given up before it formed")
+        raise dist.DistStoreError(f"generation {self._generation} was given up")

@@ -1,8 +1,9 @@
 """A training script that uses every feature at once, and misbehaves when a test tells it to.
 
-A test gives orders through files in the folder that is its one argument.
+A test steers it with `Remote`, through files in the folder that is its one argument.
 """
 
+import functools
 import json
 import os
 import signal
@@ -16,8 +17,10 @@ from torch import nn
 import ebbtide.torch
 
 SAMPLES = 211
-EPOCHS = 400
+EPOCHS = 200
 SLOW_STEP_S = 0.25
+# After this step it dawdles ten times as much.
+SLOWER_FROM = 700
 
 
 class Journal:
@@ -38,13 +41,13 @@ def collate(samples):
     return {"x": torch.stack(x), "y": torch.stack(y)}
 
 
-def train(job, obey=lambda job: None, epochs=EPOCHS, samples=SAMPLES, **loader_options):
+def train(job, obey=lambda job: None, epochs=EPOCHS, samples=SAMPLES, width=16, **loader_options):
     generator = torch.Generator().manual_seed(1)
     x = torch.randn(samples, 12, generator=generator)
     y = (x @ torch.randn(12, 3, generator=generator)).sin()
     # Only rank 0's first weights may count.
     torch.manual_seed(job.rank)
-    model = job.ddp(nn.Sequential(nn.Linear(12, 16), nn.Tanh(), nn.Linear(16, 3)))
+    model = job.ddp(nn.Sequential(nn.Linear(12, width), nn.Tanh(), nn.Linear(width, 3)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.004, momentum=0.9)
     # It decays fast enough that an early mistake is not trained away.
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.997)
@@ -98,7 +101,7 @@ class Orders:
             with (self.folder / "steps").open("a") as steps:
                 print(job.step, job.world_size, file=steps)
         if not (self.folder / "hurry").exists():
-            time.sleep(SLOW_STEP_S)
+            time.sleep(SLOW_STEP_S if job.step < SLOWER_FROM else 10 * SLOW_STEP_S)
         order = self.folder / f"rank-{job.rank}"
         if order.exists():
             name, *arguments = order.read_text().split()
@@ -120,13 +123,66 @@ class Orders:
     def fail(self, job):
         raise ZeroDivisionError("as ordered")
 
+    def drift(self, job):
+        job._tracked.parameters()[0].data += 1
+
+    def set_batch(self, job, size):
+        job.set_batch(size)
+
     def request(self, job, least, most):
         job.request_resize(least, most)
+
+
+class Remote:
+    """The test's end. The script dawdles until `hurry`, so that it cannot finish too early."""
+
+    def __init__(self, folder, **settings):
+        self.folder = folder
+        folder.mkdir()
+        self.command = [sys.executable, __file__, str(folder)]
+        self.configure(**settings)
+
+    def configure(self, **settings):
+        (self.folder / "settings").write_text(json.dumps(settings))
+
+    def order(self, rank, text):
+        (self.folder / "draft").write_text(text)
+        (self.folder / "draft").rename(self.folder / f"rank-{rank}")
+
+    def hurry(self):
+        (self.folder / "hurry").touch()
+
+    def steps(self):
+        """Each step that rank 0 has begun, with the size."""
+        path = self.folder / "steps"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [tuple(map(int, line.split())) for line in lines]
+
+    def steps_repeated(self):
+        steps = [step for step, _ in self.steps()]
+        return len(steps) - len(set(steps))
+
+    def ranks_after_the_loop(self):
+        return sorted(map(int, (self.folder / "after-the-loop").read_text().split()))
+
+    def assert_result_is_that_of_one_undisturbed_worker(self):
+        result, expected = torch.load(self.folder / "result.pt"), _undisturbed()
+        weights, expected_weights = result["weights"], expected["weights"]
+        print(
+            "largest error:", max((weights[k] - expected_weights[k]).abs().max() for k in weights)
+        )
+        torch.testing.assert_close(result, expected, rtol=0, atol=1e-5)
+
+
+@functools.cache
+def _undisturbed():
+    return train(ebbtide.torch.init())
 
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     settings = json.loads((folder / "settings").read_text())
+    settings |= settings.pop("on_rank", {}).get(os.environ.get("RANK"), {})
     job = ebbtide.torch.init(**settings.pop("init", {}))
     result = train(job, Orders(folder), **settings)
     with (folder / "after-the-loop").open("a") as witnesses:

@@ -1,0 +1,221 @@
+"""Measures what a resize costs, and what being resizable costs between resizes.
+
+    cargo build && python python/benchmarks/resizing.py
+
+It starts a manager of its own with three CPU slots, and exits with 1 if a target is missed. A pause
+is the time from the last step at the old size to the first at the new, less one ordinary step.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from typing import Literal, NamedTuple
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path.insert(0, str(ROOT / "python"))
+
+import ebbtide  # noqa: E402
+
+BINARY = os.environ.get("EBBTIDE_BINARY", ROOT / "target/debug/ebbtide")
+WORKLOAD = str(Path(__file__).resolve().with_name("workload.py"))
+ENVIRONMENT = os.environ | {
+    "PYTHONPATH": str(ROOT / "python"),
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "CUDA_VISIBLE_DEVICES": "",
+}
+# Widths of the network at which weights and momentum come to 0.6 MiB and to 100 MiB.
+SMALL, LARGE = 256, 3583
+SETTLED_STEPS = 12
+
+Resize = Callable[[int], object]
+Method = Callable[[Path], AbstractContextManager[Resize]]
+
+
+class Step(NamedTuple):
+    time: float
+    number: int
+    size: int
+
+
+@dataclass
+class Costs:
+    growing: list[float] = field(default_factory=list)
+    shrinking: list[float] = field(default_factory=list)
+    steps_lost: int = 0
+
+    @property
+    def pause(self) -> float:
+        return median(self.growing + self.shrinking)
+
+    def add(self, steps: list[Step]) -> None:
+        for index, (last, first) in enumerate(pairwise(steps), 1):
+            self.steps_lost += last.number + 1 - first.number
+            if last.size != first.size:
+                after = steps[index : index + SETTLED_STEPS]
+                ordinary = median(b.time - a.time for a, b in pairwise(after))
+                pauses = self.growing if first.size > last.size else self.shrinking
+                pauses.append(first.time - last.time - ordinary)
+
+
+def wait_for(what: str, holds: Callable[[], object]) -> None:
+    deadline = time.monotonic() + 600
+    while not holds():
+        if time.monotonic() > deadline:
+            sys.exit(f"waited in vain for {what}")
+        time.sleep(0.2)
+
+
+def read_steps(folder: Path) -> list[Step]:
+    path = folder / "steps"
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [Step(float(at), int(number), int(size)) for at, number, size in map(str.split, lines)]
+
+
+def has_settled(folder: Path, size: int) -> bool:
+    return [step.size for step in read_steps(folder)[-SETTLED_STEPS:]] == [size] * SETTLED_STEPS
+
+
+@contextmanager
+def manager(folder: Path) -> Iterator[ebbtide.Client]:
+    (folder / "ebbtide.toml").write_text("[agent]\ncpu_slots = 3\n")
+    state = folder / "state"
+    with (folder / "up.log").open("w") as log:
+        command = [str(Path(BINARY).absolute()), "up", f"--dir={state}"]
+        up = subprocess.Popen(command, cwd=folder, env=ENVIRONMENT, stdout=log, stderr=log)
+    try:
+        nodes = partial(subprocess.run, [BINARY, "nodes", f"--dir={state}"], capture_output=True)
+        wait_for("the manager", lambda: b"cpu" in nodes().stdout)
+        with ebbtide.Client(state) as client:
+            yield client
+    finally:
+        up.terminate()
+        up.wait()
+
+
+@contextmanager
+def under_ebbtide(
+    client: ebbtide.Client, mode: Literal["in-place", "restart"], width: int, folder: Path
+) -> Iterator[Resize]:
+    command = [sys.executable, WORKLOAD, "ebbtide", str(folder), str(width)]
+    job = client.submit(command, gpus=2, resize=mode, environment=ENVIRONMENT)
+    try:
+        yield lambda size: client.resize(job.id, size, size)
+    finally:
+        client.cancel(job.id)
+        wait_for("the workers to end", lambda: not is_running(folder))
+
+
+def is_running(folder: Path) -> bool:
+    listing = subprocess.run(["ps", "-eww", "-o", "args"], capture_output=True, text=True)
+    return f" {folder} " in listing.stdout
+
+
+@contextmanager
+def under_torchrun(folder: Path) -> Iterator[Resize]:
+    """One agent for each worker, with its waits cut to a second. By default it dies on growing."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    agents: list[subprocess.Popen[bytes]] = []
+
+    def resize(size: int) -> None:
+        while len(agents) < size:
+            waits = "last_call_timeout=1,keep_alive_interval=1,heartbeat_timeout=1"
+            command = [
+                *(sys.executable, "-m", "torch.distributed.run", "--nnodes=2:3"),
+                *("--nproc-per-node=1", "--max-restarts=100", "--monitor-interval=0.1"),
+                *("--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=bench"),
+                *(f"--rdzv-conf={waits},is_host={not agents}", "--local-addr=127.0.0.1"),
+                *(WORKLOAD, "torchrun", str(folder), str(SMALL)),
+            ]
+            environment = ENVIRONMENT | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+            with (folder / "torchrun.log").open("a") as log:
+                agents.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
+        while len(agents) > size:
+            agents[-1].terminate()
+            agents.pop().wait()
+
+    try:
+        resize(2)
+        yield resize
+    finally:
+        resize(0)
+
+
+def compare_pauses(client: ebbtide.Client, folder: Path, rounds: int) -> bool:
+    methods: dict[str, Method] = {
+        "in place": partial(under_ebbtide, client, "in-place", SMALL),
+        "checkpoint and restart": partial(under_ebbtide, client, "restart", SMALL),
+        "torchrun elastic": under_torchrun,
+        "in place, 100 MiB": partial(under_ebbtide, client, "in-place", LARGE),
+    }
+    costs = {name: Costs() for name in methods}
+    for number in range(rounds):
+        for name, method in methods.items():
+            print(f"round {number + 1} of {rounds}: {name}", file=sys.stderr)
+            scratch = Path(tempfile.mkdtemp(dir=folder))
+            with method(scratch) as resize:
+                for size in (2, 3, 2):
+                    resize(size)
+                    wait_for(f"size {size}", partial(has_settled, scratch, size))
+                costs[name].add(read_steps(scratch))
+
+    print(f"{'median pause, in s':24}{'2 to 3':>8}{'3 to 2':>8}{'both':>8}  steps lost")
+    for name, cost in costs.items():
+        pauses = (median(cost.growing), median(cost.shrinking), cost.pause)
+        print(f"{name:24}{''.join(f'{pause:8.3f}' for pause in pauses)}{cost.steps_lost:12}")
+    ours, *others, _ = costs.values()
+    ratio = min(other.pause for other in others) / ours.pause
+    print(f"The in-place pause is {ratio:.0f} times shorter than the next best. Target: 20.")
+    return ratio >= 20 and ours.steps_lost == 0
+
+
+def compare_steps(client: ebbtide.Client, folder: Path, batch: int, blocks: int) -> bool:
+    command = [sys.executable, WORKLOAD, "overhead", str(folder), "512", str(batch), str(blocks)]
+    job = client.submit(command, gpus=2, resize="in-place", retries=0, environment=ENVIRONMENT)
+    if client.wait(job.id).state != "succeeded":
+        sys.exit(client.logs(job.id))
+    times = json.loads((folder / "overhead.json").read_text())
+    ours, plain, background = times["ebbtide"], times["ddp"], times["background"]
+    extra = median(a / b for a, b in zip(ours, plain, strict=True)) - 1
+    print(
+        f"A step takes {median(ours) * 1e3:.2f} ms, and {median(plain) * 1e3:.2f} ms in plain DDP. "
+        f"Median of {blocks} pairs of blocks: {extra:+.2%}; "
+        f"in all: {sum(ours) / sum(plain) - 1:+.2%}. "
+        f"Background threads: {background:.2%} of a core. Target: 2% for steps of 20 ms or more."
+    )
+    return bool(extra + background <= 0.02)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Measures what resizing costs.")
+    parser.add_argument("--only", choices=["pauses", "steps"])
+    parser.add_argument("--rounds", type=int, default=5, help="of a growth and a shrink")
+    parser.add_argument("--blocks", type=int, default=100, help="of steps of each kind")
+    parser.add_argument("--batch", type=int, default=1000, help="tune it for a step of 20 ms")
+    options = parser.parse_args()
+    met = []
+    with tempfile.TemporaryDirectory() as name, manager(Path(name)) as client:
+        if options.only != "steps":
+            met.append(compare_pauses(client, Path(name), options.rounds))
+        if options.only != "pauses":
+            met.append(compare_steps(client, Path(name), options.batch, options.blocks))
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,78 @@
+"""`ebbtide.Client` and `ebbtide.Worker` against a real manager."""
+
+import re
+import signal
+import sys
+from datetime import datetime, timedelta, timezone
+
+import pytest
+
+import ebbtide
+
+
+@pytest.fixture
+def client(local):
+    local.configure("[agent]\ncpu_slots = 2\n")
+    local.start("up")
+    local.wait_for_nodes(1)
+    with ebbtide.Client(local.state_dir, patience=300) as client:
+        yield client
+
+
+def test_a_script_without_pytorch_reports_asks_to_grow_and_is_restarted(client, local):
+    job = client.submit(
+        [sys.executable, local.programs / "tests/scripts/counting.py", "{size}", "{restart_count}"],
+        resize="restart",
+        stop_signal="USR1",
+        retries=0,
+        directory=local.home,
+        environment=local.environment,
+    )
+    changes = client.watch(job.id)
+    grown = next(job for job in changes if job.size == 2 and job.step)
+    assert grown.total_steps == 1_000_000
+
+    local.find("manager").signal(signal.SIGKILL)
+    (local.home / "enough").touch()
+    *_, ended = changes
+    assert (ended.state, ended.failures) == ("succeeded", 0)
+    logs = client.logs(job.id)
+    (saved,) = re.findall(r"saved (\d+)", logs)
+    assert f"rank 1 of 2 begins at {saved}, given ['2', '1']" in logs
+
+
+def test_jobs_can_be_listed_resized_cancelled_and_awaited(client):
+    job = client.submit(["sleep", "1000"], name="nap", resize="restart")
+    assert [(each.id, each.name) for each in client.jobs()] == [(job.id, "nap")]
+    client.resize(job.id, 2, 2)
+    next(job for job in client.watch(job.id) if job.size == 2)
+    client.cancel(job.id)
+    assert client.wait(job.id).state == client.job(job.id).state == "cancelled"
+
+    failed = client.wait(client.submit(["sh", "-c", "exit 3"], retries=0).id)
+    assert (failed.state, failed.exit_code) == ("failed", 3)
+
+
+def test_a_refusal_carries_its_reason(client, local, tmp_path):
+    with pytest.raises(ebbtide.DeclinedError) as declined:
+        client.submit(["true"], duration=timedelta(hours=5), deadline=timedelta(hours=1))
+    assert declined.value.earliest_promise > datetime.now(timezone.utc) + timedelta(hours=4)
+    with pytest.raises(ebbtide.RefusedError, match="77"):
+        client.cancel(77)
+    with pytest.raises(TypeError, match="lists"):
+        client.submit("python train.py")
+    (tmp_path / "wrong").write_text("not a token")
+    with (
+        ebbtide.Client(local.state_dir, token_file=tmp_path / "wrong") as stranger,
+        pytest.raises(ebbtide.RefusedError, match="token"),
+    ):
+        stranger.jobs()
+    assert client.jobs() == []
+
+
+def test_a_missing_manager_is_named_with_the_remedy(tmp_path):
+    with pytest.raises(ebbtide.EbbtideError, match="ebbtide up"):
+        ebbtide.Client(tmp_path)
+    (tmp_path / "admin.token").write_text("secret")
+    with pytest.raises(ebbtide.ManagerAwayError, match=r"no manager is running.*ebbtide up"):
+        ebbtide.Client(tmp_path, patience=0).submit(["true"])
