@@ -158,6 +158,18 @@ def test_a_newcomer_that_runs_an_edited_script_fails_alone(cluster):
 
 
 @pytest.mark.full
+def test_a_break_ends_the_job_only_if_all_workers_agree_on_it(cluster):
+    agreed = Training(cluster, "--gpus=2..2", name="agreed", break_at=3)
+    cluster.wait_for_success(agreed.id)
+    assert agreed.remote.ranks_after_the_loop() == [0, 1]
+
+    settings = {"on_rank": {0: {"break_at": 3}}, "init": {"frozen_after": 5}}
+    lone = Training(cluster, "--gpus=2..2", "--retries=0", name="lone", **settings)
+    cluster.wait_for_job(lone.id, "it failed", lambda job: job["state"] == "failed")
+    assert "All must `break` in the same step" in cluster.logs(lone.id)
+
+
+@pytest.mark.full
 def test_the_example_ends_with_the_weights_that_plain_python_gives(cluster):
     import torch
 

@@ -41,7 +41,7 @@ def collate(samples):
     return {"x": torch.stack(x), "y": torch.stack(y)}
 
 
-def train(job, obey=lambda job: None, epochs=EPOCHS, samples=SAMPLES, width=16, **loader_options):
+def train(job, obey=lambda job: None, epochs=EPOCHS, samples=SAMPLES, width=16, break_at=None, **loader_options):
     generator = torch.Generator().manual_seed(1)
     x = torch.randn(samples, 12, generator=generator)
     y = (x @ torch.randn(12, 3, generator=generator)).sin()
@@ -81,6 +81,8 @@ def train(job, obey=lambda job: None, epochs=EPOCHS, samples=SAMPLES, width=16, 
         if job.step == 120:
             job.set_batch(47)
         job.mean(loss)
+        if job.step == break_at:
+            break
     return {
         "weights": model.module.state_dict(),
         "steps": (job.step, journal.steps, scheduler.last_epoch),

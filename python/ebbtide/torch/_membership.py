@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -14,13 +13,14 @@ from ebbtide import _fields
 from ebbtide._connection import Connection
 from ebbtide._log import log
 from ebbtide._stop import StopNotice
-from ebbtide.errors import ManagerAwayError, RefusedError
+from ebbtide.errors import EbbtideError, ManagerAwayError, RefusedError
 from ebbtide.torch._group import Group, PeerLostError
 from ebbtide.torch._store import ManagerStore
 from ebbtide.torch._watchdog import Watchdog
 
 _RETRY_S = 0.5
 _POLL_S = 0.1
+_ASK_EVERY_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -77,17 +77,23 @@ class Membership:
 
     def await_generation(self, after: int, step_time: float) -> Generation | None:
         """The newest one, once it is later than `after`, or None if told to stop first."""
-        asked_at = -float("inf")
+        # Peers notice a failure only at their next collective, which may be a step away.
+        patience = self._frozen_after + 2 * step_time
+        ask_at, times_heard = 0.0, 0
         while not self._stop.received:
             with self._news:
                 if self._news.wait_for(lambda: self._newest_number() > after, _POLL_S):
                     return self.newest
             if self._refusal:
                 raise self._refusal
-            # Peers notice a failure only at their next collective, which may be a step away.
-            if self.current and self.current.number == after and time.monotonic() > asked_at + 2:
-                asked_at = time.monotonic()
-                self.give_up(after, patience=self._frozen_after + 2 * step_time)
+            if self.current and self.current.number == after and time.monotonic() > ask_at:
+                ask_at = time.monotonic() + _ASK_EVERY_S
+                times_heard = times_heard + 1 if self.give_up(after, patience) else 0
+            if times_heard * _ASK_EVERY_S > 3 * patience:
+                raise EbbtideError(
+                    "another worker has left the training loop without this one. All must `break` "
+                    "in the same step; job.mean gives all the same number to decide by"
+                )
         return None
 
     def form(self, generation: Generation, device: torch.device) -> Group:
@@ -112,16 +118,19 @@ class Membership:
         self._abort_if_broken()
         return self.group
 
-    def give_up(self, generation: int, patience: float) -> None:
-        """Asks for a successor without the members that do not ask too."""
+    def give_up(self, generation: int, patience: float) -> bool:
+        """Asks for a successor without the members that do not ask too. False if unheard."""
         self._note_broken(generation)
-        with suppress(ManagerAwayError, RefusedError):
+        try:
             self._manager.call(
                 "Regroup",
                 worker=self.worker,
                 generation=generation,
                 patience=_fields.duration(patience),
             )
+        except (ManagerAwayError, RefusedError):
+            return False
+        return True
 
     def _newest_number(self) -> int:
         return self.newest.number if self.newest else 0
