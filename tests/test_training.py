@@ -83,8 +83,10 @@ def test_training_outlasts_a_frozen_worker_and_an_absent_manager(cluster):
 
     manager = cluster.find("manager")
     manager.signal(signal.SIGSTOP)
-    training.await_size(2)
+    before = len(training.remote.steps())
+    wait_for("steps without a manager", lambda: len(training.remote.steps()) > before + 8)
     manager.signal(signal.SIGKILL)
+    cluster.wait_for_nodes(1)
 
     training.disturb(1, "freeze", size_after=1)
     training.resize(1)
