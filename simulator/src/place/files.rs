@@ -58,7 +58,13 @@ fn named_rows<T>(
     let mut taken = BTreeSet::new();
     let mut named = |row: &Row| {
         let name = row.name(column)?.to_owned();
-        if !taken.insert(name.clone()) {
+        if ["total", "totals", "sum"].contains(&name.to_lowercase().as_str()) {
+            return Err(wrong(
+                row,
+                column,
+                "another name; remove the row if it sums up the others",
+            ));
+        } else if !taken.insert(name.clone()) {
             return Err(wrong(row, column, "a name that no earlier row has"));
         }
         Ok((name, read(row)?))
@@ -112,7 +118,11 @@ fn number(row: &Row, column: &'static str, Allowed(range, words): Allowed) -> Re
     // Spreadsheets add zero decimals. Three of them could be thousands, so those are refused.
     let zeros = [".0", ".00", ",0", ",00"];
     let digits = zeros.iter().find_map(|zeros| text.strip_suffix(zeros)).unwrap_or(text);
-    let number = digits.parse().ok().filter(|number| range.contains(number));
+    let with_exponent = || {
+        let number: f64 = Some(text).filter(|text| text.contains(['e', 'E']))?.parse().ok()?;
+        (number.fract() == 0.0).then_some(number as i64)
+    };
+    let number = digits.parse().ok().or_else(with_exponent).filter(|number| range.contains(number));
     number.ok_or_else(|| wrong(row, column, words))
 }
 

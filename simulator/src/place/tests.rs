@@ -29,7 +29,7 @@ fn place(requests: &str, batch: usize) -> (String, Summary) {
 
 #[test]
 fn a_request_takes_its_totals_on_one_node_even_if_they_do_not_divide_by_its_gpus() {
-    let (csv, summary) = place("a,32000,131072,3\nb,8000,0,0\n", 1);
+    let (csv, summary) = place("a,32000,131072,3\nb,8.0E+03,0.0,0\n", 1);
     assert_eq!(csv, "request,node,devices\na,large,0;1;2\nb,small,\n");
     let expected = Allocated { gpu: Some(75.0), cpu: Some(100.0), memory: Some(80.0) };
     assert_eq!(summary.allocated_pct, expected);
@@ -69,6 +69,10 @@ fn a_bad_value_is_refused_with_its_file_and_line() {
         ("b,0,0,0,500", "`gpus` is `0`; it must be 1 or more if part of a GPU is asked for"),
         ("b,0,0,1,0", "`gpu_share_milli` is `0`; it must be from 1 to 1000, unless gpus is 0"),
         ("b,0,0,1,5,9", "`gpu_share_milli` is `5`; it must be empty beside gpu_memory_mib"),
+        (
+            "Sum,0,0,1",
+            "`request` is `Sum`; it must be another name; remove the row if it sums up the others",
+        ),
         ("a,0,0,1", "`request` is `a`; it must be a name that no earlier row has"),
     ] {
         let error = read(NODES, &format!("a,0,0,1\n{row}\n")).unwrap_err();
