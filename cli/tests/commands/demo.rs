@@ -38,3 +38,13 @@ fn an_interrupted_demo_leaves_nothing_behind() {
     assert!(ebbtide.read("demo.log").contains("simulated GPUs"));
     assert_nothing_is_left(&ebbtide);
 }
+
+#[test]
+#[ignore = "takes a minute"]
+fn the_demos_jobs_pay_less_than_the_days_mean_price() {
+    let summary = Instance::new().json("demo");
+    let number = |value: &serde_json::Value| value.as_f64().unwrap();
+    let hours = &summary["hours"].as_array().unwrap()[..24];
+    let mean = hours.iter().map(|hour| number(&hour["price"])).sum::<f64>() / 24.0;
+    assert!(number(&summary["cost"]) / number(&summary["kwh"]) * 1000.0 < 0.8 * mean, "{summary}");
+}

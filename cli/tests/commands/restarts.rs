@@ -1,13 +1,14 @@
 //! What outlasts the manager.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
+use itertools::Itertools;
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
+use tokio_util::sync::CancellationToken;
 
 use crate::instance::{Instance, eventually};
 use crate::processes;
@@ -87,14 +88,18 @@ fn no_job_is_lost_or_duplicated_by(kills: u32) {
     let ebbtide = Instance::new();
     let mut agent = ebbtide.background("agent --host 127.0.0.1 --cpu-slots 4", "up.log");
     let start_manager = || ebbtide.background("manager --config ebbtide.toml", "up.log");
-    let killing = AtomicBool::new(true);
+    let over = CancellationToken::new();
     let (mut manager, acknowledged) = thread::scope(|scope| {
-        let submitter = scope.spawn(|| {
-            let keys = (0..).map(|number| format!("job{number}"));
-            keys.take_while(|_| killing.load(Ordering::Relaxed))
-                .map(|key| (submit_until_acknowledged(&ebbtide, &key), key))
-                .collect::<Vec<_>>()
+        let submitters = ["a", "b", "c"].map(|submitter| {
+            let (ebbtide, over) = (&ebbtide, &over);
+            scope.spawn(move || {
+                let keys = (0..).map(|number| format!("{submitter}{number}"));
+                keys.take_while(|_| !over.is_cancelled())
+                    .map(|key| (submit_until_acknowledged(ebbtide, &key), key))
+                    .collect::<Vec<_>>()
+            })
         });
+        let _also_after_a_panic = over.drop_guard_ref();
         let mut random = ChaCha8Rng::seed_from_u64(7);
         for _ in 0..kills {
             let mut manager = start_manager();
@@ -108,8 +113,11 @@ fn no_job_is_lost_or_duplicated_by(kills: u32) {
             manager.kill().unwrap();
             manager.wait().unwrap();
         }
-        killing.store(false, Ordering::Relaxed);
-        (start_manager(), submitter.join().unwrap())
+        over.cancel();
+        (
+            start_manager(),
+            submitters.into_iter().flat_map(|it| it.join().unwrap()).sorted().collect_vec(),
+        )
     });
 
     eventually("every job has ended", || {

@@ -115,8 +115,16 @@ async fn replay(mut control: Control, clock: Clock, screen: Screen) -> anyhow::R
 async fn submit(control: &mut Control, task: &day::Task, clock: Clock) -> anyhow::Result<Job> {
     let program = env::current_exe()?;
     let program = program.to_str().context("this program's path is not UTF-8; move it")?;
-    let request = SubmitRequest { spec: Some(task.spec(clock, program)), ..Default::default() };
-    control.submit(request).await?.into_inner().job.context("the manager declined a job")
+    let mut spec = task.spec(clock, program);
+    loop {
+        let request = SubmitRequest { spec: Some(spec.clone()), ..SubmitRequest::default() };
+        match control.submit(request).await {
+            // On a very busy machine a short day outruns its own submissions.
+            Err(_)
+                if spec.deadline.take_if(|due| time::from_wire(*due) <= time::now()).is_some() => {}
+            answer => return answer?.into_inner().job.context("the manager declined a job"),
+        }
+    }
 }
 
 impl Hour {
