@@ -4,8 +4,11 @@ use std::fmt::{self, Display};
 use std::io::{self, Write};
 
 use anyhow::Context;
-use comfy_table::{CellAlignment, ContentArrangement, presets};
+use comfy_table::{CellAlignment, ColumnConstraint, ContentArrangement, presets};
 use serde::{Serialize, Serializer};
+
+/// A column this narrow holds numbers or single words.
+const NEVER_WRAPPED: u16 = 10;
 
 /// Prints `text` as it is, and a line break. A reader that has left, such as `head`, is no error.
 pub fn print(text: impl Display) -> anyhow::Result<()> {
@@ -101,7 +104,7 @@ impl Table {
     pub fn new(header: impl IntoIterator<Item = impl Display>) -> Self {
         let mut table = comfy_table::Table::new();
         table.set_header(cells(header));
-        Self(laid_out(table))
+        Self(table)
     }
 
     /// Aligns these columns, counted from 0, to the right.
@@ -120,15 +123,18 @@ impl Table {
     }
 }
 
-fn laid_out(mut table: comfy_table::Table) -> comfy_table::Table {
-    table.load_style(presets::NOTHING);
-    for column in table.column_iter_mut() {
+fn lay_out(mut table: comfy_table::Table, width: Option<u16>) -> String {
+    let widths = table.column_max_content_widths();
+    for (column, width) in table.load_style(presets::NOTHING).column_iter_mut().zip(widths) {
         column.set_padding((0, 2));
+        if width <= NEVER_WRAPPED {
+            column.set_constraint(ColumnConstraint::ContentWidth);
+        }
     }
-    if let Some(width) = terminal_width() {
+    if let Some(width) = width {
         table.set_content_arrangement(ContentArrangement::Dynamic).set_width(width);
     }
-    table
+    table.trim_fmt()
 }
 
 fn cells(row: impl IntoIterator<Item = impl Display>) -> Vec<String> {
@@ -137,7 +143,7 @@ fn cells(row: impl IntoIterator<Item = impl Display>) -> Vec<String> {
 
 impl Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.trim_fmt())
+        f.write_str(&lay_out(self.0.clone(), terminal_width()))
     }
 }
 
@@ -162,7 +168,7 @@ impl Facts {
 
 impl Display for Facts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        Table(laid_out(self.0.clone())).fmt(f)
+        f.write_str(&lay_out(self.0.clone(), terminal_width()))
     }
 }
 
@@ -175,5 +181,13 @@ mod tests {
         let mut table = Table::new(["NAME"]);
         table.row(["größe\x1b[2J\n\u{9b}\u{202e}"]);
         assert!(table.to_string().ends_with(r"größe\u{1b}[2J\n\u{9b}\u{202e}"));
+    }
+
+    #[test]
+    fn a_table_fits_by_wrapping_its_long_cells_and_no_short_one() {
+        let mut table = Table::new(["STATE", "WHY"]);
+        table.row(["succeeded", "all of its steps are done"]);
+        let text = lay_out(table.0, Some(24));
+        assert!(text.contains("succeeded") && text.lines().all(|line| line.len() <= 24), "{text}");
     }
 }

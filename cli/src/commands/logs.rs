@@ -50,15 +50,16 @@ pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
 }
 
 fn render(worker: u64, text: &[u8], as_json: bool) -> Vec<u8> {
-    if !as_json && !io::stdout().is_terminal() {
-        return text.into();
+    if as_json {
+        let object = |line| format!("{}\n", json!({ "worker": worker, "text": line }));
+        String::from_utf8_lossy(text).lines().map(object).collect::<String>().into()
+    } else if io::stdout().is_terminal() {
+        // A progress bar draws itself again after a carriage return.
+        let lines = text.split_inclusive(|byte| b"\n\r".contains(byte));
+        lines.flat_map(|line| [format!("[{worker}] ").as_bytes(), line].concat()).collect()
+    } else {
+        text.into()
     }
-    let lines = String::from_utf8_lossy(text);
-    let line = |line| match as_json {
-        true => format!("{}\n", json!({ "worker": worker, "text": line })),
-        false => format!("[{worker}] {line}\n"),
-    };
-    lines.lines().map(line).collect::<String>().into()
 }
 
 /// How far one worker's log has been shown. A new stream starts from the beginning.

@@ -46,7 +46,10 @@ fn facts(status: &Status) -> Facts {
     facts.add("Manager", format!("version {version}, up for {}", output::or_dash(uptime)));
     facts.add("Jobs", format!("{running} running, {queued} queued, {paused} paused"));
     facts.add("GPUs", format!("{gpus_in_use} of {gpus} in use, on {nodes}"));
-    facts.add("Budget", output::count((budget_gpus * 10.0).round() / 10.0, "GPU"));
+    if [running, queued, paused].iter().any(|&&jobs| jobs > 0) {
+        let budget = output::count((budget_gpus * 10.0).round() / 10.0, "GPU");
+        facts.add("Budget", format!("{budget} worth using now"));
+    }
     facts.add("Restricted to", limits.into_iter().flatten().join(" and "));
     facts.add("Power", power.format(" and "));
     for signal in &status.signals {

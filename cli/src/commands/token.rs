@@ -111,6 +111,10 @@ async fn list(global: &Global) -> anyhow::Result<()> {
         });
         return output::json(&tokens.collect_vec());
     }
+    if tokens.is_empty() {
+        output::note("No token has been issued. The admin's own is in the state folder.");
+        return Ok(());
+    }
     let mut table = Table::new(["NAME", "ROLE", "ISSUED"]);
     for token in &tokens {
         let issued = output::or_dash(token.issued_at.map(time::from_wire).map(time::brief));

@@ -68,8 +68,8 @@ async fn watch(id: u64, global: &Global) -> anyhow::Result<Job> {
 
 fn draw(bar: &ProgressBar, job: &Job) -> anyhow::Result<()> {
     let template = match job.fraction_done {
-        Some(_) => "{prefix} {bar:24.cyan/dim} {wide_msg}",
-        None => "{prefix} {wide_msg}",
+        Some(_) => "{prefix} {wide_bar:.cyan/dim}\n{wide_msg}",
+        None => "{prefix}\n{wide_msg}",
     };
     let finish = job.expected_finish.map(time::from_wire).map(time::brief);
     let parts = [
