@@ -1,16 +1,16 @@
 //! A manager and its agents inside this process, with a state folder that lasts as long as they do.
 
-use std::fs;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use ebbtide_agent::{DeviceSource, Options, SimulatedGpus};
 use ebbtide_manager::Config;
-use ebbtide_proto::v1::GetStatusRequest;
+use ebbtide_proto::v1::{AddSignalRequest, GetStatusRequest};
 use ebbtide_proto::{StateDir, Token};
 use ebbtide_scheduler::Span;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::day::{self, Clock, MIDNIGHT};
@@ -20,6 +20,7 @@ use crate::{service, time};
 pub const NODES: u32 = 3;
 pub const GPUS_PER_NODE: u32 = 4;
 pub const GPUS: u32 = NODES * GPUS_PER_NODE;
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Runs `show` beside the cluster, and returns nothing if a signal interrupts it. However it ends,
 /// no worker and no file is left.
@@ -34,8 +35,6 @@ pub async fn host<T>(
         .tempdir()
         .context("cannot make a temporary folder; check TMPDIR")?;
     let dir = StateDir::new(std::path::absolute(folder.path())?);
-    fs::create_dir(dir.path().join("signals"))?;
-    fs::write(dir.path().join("signals/prices.csv"), day::price_file()?)?;
 
     let (stop_manager, stop_agents) = (CancellationToken::new(), CancellationToken::new());
     let mut manager =
@@ -75,17 +74,20 @@ fn config(day: Span) -> anyhow::Result<Config> {
     ))?)
 }
 
-/// Waits until every agent has joined and the prices have been read.
+/// Waits until every agent has joined, and hands the manager its prices.
 async fn ready(dir: &StateDir, day: Span) -> anyhow::Result<(Control, Clock)> {
+    while !dir.address().exists() {
+        sleep(POLL_INTERVAL).await;
+    }
+    let mut control = client::connect(dir, &Token::File(dir.admin_token())).await?;
+    let (name, content) = ("prices.csv".into(), day::price_file()?.into());
+    control.add_signal(AddSignalRequest { name, content, ..Default::default() }).await?;
     loop {
-        if let Ok(mut control) = client::connect(dir, &Token::File(dir.admin_token())).await {
-            let status = control.get_status(GetStatusRequest {}).await?.into_inner();
-            if let (NODES, Some(start)) =
-                (status.nodes, status.signals.iter().find_map(|signal| signal.covered_from))
-            {
-                return Ok((control, Clock { midnight: time::from_wire(start), day }));
-            }
+        let status = control.get_status(GetStatusRequest {}).await?.into_inner();
+        let start = status.signals.iter().find_map(|signal| signal.covered_from);
+        if let (NODES, Some(start)) = (status.nodes, start) {
+            return Ok((control, Clock { midnight: time::from_wire(start), day }));
         }
-        tokio::time::sleep(Duration::from_millis(20)).await;
+        sleep(POLL_INTERVAL).await;
     }
 }
