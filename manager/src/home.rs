@@ -11,6 +11,8 @@ use tonic::transport::Identity;
 
 use crate::access::new_secret;
 
+/// Kept for recording what becomes of the jobs already taken.
+const RESERVE_BYTES: u64 = 16 << 20;
 const PRIVATE: u32 = 0o600;
 const PUBLIC: u32 = 0o644;
 
@@ -121,10 +123,13 @@ impl Home {
         }
     }
 
-    /// `None` if the file system does not say.
-    pub fn free_bytes(&self) -> Option<u64> {
+    /// Says so if the disk is too full to take new work.
+    pub fn lack_of_space(&self) -> Option<String> {
         let stats = nix::sys::statvfs::statvfs(self.path()).ok().filter(|s| s.blocks() > 0)?;
-        Some(stats.blocks_available().saturating_mul(stats.fragment_size()))
+        let free = stats.blocks_available().saturating_mul(stats.fragment_size());
+        let folder = self.path().display();
+        (free < RESERVE_BYTES)
+            .then(|| format!("the disk that holds {folder} is full; free some space"))
     }
 }
 

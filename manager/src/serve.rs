@@ -207,7 +207,7 @@ async fn shut_down(handle: &Handle) -> Result<(), Status> {
     timeout(FAREWELL, departures).await.ok();
     handle
         .apply(|state| {
-            state.forget_empty_nodes(|_| true);
+            state.forget_empty_nodes(|_, _| true);
             state.end_replay();
             state.save_usage();
         })

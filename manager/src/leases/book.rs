@@ -1,6 +1,6 @@
 //! What is known of this instance's jobs in Slurm's queue. It makes no call and reads no clock.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use ebbtide_scheduler::cluster::{Lease, LeasePool, Terms};
 use ebbtide_scheduler::{Cpus, GpuType, Instant, Mib, Span};
@@ -38,6 +38,8 @@ pub struct Book {
     /// Of the manager's own job, or of the one that follows it.
     pub time_limit: Option<Span>,
     leases: BTreeMap<u32, Entry>,
+    /// Leases that are over, for as long as the cluster may still know their nodes.
+    ended: BTreeSet<u32>,
     pauses: BTreeMap<Channel, Pause>,
 }
 
@@ -72,6 +74,10 @@ impl Book {
         self.leases.keys().map(|&id| JobId(id))
     }
 
+    pub fn ended(&self) -> impl Iterator<Item = JobId> {
+        self.ended.iter().map(|&id| JobId(id))
+    }
+
     pub fn submitted(&mut self, id: JobId, pool: &Pool, asked_at: Instant) {
         let (due, pool) = (asked_at + self.wait(pool), pool.name.clone());
         self.leases
@@ -79,17 +85,12 @@ impl Book {
     }
 
     pub fn cancelled(&mut self, jobs: &[JobId]) {
-        self.leases.retain(|&id, _| !jobs.contains(&JobId(id)));
+        self.ended.extend(jobs.iter().filter_map(|id| self.leases.remove(&id.0).map(|_| id.0)));
         self.successor.take_if(|id| jobs.contains(id));
     }
 
-    /// Takes the queue for the truth. Returns the leases that have ended.
-    pub fn reconcile(
-        &mut self,
-        now: Instant,
-        queue: &[QueuedJob],
-        own: Option<JobId>,
-    ) -> Vec<JobId> {
+    /// Takes the queue for the truth.
+    pub fn reconcile(&mut self, now: Instant, queue: &[QueuedJob], own: Option<JobId>) {
         let mut before = std::mem::take(&mut self.leases);
         self.successor = None;
         for job in queue {
@@ -109,11 +110,12 @@ impl Book {
             );
             self.fail(now, Channel::Submitting(lease.pool.clone()), cause);
         }
-        before.into_keys().map(JobId).collect()
+        self.ended.extend(before.into_keys());
     }
 
     /// `attached` has the type of GPU that each allocation's agent reports.
     pub fn observe(&mut self, now: Instant, attached: &HashMap<String, GpuType>, pools: &[Pool]) {
+        self.ended.retain(|id| attached.contains_key(&id.to_string()));
         let mut misfits = Vec::new();
         for (id, lease) in &mut self.leases {
             let expected = pools.iter().find(|pool| pool.name == lease.pool);

@@ -93,14 +93,14 @@ impl Leases {
             self.save_waits().await?;
             self.is_in_use = true;
         }
-        self.list_if_due().await?;
+        self.list_if_due().await;
         self.observe_agents().await?;
         self.tell_the_cluster().await?;
         if self.listed_at.is_none() || self.book.is_paused(clock::now(), &Channel::Controller) {
             return Ok(());
         }
         let (moves, has_work) = self.handle.change(decide).await?;
-        self.cancel_unwanted(&moves, has_work).await?;
+        self.cancel_unwanted(&moves, has_work && config.successor.is_some()).await;
         let pools = moves.iter().filter_map(|lease_move| match *lease_move {
             LeaseMove::Acquire { pool } => config.pools.get(pool),
             _ => None,
@@ -114,27 +114,30 @@ impl Leases {
         self.tell_the_cluster().await
     }
 
-    async fn list_if_due(&mut self) -> Result<(), Status> {
+    async fn list_if_due(&mut self) {
         let now = clock::now();
         let has_jobs = self.book.leases().chain(self.book.successor).next().is_some();
         let is_due = self.listed_at.is_none_or(|at| has_jobs && at + LISTING_INTERVAL <= now);
         if !is_due || self.book.is_paused(now, &Channel::Controller) {
-            return Ok(());
+            return;
         }
         match ebbtide_slurm::queue().await {
             Ok(queue) => {
                 self.book.recover(&Channel::Controller);
                 self.listed_at = Some(now);
-                let ended = self.book.reconcile(now, &queue, JobId::current());
-                self.forget_nodes(&ended).await?;
+                self.book.reconcile(now, &queue, JobId::current());
             }
             Err(error) => self.book.fail(now, Channel::Controller, error.to_string()),
         }
-        Ok(())
     }
 
     async fn observe_agents(&mut self) -> Result<(), Status> {
-        let attached = self.handle.ask(|state| {
+        let ended = self.book.ended().map(|id| Some(id.to_string())).collect_vec();
+        let attached = self.handle.change(move |state| {
+            // A node with workers is left to fall silent: one that is unplugged runs on.
+            state.forget_empty_nodes(|node, is_connected| {
+                !is_connected && ended.contains(&node.inventory.allocation)
+            });
             let nodes = state.cluster.nodes().iter().map(|node| &node.inventory);
             let types = nodes.filter_map(|node| {
                 Some((node.allocation.clone()?, node.devices.first()?.gpu_type.clone()))
@@ -146,31 +149,21 @@ impl Leases {
         if self.book.waits == waits { Ok(()) } else { self.save_waits().await }
     }
 
-    /// A node with workers is left to fall silent: one that is unplugged runs on without its job.
-    async fn forget_nodes(&self, leases: &[JobId]) -> Result<(), Status> {
-        let ended = leases.iter().map(|id| Some(id.to_string())).collect_vec();
-        let forget = move |state: &mut State| {
-            state.forget_empty_nodes(|node| ended.contains(&node.inventory.allocation));
-        };
-        self.handle.apply(forget).await
-    }
-
-    async fn cancel_unwanted(&mut self, moves: &[LeaseMove], has_work: bool) -> Result<(), Status> {
+    async fn cancel_unwanted(&mut self, moves: &[LeaseMove], wants_successor: bool) {
         let is_released =
             |id: &JobId| moves.contains(&LeaseMove::Release { allocation: id.to_string() });
-        let successor =
-            self.book.successor.filter(|_| !has_work || self.around.config().successor.is_none());
         let leases = self.book.leases().filter(is_released).chain(self.book.useless());
-        let jobs = leases.chain(successor).collect_vec();
+        let jobs = leases.chain(self.book.successor.filter(|_| !wants_successor)).collect_vec();
         if jobs.is_empty() {
-            return Ok(());
-        } else if let Err(error) = ebbtide_slurm::cancel(&jobs).await {
-            self.book.fail(clock::now(), Channel::Controller, error.to_string());
-            return Ok(());
+            return;
         }
-        tracing::info!(slurm_jobs = jobs.iter().join(","), "given back");
-        self.book.cancelled(&jobs);
-        self.forget_nodes(&jobs).await
+        match ebbtide_slurm::cancel(&jobs).await {
+            Ok(()) => {
+                tracing::info!(slurm_jobs = jobs.iter().join(","), "given back");
+                self.book.cancelled(&jobs);
+            }
+            Err(error) => self.book.fail(clock::now(), Channel::Controller, error.to_string()),
+        }
     }
 
     async fn acquire(&mut self, pool: &Pool) {

@@ -54,7 +54,9 @@ impl Control for Services {
 
     async fn get_status(&self, request: Request<GetStatusRequest>) -> Reply<Status> {
         require(SeeCluster, request)?;
-        self.handle.ask(|state| Ok(state.status())).await.map(Response::new)
+        let mut status = self.handle.ask(|state| Ok(state.status())).await?;
+        status.warnings.extend(self.around.home.lack_of_space());
+        Ok(Response::new(status))
     }
 
     async fn watch_events(&self, request: Request<WatchEventsRequest>) -> Reply<Replies<Event>> {

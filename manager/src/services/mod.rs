@@ -30,9 +30,6 @@ use crate::event_loop::Handle;
 use crate::state::Surroundings;
 use crate::store::Store;
 
-/// New work is refused below this, so that the jobs already taken can still be recorded.
-const RESERVE_BYTES: u64 = 16 << 20;
-
 type Reply<T> = Result<Response<T>, Status>;
 type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 
@@ -77,13 +74,7 @@ impl Services {
     }
 
     fn require_disk_space(&self) -> Result<(), Status> {
-        match self.around.home.free_bytes() {
-            Some(free) if free < RESERVE_BYTES => Err(Status::resource_exhausted(format!(
-                "the disk that holds {} is full; free some space and try again",
-                self.around.home.path().display()
-            ))),
-            _ => Ok(()),
-        }
+        self.around.home.lack_of_space().map_or(Ok(()), |why| Err(Status::resource_exhausted(why)))
     }
 }
 

@@ -112,8 +112,11 @@ impl State {
     }
 
     /// For nodes that are known to have gone, so that nothing waits for them.
-    pub fn forget_empty_nodes(&mut self, has_gone: impl Fn(&Node) -> bool) {
-        let gone = self.cluster.nodes().iter().filter(|node| has_gone(node));
+    /// `has_gone` is also told whether the node's agent is still connected.
+    pub fn forget_empty_nodes(&mut self, has_gone: impl Fn(&Node, bool) -> bool) {
+        let agent = |node: &Node| self.agents.by_node.get(&node.name);
+        let is_connected = |node| agent(node).is_some_and(|agent| !agent.link.is_closed());
+        let gone = self.cluster.nodes().iter().filter(|&node| has_gone(node, is_connected(node)));
         let empty = gone.filter(|node| node.workers().next().is_none());
         for name in empty.map(|node| node.name.clone()).collect::<Vec<_>>() {
             self.agents.by_node.remove(&name);

@@ -19,7 +19,7 @@ async fn a_malformed_submission_is_refused_with_its_cause_and_makes_no_job() {
     let cases = [
         (v1::JobSpec::default(), "command is missing"),
         (v1::JobSpec { sizes: sizes(4, 2), ..spec() }, "ends before it starts"),
-        (v1::JobSpec { sizes: sizes(3, 3), ..spec() }, "room for only 2"),
+        (v1::JobSpec { sizes: sizes(3, 3), ..spec() }, "can never run"),
         (v1::JobSpec { sizes: sizes(1, u32::MAX), ..spec() }, "at most 65536"),
         (v1::JobSpec { deadline: at(i64::MIN), ..spec() }, "has passed"),
         (v1::JobSpec { deadline: at(i64::MAX), ..spec() }, "ten years"),

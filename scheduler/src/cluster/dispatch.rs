@@ -5,10 +5,10 @@ use itertools::Itertools;
 use super::replan::Staleness;
 use super::throttle::hungriest_way;
 use super::tick::outlives;
-use super::{Cluster, Job, ON_TIME, Worker};
+use super::{Cluster, Job, Node, ON_TIME, Worker};
 use crate::placement::{self, Request, Seat};
 use crate::planning::{Allotment, Stretch};
-use crate::{GpuNeed, Gpus, Instant, JobId, Span};
+use crate::{GpuNeed, Gpus, Instant, JobId, Resize, Span};
 
 /// How long others may use the turn of a job that found no seats, unless a worker ends first.
 const RESEAT_DELAY: Span = Span::from_secs(30);
@@ -130,6 +130,14 @@ impl Cluster {
             return;
         }
         let room_is_coming = is_draining || self.has_overstayers(now);
+        let mut batch = (Vec::new(), Vec::new());
+        for (hire @ (id, target), request) in hires.into_iter().zip(requests) {
+            match self.lasting_seats(id, &request) {
+                Some(seats) => self.seat(now, id, target, &seats),
+                None => batch.extend([(hire, request)]),
+            }
+        }
+        let (hires, requests) = batch;
         let answers = self.placer.place(self.fleet.hosts(), &requests);
         for ((id, target), answer) in hires.into_iter().zip(answers) {
             match answer {
@@ -141,6 +149,19 @@ impl Cluster {
                 }
             }
         }
+    }
+
+    /// A rigid job loses its work with its node, so it avoids nodes that end before it does.
+    fn lasting_seats(&mut self, id: JobId, request: &Request) -> Option<Vec<Seat>> {
+        self.jobs.get(&id).filter(|job| job.spec.resize == Resize::Never)?;
+        let needed_until = self.plan.finish(id)? + self.settings.time_limit_lead;
+        let ends_early = |node: &Node| node.inventory.ends_at.is_some_and(|end| end < needed_until);
+        self.fleet.nodes().iter().find(|node| ends_early(node))?;
+        let mut hosts = self.fleet.hosts().to_vec();
+        for (host, node) in hosts.iter_mut().zip(self.fleet.nodes()) {
+            host.open &= !ends_early(node);
+        }
+        self.placer.place(&hosts, std::slice::from_ref(request)).pop()?.ok()
     }
 
     /// Whether a job holds more than the plan gives it, which does not last.

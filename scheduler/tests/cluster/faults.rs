@@ -107,3 +107,15 @@ fn a_job_is_paused_before_its_allocation_ends() {
     rig.wait(Span::from_secs(1));
     assert_eq!(rig.size(id), 0);
 }
+
+#[test]
+fn a_rigid_job_avoids_a_node_that_would_end_under_it() {
+    for ending in ["n1", "n2"] {
+        let mut rig = Rig::new(&[1, 1]);
+        let ends_at = Some(rig.now + Span::from_hours(1));
+        rig.agents.entry(ending.into()).and_modify(|agent| agent.inventory.ends_at = ends_at);
+        rig.wait(Span::from_secs(1));
+        let id = rig.submit(job("1", Resize::Never));
+        assert_ne!(rig.worker(id, 1).node.as_str(), ending);
+    }
+}
