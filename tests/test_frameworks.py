@@ -48,4 +48,4 @@ def test_the_trainer_example_survives_a_shrink_and_a_growth(site):
 
     site.sbatch("--gpus-per-node=1", nodes=2)
     example = [site.programs / "examples/finetune_gpt2.py", f"--model={model}", "--length=16"]
-    shrink_and_grow(site, *example, steps=20, sizes=[2, 1, 2])
+    shrink_and_grow(site, *example, steps=30, sizes=[2, 1, 2])

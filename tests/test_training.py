@@ -9,12 +9,16 @@ from harness.waiting import wait_for
 from recipe import Remote
 
 
-@pytest.fixture
-def cluster(local):
-    local.configure("[agent]\ncpu_slots = 4\n")
+def start(local, slots):
+    local.configure(f"[agent]\ncpu_slots = {slots}\n")
     local.start("up")
     local.wait_for_nodes(1)
     return local
+
+
+@pytest.fixture
+def cluster(local):
+    return start(local, slots=4)
 
 
 class Training:
@@ -127,6 +131,36 @@ def test_the_same_script_resizes_by_restarting_and_loses_no_step(cluster):
     assert training.remote.steps_repeated() == 0
 
 
+def test_rank_0_hands_over_when_its_node_is_drained(local):
+    cluster = start(local, slots=1)
+    training = Training(cluster, "--gpus=1..1")
+    training.await_size(1)
+    cluster.start("agent", "--node=second", "--host=127.0.0.1", "--cpu-slots=1")
+    (first,) = (node["name"] for node in cluster.wait_for_nodes(2) if node["name"] != "second")
+    training.resize(2)
+    cluster.ebbtide("resize", training.id, "--gpus=1..2")
+    cluster.ebbtide("nodes", "drain", first)
+    training.await_size(1)
+    job = training.finish()
+    assert "resuming" not in cluster.logs(training.id)
+    assert (job["failures"], training.remote.steps_repeated()) == (0, 0)
+
+
+@pytest.mark.full
+def test_workers_killed_at_any_moment_of_a_step_cost_one_step_each(cluster):
+    training = Training(cluster, "--gpus=4..4", "--retries=10")
+    training.await_size(4)
+    victims = cluster.workers()[1:]
+    training.remote.hurry()
+    for victim in victims:
+        soon = len(training.remote.steps()) + 20
+        wait_for("more steps", lambda s=soon: len(training.remote.steps()) > s, interval_s=0.01)
+        victim.signal(signal.SIGKILL)
+    training.finish()
+    assert "resuming" not in cluster.logs(training.id)
+    assert training.remote.steps_repeated() <= len(victims)
+
+
 @pytest.mark.full
 def test_a_worker_that_hangs_in_its_step_is_dropped_after_the_timeout(cluster):
     training = Training(cluster, "--gpus=3..3", init={"frozen_after": 15, "timeout": 15})
@@ -157,6 +191,18 @@ def test_a_newcomer_that_runs_an_edited_script_fails_alone(cluster):
     training.resize(1)
     training.finish()
     assert training.remote.steps_repeated() == 0
+
+
+@pytest.mark.full
+def test_survivors_whose_backward_pass_raises_save_their_work_before_they_exit(cluster):
+    # DDP waits for the collective that this option adds, beyond the reach of any hook.
+    training = Training(cluster, "--gpus=2..2", ddp={"find_unused_parameters": True})
+    training.await_size(2)
+    training.remote.order(1, "die")
+    wait_for("a restart", lambda: "resuming from" in cluster.logs(training.id))
+    training.resize(1)
+    training.finish()
+    assert training.remote.steps_repeated() == 1
 
 
 @pytest.mark.full

@@ -128,6 +128,16 @@ def test_the_loop_tells_where_it_is_and_calls_back_before_a_new_batch():
     assert (job.step, job.is_main, job.mean(2.5)) == (5, True, 2.5)
 
 
+def test_a_model_can_be_copied_in_the_middle_of_training():
+    job, model, optimizer = set_up()
+    for x, y in job.batches(DATA, global_batch=12):
+        best = copy.deepcopy(model)
+        torch.testing.assert_close(best(x), model.module(x))
+        nn.functional.mse_loss(model(x), y).backward()
+        optimizer.step()
+        assert not torch.equal(best(x), model.module(x))
+
+
 def test_mixed_precision_learns_and_skips_the_steps_that_overflow():
     job, model, optimizer = set_up()
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)

@@ -41,13 +41,25 @@ def collate(samples):
     return {"x": torch.stack(x), "y": torch.stack(y)}
 
 
-def train(job, obey=lambda job: None, epochs=EPOCHS, samples=SAMPLES, width=16, break_at=None, **loader_options):
+def train(
+    job,
+    obey=lambda job: None,
+    epochs=EPOCHS,
+    samples=SAMPLES,
+    width=16,
+    break_at=None,
+    ddp=None,
+    **loader_options,
+):
     generator = torch.Generator().manual_seed(1)
     x = torch.randn(samples, 12, generator=generator)
     y = (x @ torch.randn(12, 3, generator=generator)).sin()
     # Only rank 0's first weights may count.
     torch.manual_seed(job.rank)
-    model = job.ddp(nn.Sequential(nn.Linear(12, width), nn.Tanh(), nn.Linear(width, 3)))
+    layers = nn.Sequential(nn.Linear(12, width), nn.Tanh(), nn.Linear(width, 3))
+    # With a buffer, DDP's forward pass has a collective of its own that can fail.
+    layers.register_buffer("unused", torch.ones(1))
+    model = job.ddp(layers, **(ddp or {}))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.004, momentum=0.9)
     # It decays fast enough that an early mistake is not trained away.
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.997)

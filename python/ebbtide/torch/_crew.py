@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NoReturn
@@ -17,7 +16,6 @@ from ebbtide.torch.model import Replica
 
 if TYPE_CHECKING:
     from ebbtide.torch._membership import Generation, Membership
-
 
 
 class FixedCrew:
@@ -41,8 +39,7 @@ class FixedCrew:
         # A launcher ends all workers when one exits, so none may before the checkpoint is whole.
         if self.group.size > 1:
             torch.distributed.all_reduce(torch.zeros(1, device="cpu"))
-        self.group.disband()
-        sys.exit(self._stop.exit_code)
+        raise SystemExit(self._stop.exit_code)
 
     def close(self) -> None:
         """The group stays, for the code after the loop."""
@@ -94,7 +91,7 @@ class ChangingCrew:
         """Returns on a worker that was not itself told to stop, whose exit would end the job."""
         if self._stop.received:
             self._save_unless_a_peer_will(state)
-            raise self._leaving(self._stop.exit_code)
+            raise SystemExit(self._stop.exit_code)
         if self.group.rank == 0:
             state.save_in_background()
 
@@ -108,10 +105,10 @@ class ChangingCrew:
             if state.is_held:
                 if set(generation.members).isdisjoint(self._colleagues):
                     self._save_unless_a_peer_will(state)
-                raise self._leaving(0)
+                raise SystemExit(0)
             seen = generation.number
         state.save()
-        raise self._leaving(self._stop.exit_code)
+        raise SystemExit(self._stop.exit_code)
 
     def _save_unless_a_peer_will(self, state: TrainingState) -> None:
         if self.group.rank == 0 or self.group.broken or self.group is not self.membership.group:
@@ -120,8 +117,3 @@ class ChangingCrew:
     def _disband(self) -> None:
         if self.membership.group:
             self.membership.group.disband()
-
-    def _leaving(self, exit_code: int) -> SystemExit:
-        self.close()
-        self._disband()
-        return SystemExit(exit_code)

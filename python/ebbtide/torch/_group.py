@@ -101,6 +101,13 @@ class Group:
         finally:
             self.waiting_since = None
 
+    def connect_devices(self) -> None:
+        """NCCL needs the store at its first collective, and the store may soon be replaced."""
+        if self.device.type == "cuda":
+            with self.communicating():
+                dist.all_reduce(torch.zeros(1, device=self.device))
+                self.await_device()
+
     def await_device(self) -> None:
         """NCCL only queues its work, and an aborted kernel ends as if it had succeeded."""
         if self.replaceable and self.device.type == "cuda":
@@ -122,6 +129,13 @@ class Group:
         with self._aborting:
             if dist.is_initialized() and dist.group.WORLD is self._process_group:
                 dist.destroy_process_group()
+
+    def close(self) -> None:
+        """Also ends gloo's threads, which can crash an interpreter that exits under them."""
+        self.disband()
+        with self._aborting:
+            self.broken = True
+            del self._process_group
 
     def _close_sockets(self) -> None:
         # gloo cannot abort, but it closes all of a group's connections when one receive times out.

@@ -61,6 +61,15 @@ class Loop:
             log.info("size %d from step %d%s", crew.group.size, state.position.step, after)
 
     def steps(self) -> Iterator[Any]:
+        try:
+            yield from self._steps()
+        except SystemExit:
+            atexit.register(self._tear_down)
+            raise
+        atexit.register(self._tear_down)
+        self._finish()
+
+    def _steps(self) -> Iterator[Any]:
         while self._agree_to_go_on():
             began = time.monotonic()
             group = self.crew.group
@@ -76,7 +85,6 @@ class Loop:
                 self._undo_step()
             else:
                 self._complete_step(time.monotonic() - began)
-        self._finish()
 
     def _begin_step(self, shard: Shard) -> None:
         self.chosen_batch = None
@@ -166,6 +174,12 @@ class Loop:
             timer = threading.Timer(_SECONDS_TO_TELL_BREAK_FROM_ERROR, finish_unless_failed)
             timer.daemon = True
             timer.start()
+
+    def _tear_down(self) -> None:
+        """Not after an error, when it could wait for a collective that will never end."""
+        for replica in self._replicas:
+            replica.detach()
+        self.crew.group.close()
 
     def _report_finished(self) -> None:
         # From every rank, so that no exit reaches the manager before the reason for it.

@@ -100,9 +100,13 @@ class Membership:
         self.current, self.group = generation, None
         number, size = generation.number, len(generation.members)
         rank = generation.members.index(self.worker)
-        store = ManagerStore(
-            self._manager, number, lambda: self._stop.received or self._newest_number() > number
-        )
+        deadline = time.monotonic() + self._timeout.total_seconds()
+
+        def give_up() -> bool:
+            overdue = self.group is None and time.monotonic() > deadline
+            return overdue or self._stop.received or self._newest_number() > number
+
+        store = ManagerStore(self._manager, number, give_up)
         try:
             # gloo's own wait for a peer cannot be interrupted, so meet before connecting.
             store.set(f"present/{rank}", b"")
@@ -116,6 +120,7 @@ class Membership:
         self.group = Group.connect(store, number, rank, size, device, self._timeout)
         self._store = store
         self._abort_if_broken()
+        self.group.connect_devices()
         return self.group
 
     def give_up(self, generation: int, patience: float) -> bool:

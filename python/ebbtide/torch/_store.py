@@ -39,7 +39,7 @@ class ManagerStore(Store):
         return all(self._call("StoreGet", key=key).HasField("value") for key in keys)
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        """Has no time limit: a peer may be in a long step, and the watchdog finds a frozen one."""
+        """Only `give_up` limits it, since a peer may be in a step that outlasts `timeout`."""
         for key in keys:
             self.get(key)
 

@@ -53,10 +53,10 @@ class Tracked:
                 f"job.track needs state_dict and load_state_dict, which a {type(thing).__name__} "
                 "lacks; keep the value in a small class that has both"
             )
+        if thing in self if name is None else self._objects.get(name) is thing:
+            return
         if name == RESERVED_NAME or name in self._objects:
             raise ValueError(f"the name {name!r} is taken; track the object under another")
-        if name is None and thing in self:
-            return
         name = name or self._name_for(thing)
         # Fail now, not at the first resize.
         _plain.simplify(thing.state_dict(), lambda tensor: tensor, name)

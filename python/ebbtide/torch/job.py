@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import operator
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -54,9 +55,15 @@ def init(
     A worker is dropped when its process has given no sign for `frozen_after` seconds, or has kept
     the others waiting in a collective for `timeout` seconds.
     """
+    if torch.__version__ < "2.7":
+        raise EbbtideError(f"ebbtide.torch needs PyTorch 2.7 or later, not {torch.__version__}")
     if not (frozen_after > 0 and timeout > 0):
         raise ValueError("frozen_after and timeout must be positive numbers of seconds")
     launch = Launch.from_environment()
+    if launch.in_place:
+        # A worker holds its GPU until it is gone, and collecting all that was imported takes most
+        # of a second at exit.
+        gc.freeze()
     checkpoints = Checkpoints.of(launch, checkpoint_dir, checkpoint_interval, checkpoints_kept)
     return Job(launch, checkpoints, frozen_after, timedelta(seconds=timeout))
 
@@ -117,8 +124,9 @@ class Job:
 
     @property
     def global_batch(self) -> int:
-        state = self._in_step("global_batch")[0].state
-        return state.order.batch(state.position)
+        if self._loop is None:
+            raise EbbtideError("job.global_batch is known only once job.batches has been called")
+        return self._loop.state.order.batch(self._loop.state.position)
 
     @property
     def ends_epoch(self) -> bool:

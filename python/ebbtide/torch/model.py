@@ -50,7 +50,7 @@ class Replica:
         module: nn.Module,
         device: torch.device,
         options: Mapping[str, Any],
-        on_failure: Callable[[], None],
+        on_failure: Callable[[], None] | None,
     ) -> None:
         self.module = module
         # What the gradients count for in the sum over all workers.
@@ -58,10 +58,14 @@ class Replica:
         self.accumulating = False
         self._device = device
         self._options = options
-        self._on_failure = on_failure
+        self._on_failure = on_failure or (lambda: None)
         self._group: Group | None = None
         self._ddp: DistributedDataParallel | None = None
         self._reductions: list[dist.Work] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, such as one kept of the best epoch, belongs to no group and no job."""
+        return Replica, (self.module, self._device, self._options, None)
 
     def attach(self, group: Group) -> None:
         """The replicas must already be equal. An old DDP would silently use its old group."""
