@@ -55,7 +55,7 @@ fn a_job_submitted_before_any_node_is_judged_when_one_joins() {
 fn a_job_that_can_never_fit_is_told_what_the_cluster_offers() {
     let mut rig = Rig::new(&[2, 2]);
     let refusal = |rig: &mut Rig, spec| rig.try_submit(spec).unwrap_err().to_string();
-    assert!(refusal(&mut rig, job("5..8", Resize::InPlace)).contains("only 4"));
+    assert!(refusal(&mut rig, job("5..8", Resize::InPlace)).contains("room for 4"));
     let demand = Demand { gpu_types: vec!["h100".into()], ..Demand::default() };
     assert!(refusal(&mut rig, JobSpec { demand, ..job("1", Resize::Never) }).contains("v100"));
 }
