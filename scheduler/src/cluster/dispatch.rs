@@ -199,7 +199,10 @@ impl Cluster {
             self.fleet.lodge(now, worker, &job.spec.demand);
         }
         self.unseated.remove(&id);
+        // Dispatching ends with seating, so another tick would find nothing to do.
+        let wake_at = self.wake_at;
         self.settle(now, id);
+        self.wake_at = wake_at;
         let starts = self.plan.stretches(id).iter().map(|stretch| stretch.start);
         if starts.take_while(|&start| start <= now).last().is_none_or(|start| start + ON_TIME < now)
         {

@@ -202,6 +202,24 @@ fn an_announced_phase_has_its_own_sizes_and_step_times_until_it_is_reached() {
 }
 
 #[test]
+fn an_unannounced_batch_size_asks_for_a_new_plan_and_is_timed_apart() {
+    let mut workload = guessed(1000, 1);
+    workload.started(at(0), &on(1), Span::ZERO);
+    let mut report = |seconds, step, batch| {
+        let progress = Progress { step, total_steps: Some(1000), batch, ..<_>::default() };
+        let asks = workload.report(at(seconds), progress);
+        (asks, way(&workload, &on(1)).step_s, way(&workload, &on(8)).step_s)
+    };
+    let (_, small_on_one, small_on_eight) =
+        (1..50).fold(Default::default(), |_, s| report(s, s as u64, Some(64)));
+    let (asks, large_on_one, large_on_eight) = report(50, 50, Some(512));
+    assert!(asks && large_on_one / large_on_eight > small_on_one / small_on_eight);
+    let (_, measured, _) =
+        (1..50).fold(Default::default(), |_, s| report(50 + 5 * s, 50 + s as u64, None));
+    assert!((5.0..5.2).contains(&measured));
+}
+
+#[test]
 fn a_wide_range_thins_out_but_keeps_its_ends_and_the_current_size() {
     let mut workload = guessed(60, 1);
     workload.started(at(0), &on(19), RESTART);
