@@ -13,3 +13,4 @@ mod processes;
 mod resizing;
 mod restarts;
 mod setup;
+mod simulating;
