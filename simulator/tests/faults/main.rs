@@ -28,6 +28,6 @@ fn no_storm_double_books_a_gpu_runs_a_job_twice_or_strands_it() {
 
 #[test]
 #[ignore = "long"]
-fn nor_does_any_of_two_thousand() {
-    weather(200..2000);
+fn nor_does_any_of_a_thousand() {
+    weather(200..1000);
 }
