@@ -41,7 +41,9 @@ def successor(site, *options):
 
 
 def node_state(site, node):
-    return site.run("sinfo", "--noheader", "--format=%T", f"--nodes={node}").stdout.strip()
+    """From the whole list: asked for one node, Slurm 22.05 may call an idle one mixed."""
+    listed = site.run("sinfo", "--Node", "--noheader", "--format=%N %T").stdout
+    return dict(line.split() for line in listed.splitlines())[node]
 
 
 def other_jobs(site):

@@ -180,13 +180,14 @@ impl EventLoop {
     fn search(&self, snapshot: Snapshot) {
         let (policy, handle) = (self.state.policy(), self.handle.clone());
         tokio::spawn(async move {
-            let in_force = snapshot.plan.clone();
+            let (in_force, began) = (snapshot.plan.clone(), clock::now());
             let found = tokio::task::spawn_blocking(move || policy.search(&snapshot)).await;
             let plan = found.unwrap_or_else(|error| {
                 tracing::error!("the search failed, so the plan in force stays: {error}");
                 Arc::unwrap_or_clone(in_force)
             });
             handle.change(|state| state.handle(Event::Planned(plan))).await.ok();
+            tracing::debug!(millis = (clock::now() - began).millis(), "searched for a plan");
         });
     }
 }

@@ -3,12 +3,17 @@
 use ebbtide_proto::v1;
 use ebbtide_scheduler::energy::{Limit, Recurrence, Restriction};
 use ebbtide_scheduler::{Instant, Watts};
+use jiff::tz::TimeZone;
 use tonic::Status;
 
 use super::{instant, invalid, timestamp};
 
 pub fn parse_restriction(given: v1::Restriction) -> Result<Restriction, Status> {
-    let every = format!("{} {}", given.every, given.timezone);
+    let unknown =
+        |_| invalid(format!("`{}` is not a time zone such as Europe/Berlin", given.timezone));
+    let zone =
+        (!given.timezone.is_empty()).then(|| TimeZone::get(&given.timezone).map_err(unknown));
+    let zone = zone.transpose()?;
     let restriction = Restriction {
         limit: match given.limit.ok_or_else(|| invalid("give a limit in GPUs or in watts"))? {
             v1::restriction::Limit::Gpus(gpus) => Limit::Gpus(gpus),
@@ -17,7 +22,7 @@ pub fn parse_restriction(given: v1::Restriction) -> Result<Restriction, Status> 
         from: given.from.map(instant),
         until: given.until.map(instant),
         every: (!given.every.is_empty())
-            .then(|| every.trim().parse::<Recurrence>().map_err(invalid))
+            .then(|| Recurrence::parse_in(&given.every, zone.as_ref()).map_err(invalid))
             .transpose()?,
     };
     restriction.validate().map_err(invalid)?;

@@ -5,3 +5,4 @@ mod operation;
 mod rig;
 mod signals;
 mod submissions;
+mod upgrades;

@@ -1,0 +1,83 @@
+//! The program under test, as a process whose CPU time and memory can be read.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::Context;
+use ebbtide_proto::v1::control_client::ControlClient;
+use ebbtide_proto::{Connection, StateDir, Token, connect, v1};
+use tokio::process::{Child, Command};
+
+/// Linux counts CPU time in hundredths of a second.
+const TICKS_A_SECOND: f64 = 100.0;
+
+pub struct Program {
+    child: Child,
+    log: PathBuf,
+}
+
+impl Program {
+    pub fn start(dir: &StateDir, subcommand: &str) -> anyhow::Result<Self> {
+        let log = dir.path().join(format!("{subcommand}.log"));
+        let child = Command::new(env!("CARGO_BIN_EXE_ebbtide"))
+            .args([subcommand, "--json"])
+            .current_dir(dir.path())
+            .env("EBBTIDE_DIR", dir.path())
+            .env("EBBTIDE_LOG", "info,ebbtide_manager::event_loop=debug")
+            .env_remove("SLURM_JOB_ID")
+            .stdin(Stdio::null())
+            .stderr(File::create(&log)?)
+            .kill_on_drop(true)
+            .spawn()?;
+        Ok(Self { child, log })
+    }
+
+    fn proc(&self, name: &str) -> anyhow::Result<String> {
+        let pid = self.child.id().context("the program has ended")?;
+        Ok(fs::read_to_string(format!("/proc/{pid}/{name}"))?)
+    }
+
+    pub fn cpu_seconds(&self) -> anyhow::Result<f64> {
+        let stat = self.proc("stat")?;
+        let user_and_system = stat.split_whitespace().skip(13).take(2).map(str::parse::<f64>);
+        Ok(user_and_system.sum::<Result<f64, _>>()? / TICKS_A_SECOND)
+    }
+
+    pub fn peak_mib(&self) -> anyhow::Result<f64> {
+        let status = self.proc("status")?;
+        let kib = status.split_once("VmHWM:").and_then(|(_, rest)| rest.split_whitespace().next());
+        Ok(kib.context("the peak is not shown")?.parse::<f64>()? / 1024.0)
+    }
+
+    /// From asking for each search until its plan was in force.
+    pub fn search_times(&self) -> anyhow::Result<Vec<Duration>> {
+        let millis = |line| {
+            let entry: serde_json::Value = serde_json::from_str(line).ok()?;
+            entry.get("fields").unwrap_or(&entry)["millis"].as_u64()
+        };
+        Ok(fs::read_to_string(&self.log)?
+            .lines()
+            .filter_map(millis)
+            .map(Duration::from_millis)
+            .collect())
+    }
+}
+
+/// Waits for the manager.
+pub async fn control(dir: &StateDir) -> ControlClient<Connection> {
+    loop {
+        if let Ok(connection) = connect(dir, &Token::File(dir.admin_token())).await {
+            return ControlClient::new(connection);
+        }
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
+pub fn submission(argv: &[&str], spec: v1::JobSpec) -> v1::SubmitRequest {
+    let argv = argv.iter().map(ToString::to_string).collect();
+    let environment = [("PATH".into(), "/usr/bin:/bin".into())].into();
+    let command = Some(v1::Command { argv, directory: "/".into(), environment });
+    v1::SubmitRequest { spec: Some(v1::JobSpec { command, ..spec }), ..Default::default() }
+}
