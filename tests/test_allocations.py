@@ -45,11 +45,12 @@ def test_a_worker_sees_its_own_gpu_and_nothing_of_slurm(site):
 
 
 @pytest.mark.full
-def test_a_killed_srun_leaves_one_agent_on_its_node(site):
+def test_a_killed_srun_costs_no_node_and_leaves_nothing_behind(site):
     site.sbatch(nodes=2)
-    old = site.find("agent", "n2")
     for process in site.processes():
         if process.argv[0] == "srun" and "--nodelist=n2" in process.argv:
             process.signal(signal.SIGKILL)
-    wait_for("a new agent alone", lambda: site.find("agent", "n2").pid != old.pid)
+    wait_for("a new srun", lambda: "starting it again" in site.output())
     site.wait_for_success(site.submit("--gpus=4", "--", "true"))
+    site.ebbtide("down")
+    site.wait_until_nothing_runs()

@@ -74,7 +74,7 @@ class Instance:
             return None
 
         try:
-            return wait_for(what, probe)
+            return wait_for(what, probe, interval_s=0.5)
         except AssertionError:
             print(self.ebbtide("explain", job_id, check=False).stdout)
             raise
