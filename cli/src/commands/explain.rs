@@ -84,8 +84,12 @@ fn timeline(past: &[Stretch], planned: &[Stretch]) -> Table {
     if !earlier.is_empty() {
         table.row([format!("{} earlier", earlier.len())]);
     }
-    let recent = recent.iter().map(|it| (if it.end.is_some() { "past" } else { "now" }, it));
-    for (tense, stretch) in recent.chain(planned.iter().map(|it| ("planned", it))) {
+    let recent =
+        recent.iter().cloned().map(|it| (if it.end.is_some() { "past" } else { "now" }, it));
+    let planned = planned
+        .chunk_by(|a, b| (a.end, a.size, &a.gpu_type) == (b.start, b.size, &b.gpu_type))
+        .map(|unbroken| Stretch { end: unbroken[unbroken.len() - 1].end, ..unbroken[0].clone() });
+    for (tense, stretch) in recent.chain(planned.map(|it| ("planned", it))) {
         let [start, end] =
             [stretch.start, stretch.end].map(|at| at.map_or_else(time::now, time::from_wire));
         table.row([
@@ -93,7 +97,7 @@ fn timeline(past: &[Stretch], planned: &[Stretch]) -> Table {
             time::brief(start),
             time::rough(end - start),
             stretch.gpus.to_string(),
-            stretch.gpu_type.clone(),
+            stretch.gpu_type,
         ]);
     }
     table
