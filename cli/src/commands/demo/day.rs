@@ -24,7 +24,7 @@ pub struct Task {
 }
 
 pub const TASKS: [Task; 4] = [
-    Task { name: "language", most_gpus: 8, gpu_hours: 60, arrives: 0, due: 24 },
+    Task { name: "language", most_gpus: 8, gpu_hours: 48, arrives: 0, due: 24 },
     Task { name: "vision", most_gpus: 4, gpu_hours: 30, arrives: 0, due: 18 },
     Task { name: "speech", most_gpus: 4, gpu_hours: 12, arrives: 0, due: 8 },
     Task { name: "urgent", most_gpus: 4, gpu_hours: 7, arrives: 17, due: 23 },
