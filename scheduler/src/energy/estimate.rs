@@ -36,7 +36,7 @@ impl fmt::Display for Status {
             Self::Known { until } => write!(f, "known until {until}, then estimated"),
             Self::Estimated => f.write_str("no value for now; estimated from recent days"),
             Self::Stale { ended } => {
-                write!(f, "stale: it ended at {ended}; estimated from its last days")
+                write!(f, "stale since it ended at {ended}; estimated from its last days")
             }
             Self::Missing => f.write_str("missing"),
         }
