@@ -98,8 +98,8 @@ def manager(folder: Path) -> Iterator[ebbtide.Client]:
         command = [str(Path(BINARY).absolute()), "up", f"--dir={state}"]
         up = subprocess.Popen(command, cwd=folder, env=ENVIRONMENT, stdout=log, stderr=log)
     try:
-        nodes = partial(subprocess.run, [BINARY, "nodes", f"--dir={state}"], capture_output=True)
-        wait_for("the manager", lambda: b"cpu" in nodes().stdout)
+        nodes = [BINARY, "nodes", f"--dir={state}"]
+        wait_for("the manager", lambda: b"cpu" in subprocess.run(nodes, capture_output=True).stdout)
         with ebbtide.Client(state) as client:
             yield client
     finally:
