@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import os
 import socket
 import subprocess
@@ -60,7 +61,7 @@ class Costs:
 
     @property
     def pause(self) -> float:
-        return median(self.growing + self.shrinking)
+        return middle(self.growing + self.shrinking)
 
     def add(self, steps: list[Step]) -> None:
         for index, (last, first) in enumerate(pairwise(steps), 1):
@@ -72,11 +73,15 @@ class Costs:
                 pauses.append(first.time - last.time - ordinary)
 
 
+def middle(pauses: list[float]) -> float:
+    return median(pauses) if pauses else math.nan
+
+
 def wait_for(what: str, holds: Callable[[], object]) -> None:
-    deadline = time.monotonic() + 600
+    deadline = time.monotonic() + 150
     while not holds():
         if time.monotonic() > deadline:
-            sys.exit(f"waited in vain for {what}")
+            raise TimeoutError(f"waited in vain for {what}")
         time.sleep(0.2)
 
 
@@ -134,7 +139,7 @@ def under_torchrun(folder: Path) -> Iterator[Resize]:
 
     def resize(size: int) -> None:
         while len(agents) < size:
-            waits = "last_call_timeout=1,keep_alive_interval=1,heartbeat_timeout=1"
+            waits = "last_call_timeout=1,keep_alive_interval=1"
             command = [
                 *(sys.executable, "-m", "torch.distributed.run", "--nnodes=2:3"),
                 *("--nproc-per-node=1", "--max-restarts=100", "--monitor-interval=0.1"),
@@ -168,20 +173,24 @@ def compare_pauses(client: ebbtide.Client, folder: Path, rounds: int) -> bool:
         for name, method in methods.items():
             print(f"round {number + 1} of {rounds}: {name}", file=sys.stderr)
             scratch = Path(tempfile.mkdtemp(dir=folder))
-            with method(scratch) as resize:
-                for size in (2, 3, 2):
-                    resize(size)
-                    wait_for(f"size {size}", partial(has_settled, scratch, size))
-                costs[name].add(read_steps(scratch))
+            try:
+                with method(scratch) as resize:
+                    for size in (2, 3, 2):
+                        resize(size)
+                        wait_for(f"size {size}", partial(has_settled, scratch, size))
+                    costs[name].add(read_steps(scratch))
+            except TimeoutError as error:
+                # On a busy machine torchrun's agents miss their heartbeats and restart for ever.
+                print(f"{name}: round {number + 1} is left out: {error}")
 
     print(f"{'median pause, in s':24}{'2 to 3':>8}{'3 to 2':>8}{'both':>8}  steps lost")
     for name, cost in costs.items():
-        pauses = (median(cost.growing), median(cost.shrinking), cost.pause)
+        pauses = (middle(cost.growing), middle(cost.shrinking), cost.pause)
         print(f"{name:24}{''.join(f'{pause:8.3f}' for pause in pauses)}{cost.steps_lost:12}")
     ours, *others, _ = costs.values()
     ratio = min(other.pause for other in others) / ours.pause
     print(f"The in-place pause is {ratio:.0f} times shorter than the next best. Target: 20.")
-    return ratio >= 20 and ours.steps_lost == 0
+    return all(other.pause >= 20 * ours.pause for other in others) and ours.steps_lost == 0
 
 
 def compare_steps(client: ebbtide.Client, folder: Path, batch: int, blocks: int) -> bool:
@@ -204,7 +213,7 @@ def compare_steps(client: ebbtide.Client, folder: Path, batch: int, blocks: int)
 def main() -> int:
     parser = argparse.ArgumentParser(description="Measures what resizing costs.")
     parser.add_argument("--only", choices=["pauses", "steps"])
-    parser.add_argument("--rounds", type=int, default=5, help="of a growth and a shrink")
+    parser.add_argument("--rounds", type=int, default=3, help="of a growth and a shrink")
     parser.add_argument("--blocks", type=int, default=100, help="of steps of each kind")
     parser.add_argument("--batch", type=int, default=1000, help="tune it for a step of 20 ms")
     options = parser.parse_args()

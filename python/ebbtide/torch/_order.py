@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import operator
+from bisect import bisect
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import torch
 
@@ -66,8 +67,8 @@ class Order:
         return at.epoch >= self.epochs
 
     def batch(self, at: Position) -> int:
-        epoch = min(at.epoch, max(self.epochs - 1, 0))
-        return at.chosen_batch or self.schedule[max(e for e in self.schedule if e <= epoch)]
+        changes = self._changes
+        return at.chosen_batch or self.schedule[changes[bisect(changes, at.epoch) - 1]]
 
     def most_ranks(self, at: Position) -> int:
         return min(self.batch(at), self.samples)
@@ -93,7 +94,7 @@ class Order:
 
     def shard(self, at: Position, rank: int, size: int) -> Shard:
         count = min(self.batch(at), self.samples - at.offset)
-        start, stop = (at.offset + count * edge // size for edge in (rank, rank + 1))
+        start, stop = at.offset + count * rank // size, at.offset + count * (rank + 1) // size
         if start == stop:
             # An epoch's last batch can be smaller than the group, yet every rank must take a step.
             return Shard(at.offset, at.offset + 1, at.epoch, weight=0.0)
@@ -103,6 +104,11 @@ class Order:
         if not self.shuffle:
             return list(range(shard.start, shard.stop))
         return _permutation(self.samples, self.seed, shard.epoch)[shard.start : shard.stop].tolist()
+
+    @cached_property
+    def _changes(self) -> list[int]:
+        """The epochs of the schedule that training reaches."""
+        return sorted(epoch for epoch in self.schedule if epoch < self.epochs or epoch == 0)
 
     def _steps_left_in_epoch(self, at: Position) -> int:
         whole, rest = divmod(max(self.samples - at.offset, 0), self.batch(at))

@@ -22,6 +22,7 @@ _USUAL_NAMES = {
     torch.amp.GradScaler: "scaler",
 }
 _MOST_VALUES_COPIED_EACH_STEP = 256
+_ATOMS = {bool, int, float, str, type(None)}
 
 
 @runtime_checkable
@@ -36,6 +37,7 @@ class Tracked:
         self._objects: dict[str, Stateful] = {}
         # Copying or even reading these at each step would be slow.
         self._heavy: set[str] = set()
+        self._optimizers: list[Optimizer] = []
         self._before_step: dict[str, Any] = {}
         self._settings_before_step: list[dict[str, Any]] = []
         self._at_failure: dict[str, Any] | None = None
@@ -61,6 +63,8 @@ class Tracked:
         # Fail now, not at the first resize.
         _plain.simplify(thing.state_dict(), lambda tensor: tensor, name)
         self._objects[name] = thing
+        if isinstance(thing, Optimizer):
+            self._optimizers.append(thing)
         if isinstance(thing, nn.Module | Optimizer | torch.amp.GradScaler):
             self._heavy.add(name)
 
@@ -94,10 +98,9 @@ class Tracked:
         """Copies the small state, such as a scheduler's, that a step may change before it fails."""
         self._before_step = {}
         for name in self._objects.keys() - self._heavy:
-            state = self._objects[name].state_dict()
-            if _is_light(state):
-                self._before_step[name] = _plain.simplify(state, to_host, name)
-            else:
+            try:
+                self._before_step[name] = _copy_if_small(self._objects[name].state_dict())
+            except _TooLargeError:
                 self._heavy.add(name)
         self._settings_before_step = [dict(group) for group in self._groups()]
 
@@ -120,7 +123,7 @@ class Tracked:
         self._at_failure = None
 
     def _groups(self) -> list[dict[str, Any]]:
-        return [group for each in self.of_kind(Optimizer) for group in each.param_groups]
+        return [group for each in self._optimizers for group in each.param_groups]
 
     def _name_for(self, thing: Stateful) -> str:
         usual = (name for kind, name in _USUAL_NAMES.items() if isinstance(thing, kind))
@@ -133,11 +136,24 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to("cpu", copy=True)
 
 
-def _is_light(state: Any) -> bool:
-    values = list(islice(_plain.leaves(state), _MOST_VALUES_COPIED_EACH_STEP + 1))
-    return len(values) <= _MOST_VALUES_COPIED_EACH_STEP and not any(
-        getattr(value, "nbytes", 0) > 8192 or getattr(value, "is_cuda", False) for value in values
-    )
+class _TooLargeError(Exception):
+    pass
+
+
+def _copy_if_small(value: Any) -> Any:
+    """It runs at every step, so it goes straight through what a scheduler's state is made of."""
+    if type(value) in _ATOMS:
+        return value
+    if type(value) is dict and len(value) <= _MOST_VALUES_COPIED_EACH_STEP:
+        return {key: _copy_if_small(item) for key, item in value.items()}
+    if type(value) is list and len(value) <= _MOST_VALUES_COPIED_EACH_STEP:
+        return [_copy_if_small(item) for item in value]
+    leaves = list(islice(_plain.leaves(value), _MOST_VALUES_COPIED_EACH_STEP + 1))
+    if len(leaves) > _MOST_VALUES_COPIED_EACH_STEP or any(
+        getattr(leaf, "nbytes", 0) > 8192 or getattr(leaf, "is_cuda", False) for leaf in leaves
+    ):
+        raise _TooLargeError
+    return _plain.simplify(value, to_host)
 
 
 def _describe(module: nn.Module) -> str:
