@@ -38,6 +38,10 @@ impl Plan {
         Self { jobs: entries.collect(), memory }
     }
 
+    pub(super) fn is_unfinished(&self, job: JobId) -> bool {
+        self.jobs.get(&job).is_some_and(|entry| !entry.finishes)
+    }
+
     pub(super) fn memory(&self) -> &Memory {
         &self.memory
     }

@@ -44,7 +44,7 @@ impl Draft<'_> {
     /// A draft in which `job` and all others clear their bars. The least disruptive is tried first.
     pub fn making_room(&self, job: usize, bars: &Bars) -> Option<Self> {
         let problem = self.problem;
-        let allowance = problem.allow(WORK);
+        let allowance = problem.allow_exactly(WORK);
         let mut draft = self.clone();
         draft.take(job);
         draft.place(job, Goal::Own);
@@ -121,7 +121,7 @@ impl Draft<'_> {
     /// Tries to keep the promises that the plan in force kept and this draft does not.
     pub fn rescue(&mut self, eligible: impl Fn(usize) -> bool) {
         let problem = self.problem;
-        let allowance = problem.allow(WORK);
+        let allowance = problem.allow_exactly(WORK);
         let mut jobs: Vec<_> =
             problem.open_jobs().filter(|&job| self.route(job).cost.broken > 0.0).collect();
         jobs.retain(|&index| {

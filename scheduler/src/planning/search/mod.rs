@@ -30,7 +30,7 @@ use self::cost::Duty;
 use self::draft::Draft;
 use self::problem::Problem;
 use self::tariff::Tariff;
-use super::{EarliestFinish, Plan, Policy, Settings, Snapshot, broken_promises};
+use super::{EarliestFinish, Plan, Policy, Settings, Snapshot, Task, broken_promises};
 use crate::{Instant, JobId};
 
 /// The work that each part of a search may do, in units of a few nanoseconds.
@@ -60,6 +60,12 @@ pub(super) struct Memory {
     searched_at: Option<Instant>,
     tariff: Option<Arc<Tariff>>,
     pub tally: Tally,
+}
+
+impl Memory {
+    fn has_seen(&self, task: &Task) -> bool {
+        self.searched_at.is_some_and(|at| task.submitted <= at)
+    }
 }
 
 impl CostSearch {
@@ -105,7 +111,7 @@ impl Policy for CostSearch {
         let mut tally = Tally::default();
 
         let mut draft = Draft::repaired(problem);
-        draft.compact(problem.allow(COMPACTION_WORK));
+        draft.compact(problem.allow_exactly(COMPACTION_WORK * self.settings.effort.max(1.0)));
         let wishes = draft.wishes(problem.allow(COMPACTION_WORK));
         let all_content = wishes.len() == problem.open_jobs().count()
             && !wishes.iter().any(|wish| draft.is_short_of(wish))

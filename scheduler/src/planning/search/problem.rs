@@ -109,8 +109,12 @@ impl<'a> Problem<'a> {
 
     /// Allows `work` more, scaled by the configured effort.
     pub fn allow(&self, work: f64) -> Allowance<'_> {
-        let until = self.spent.get() + (work * self.settings.effort) as u64;
-        Allowance { spent: &self.spent, until }
+        self.allow_exactly(work * self.settings.effort)
+    }
+
+    /// Allows `work` more for something that has to be done whatever the effort.
+    pub fn allow_exactly(&self, work: f64) -> Allowance<'_> {
+        Allowance { spent: &self.spent, until: self.spent.get().saturating_add(work as u64) }
     }
 }
 

@@ -12,6 +12,9 @@ use super::timeline::{Need, Reach};
 use super::work::Leg;
 use crate::{Instant, Span};
 
+/// The work that a repair may spend on jobs that already could not be finished. The search does more.
+const RETRY_WORK: f64 = 2e6;
+
 impl<'a> Draft<'a> {
     /// The plan in force, valid and with a route for every job.
     pub fn repaired(problem: &'a Problem<'a>) -> Self {
@@ -51,8 +54,14 @@ impl<'a> Draft<'a> {
         };
         let mut jobs: Vec<_> = problem.open_jobs().filter(troubled).collect();
         problem.sort_by_urgency(&mut jobs);
+        let (allowance, memory) =
+            (problem.allow_exactly(RETRY_WORK), problem.snapshot.plan.memory());
         for job in jobs {
-            self.reroute(job, Goal::Own);
+            let task = problem.jobs[job].task;
+            let is_retry = memory.has_seen(task) && problem.snapshot.plan.is_unfinished(task.id);
+            if !(is_retry && allowance.is_spent()) {
+                self.reroute(job, Goal::Own);
+            }
         }
     }
 
@@ -104,13 +113,13 @@ impl<'a> Draft<'a> {
         let problem = self.problem;
         let Some(period) = self.timeline.overbooked(Reach::Ceiling) else { return };
         let entitled = |job: usize| problem.jobs[job].duty.may_exceed_ceiling();
-        let evicted = self.evict(Reach::Ceiling, |job| !entitled(job));
+        let mut evicted = self.evict(Reach::Ceiling, |job| !entitled(job));
         for job in problem.open_jobs().filter(|&job| entitled(job)) {
             if self.is_in_the_way(job, &period, Reach::Ceiling) {
                 self.reroute(job, Goal::Own);
             }
         }
-        let mut evicted = evicted;
+
         evicted.extend(self.evict(Reach::Ceiling, |job| !entitled(job)));
         self.resettle(evicted);
     }

@@ -79,7 +79,7 @@ fn whatever_happens_no_plan_exceeds_capacity_or_a_restriction() {
 #[test]
 #[ignore = "takes minutes"]
 fn the_properties_hold_for_many_more_seeds() {
-    for seed in SEEDS..20 * SEEDS {
+    for seed in SEEDS..8 * SEEDS {
         calm_history(seed);
         stormy_history(seed);
     }

@@ -132,9 +132,8 @@ impl Draft<'_> {
         let mut draft = self.without(jobs);
         let empty = queues_in(&draft.timeline, problem.now..until, width, &waiting);
 
-        let searched_at = problem.snapshot.plan.memory().searched_at;
-        let is_new =
-            |&&job: &&usize| searched_at.is_none_or(|at| problem.jobs[job].task.submitted > at);
+        let memory = problem.snapshot.plan.memory();
+        let is_new = |&&job: &&usize| !memory.has_seen(problem.jobs[job].task);
         let new = jobs.iter().filter(is_new).count() as f64;
         let moves = MOVES_PER_NEW_JOB * new + MOVES_PER_OLD_JOB * jobs.len() as f64;
         let neighbours = (jobs.len() * (jobs.len() + empty.len())) as f64;

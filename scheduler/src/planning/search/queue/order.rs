@@ -131,7 +131,8 @@ impl<'a> BranchAndBound<'a> {
             return;
         }
         let (unpenalised, late) = bound(now, &self.tickets[depth..]);
-        if self.prunings.lower_bound && prefix + unpenalised >= self.best.0 {
+        let is_optimum = self.prunings.predict_optimum && !late;
+        if !is_optimum && self.prunings.lower_bound && prefix + unpenalised >= self.best.0 {
             self.tally.lower_bound += 1;
             return;
         }
@@ -139,7 +140,7 @@ impl<'a> BranchAndBound<'a> {
         if completed < self.best.0 {
             self.best = (completed, self.tickets.clone());
         }
-        if self.prunings.predict_optimum && !late {
+        if is_optimum {
             self.tally.predict_optimum += 1;
             return;
         }

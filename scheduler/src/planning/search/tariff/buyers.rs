@@ -7,7 +7,7 @@ use super::Tariff;
 use crate::planning::search::job::Job;
 use crate::planning::search::timeline::Need;
 use crate::planning::{Settings, Snapshot};
-use crate::{Instant, Span};
+use crate::{Gpus, Instant, Span};
 
 /// Beyond this many, a sample of the present jobs stands for all.
 const MOST_PRESENT: usize = 300;
@@ -15,8 +15,9 @@ const MOST_PRESENT: usize = 300;
 const CLASS_RATIO: f64 = 3.0;
 /// In how many batches a class arrives during one of its windows.
 const BATCHES_PER_WINDOW: f64 = 6.0;
-/// Expected jobs are taken to be this many times the past mean, since they come in bursts.
-const CAUTION: f64 = 1.0;
+/// Expected jobs take at most this share of the cluster. A higher mean comes from rare bursts, and
+/// to plan as if those came evenly would leave no cheap hour worth waiting for.
+const MOST_EXPECTED: f64 = 0.4;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Offer {
@@ -107,6 +108,12 @@ struct Class {
     windows: f64,
 }
 
+impl Class {
+    fn window_s(&self) -> f64 {
+        self.windows / self.gpu_s
+    }
+}
+
 /// Work goes on arriving at the past rate. How it will run is unknown, so it borrows the present
 /// jobs' offers in turn.
 fn expected(
@@ -136,12 +143,16 @@ fn expected(
         class.windows += gpu_s * window_s;
     }
 
+    let mean_gpus = |class: &Class| class.gpu_s / (now - first.at).secs().max(class.window_s());
+    let capacity: Gpus = snapshot.pools.iter().map(|pool| pool.capacity.at(now)).sum();
+    let most = MOST_EXPECTED * capacity.as_f64();
+    let restraint = (most / classes.values().map(mean_gpus).sum::<f64>()).min(1.0);
+
     let mut buyers = Vec::new();
     for class in classes.values() {
-        let (size, window_s) = (class.sizes / class.gpu_s, class.windows / class.gpu_s);
-        let watched_s = (now - first.at).secs().max(window_s);
+        let (size, window_s) = (class.sizes / class.gpu_s, class.window_s());
         let spacing_s = (window_s.min(horizon_s) / BATCHES_PER_WINDOW).max(horizon_s / 64.0);
-        let batch_gpu_s = CAUTION * class.gpu_s * spacing_s / watched_s;
+        let batch_gpu_s = restraint * mean_gpus(class) * spacing_s;
         for batch in 0..(horizon_s / spacing_s) as usize {
             let model = models[buyers.len() % models.len()];
             // No job is so large that it needs more than half of its window at full speed.

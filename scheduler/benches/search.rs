@@ -1,0 +1,156 @@
+//! The time that admission, repair and search take on a large cluster, and what pruning saves.
+
+use std::sync::Arc;
+
+use divan::Bencher;
+use ebbtide_scheduler::planning::{
+    Allotment, CostSearch, Forecast, Phase, Policy, Pool, Prunings, Running, Settings, Snapshot,
+    Task, Way,
+};
+use ebbtide_scheduler::{Gpus, Instant, JobId, Span, Steps, Watts};
+use rand::rngs::ChaCha8Rng;
+use rand::{RngExt, SeedableRng};
+
+const GPU_TYPES: [&str; 2] = ["a", "b"];
+const JOBS: u64 = 5000;
+const GPUS: u32 = 8000;
+
+#[derive(Clone, Copy, Debug)]
+enum Signal {
+    None,
+    Prices,
+}
+
+fn main() {
+    print_prunings();
+    divan::main();
+}
+
+/// One job in three has a deadline. It takes from ten minutes to a day on one GPU.
+fn task(id: u64, sizes: &[u32], now: Instant, random: &mut ChaCha8Rng) -> Task {
+    let alone_s = 600.0 * 144_f64.powf(random.random_range(0.0..1.0));
+    let ways = GPU_TYPES.into_iter().flat_map(|gpu_type| {
+        let step_s = random.random_range(0.7..1.4);
+        sizes.iter().map(move |&size| Way {
+            allotment: Allotment { gpu_type: gpu_type.into(), size },
+            gpus: Gpus::whole(size),
+            step_s: step_s / f64::from(size).powf(0.85),
+            watts: Watts(300.0 * f64::from(size)),
+            restart: Span::from_secs(30),
+        })
+    });
+    let phases = vec![Phase { steps: alone_s, ways: ways.collect() }];
+    let window = Span::from_secs_f64(alone_s * random.random_range(1.5..3.0));
+    Task {
+        id: JobId(id),
+        submitted: now,
+        deadline: id.is_multiple_of(3).then_some(now + window),
+        promised: false,
+        priority: 0,
+        rigid: sizes.len() == 1,
+        forecast: Arc::new(Forecast { phases, length_known: true }),
+        steps_done: 0.0,
+        not_before: now,
+        slack: Span::ZERO,
+        running: None,
+    }
+}
+
+fn cluster(gpus: u32, tasks: Vec<Task>) -> Snapshot {
+    let capacity = Steps::constant(Gpus::whole(gpus / 2));
+    let pool =
+        |name: &str| Pool { gpu_type: name.into(), capacity: capacity.clone(), idle: Watts(40.0) };
+    Snapshot { pools: GPU_TYPES.map(pool).into(), tasks, ..Snapshot::default() }
+}
+
+/// Half of the jobs are rigid and half malleable, and they want more GPUs than there are. The plan
+/// was made a minute ago, and one job in fifty has since turned out 3% slower.
+fn busy_cluster(signal: Signal) -> Snapshot {
+    let mut random = ChaCha8Rng::seed_from_u64(1);
+    let sizes: [&[u32]; 4] = [&[1], &[4], &[1, 2, 4], &[1, 2, 4, 8]];
+    let tasks = (0..JOBS).map(|id| task(id, sizes[id as usize % 4], Instant::EPOCH, &mut random));
+    let mut snapshot = cluster(GPUS, tasks.collect());
+    if let Signal::Prices = signal {
+        let mut rate = Steps::constant(100.0);
+        for hour in 0..96 {
+            let price = 100.0 + 60.0 * (hour as f64 * std::f64::consts::TAU / 24.0).cos();
+            rate.update(Instant::EPOCH + Span::from_hours(hour), Instant::NEVER, |_| price);
+        }
+        snapshot.rate = Some(Arc::new(rate));
+    }
+    snapshot.plan = Arc::new(CostSearch::default().search(&snapshot));
+
+    snapshot.now = Instant::from_secs(60);
+    for task in &mut snapshot.tasks {
+        task.promised = task.deadline >= snapshot.plan.finish(task.id);
+        let first = snapshot.plan.stretches(task.id).first();
+        if let Some(stretch) =
+            first.filter(|it| it.start == Instant::EPOCH && it.end > snapshot.now)
+        {
+            let ways = &mut Arc::make_mut(&mut task.forecast).phases[0].ways;
+            let held = ways.iter().filter(|way| way.allotment == stretch.allotment);
+            task.steps_done = held.map(|way| 30.0 / way.step_s).sum();
+            let (allotment, working_from) = (stretch.allotment.clone(), Instant::from_secs(30));
+            task.running = Some(Running { allotment, working_from });
+            if task.id.0.is_multiple_of(50) {
+                ways.iter_mut().for_each(|way| way.step_s *= 1.03);
+            }
+        }
+    }
+    snapshot
+}
+
+fn repaired(mut snapshot: Snapshot) -> Snapshot {
+    snapshot.plan = Arc::new(CostSearch::default().repair(&snapshot));
+    snapshot
+}
+
+#[divan::bench(args = [Signal::None, Signal::Prices], sample_count = 5)]
+fn admit(bencher: Bencher, signal: Signal) {
+    let mut snapshot = repaired(busy_cluster(signal));
+    let (id, mut random) = (3 * JOBS, ChaCha8Rng::seed_from_u64(2));
+    snapshot
+        .tasks
+        .push(Task { promised: true, ..task(id, &[1, 2, 4, 8], snapshot.now, &mut random) });
+    bencher.bench(|| CostSearch::default().admit(&snapshot, JobId(id)));
+}
+
+#[divan::bench(args = [Signal::None, Signal::Prices], sample_count = 5)]
+fn repair(bencher: Bencher, signal: Signal) {
+    let snapshot = busy_cluster(signal);
+    bencher.bench(|| CostSearch::default().repair(&snapshot));
+}
+
+#[divan::bench(args = [Signal::None, Signal::Prices], sample_count = 3)]
+fn search(bencher: Bencher, signal: Signal) {
+    let snapshot = repaired(busy_cluster(signal));
+    bencher.bench(|| CostSearch::default().search(&snapshot));
+}
+
+/// One search for 120 jobs of one GPU on 16 GPUs, under each choice of prunings.
+fn print_prunings() {
+    let mut random = ChaCha8Rng::seed_from_u64(3);
+    let snapshot =
+        cluster(16, (0..120).map(|id| task(id, &[1], Instant::EPOCH, &mut random)).collect());
+    let tally = |on: u8| {
+        let [predict_optimum, lower_bound, relative_position, constraint] =
+            [1, 2, 4, 8].map(|rule| on & rule > 0);
+        let prunings = Prunings { predict_optimum, lower_bound, relative_position, constraint };
+        CostSearch::new(Settings { prunings, ..Settings::default() }).search(&snapshot).tally()
+    };
+    let all = tally(15);
+    println!("nodes with all prunings: {}; with none: {}", all.nodes, tally(0).nodes);
+    println!("{:<18} {:>12} {:>14} {:>12}", "pruning", "nodes alone", "nodes without", "pruned");
+    for (name, rule, pruned) in [
+        ("predict_optimum", 1, all.predict_optimum),
+        ("lower_bound", 2, all.lower_bound),
+        ("relative_position", 4, all.relative_position),
+        ("constraint", 8, all.constraint),
+    ] {
+        println!(
+            "{name:<18} {:>12} {:>14} {pruned:>12}",
+            tally(rule).nodes,
+            tally(15 - rule).nodes
+        );
+    }
+}
