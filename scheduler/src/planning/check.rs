@@ -30,9 +30,12 @@ pub enum Violation {
 
 /// Checks all that `plan` holds for the snapshot's tasks from now on.
 pub fn check(snapshot: &Snapshot, plan: &Plan) -> Result<(), Violation> {
-    let replays: Result<Vec<_>, _> =
-        snapshot.tasks.iter().map(|task| replay(snapshot.now, task, plan)).collect();
-    let replays = replays?;
+    // Exactly first: a phase that is rounded to its end shifts all that follows it.
+    let replay_task = |task| {
+        replay(snapshot.now, Work::of(task, Span::ZERO), plan)
+            .or_else(|_| replay(snapshot.now, Work::of(task, ROUNDING), plan))
+    };
+    let replays = snapshot.tasks.iter().map(replay_task).collect::<Result<Vec<_>, _>>()?;
     within_limits(snapshot, replays.iter().flat_map(|replay| &replay.uses))?;
 
     // A running rigid job may be stopped only where the running rigid jobs alone do not fit.
@@ -78,8 +81,8 @@ struct Replay<'a> {
     stop: Option<Use<'a>>,
 }
 
-fn replay<'a>(now: Instant, task: &'a Task, plan: &Plan) -> Result<Replay<'a>, Violation> {
-    let mut work = Work::of(task);
+fn replay<'a>(now: Instant, mut work: Work<'a>, plan: &Plan) -> Result<Replay<'a>, Violation> {
+    let task = work.task;
     let mut uses = Vec::new();
     let (mut free_from, mut starts) = (now, 0);
     let denied = |work: &Work<'a>, at| {
@@ -126,12 +129,14 @@ struct Work<'a> {
     task: &'a Task,
     phase: usize,
     steps: f64,
+    /// How far from a stretch's end a phase may end and still count as ending with it.
+    rounding: Span,
 }
 
 impl<'a> Work<'a> {
-    fn of(task: &'a Task) -> Self {
+    fn of(task: &'a Task, rounding: Span) -> Self {
         let first = task.forecast.phases.first().map_or(0.0, |phase| phase.steps);
-        let mut work = Self { task, phase: 0, steps: first - task.steps_done };
+        let mut work = Self { task, phase: 0, steps: first - task.steps_done, rounding };
         work.enter_next_phase();
         work
     }
@@ -175,10 +180,10 @@ impl<'a> Work<'a> {
             })?;
             let working = from.max(*working_from.get_or_insert(from + way.restart));
             let phase_end = working + Span::from_secs_f64(self.steps.max(0.0) * way.step_s);
-            let stays = self.is_last_phase() || phase_end + ROUNDING >= stretch.end;
+            let stays = self.is_last_phase() || phase_end + self.rounding >= stretch.end;
             let end = if stays { stretch.end } else { phase_end };
             uses.push(Use { start: from, end, way, carries_on });
-            if phase_end <= stretch.end + ROUNDING {
+            if phase_end <= stretch.end + self.rounding {
                 self.steps = 0.0;
                 self.enter_next_phase();
             } else {
