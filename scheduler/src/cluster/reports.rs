@@ -165,9 +165,12 @@ impl Cluster {
         let tenants = self.fleet.get(name).into_iter().flat_map(|node| node.tenants.keys());
         for id in tenants.copied().collect_vec() {
             let Some(job) = self.jobs.get_mut(&id.job) else { continue };
-            let carries_on = job.spec.resize == Resize::InPlace
-                && !job.crew.finishing
-                && job.crew.survivors().any(|member| !self.fleet.is_silent(&member.node));
+            // Until a generation has formed, its older members may train on without the newer.
+            let since = job.crew.get(id.serial).and_then(|worker| worker.member_since);
+            let since = since.filter(|_| !job.crew.formed).unwrap_or(u64::MAX);
+            let has_peer = (job.crew.survivors())
+                .any(|peer| peer.member_since <= Some(since) && !self.fleet.is_silent(&peer.node));
+            let carries_on = job.spec.resize == Resize::InPlace && !job.crew.finishing && has_peer;
             if carries_on {
                 job.crew.fence(id.serial);
                 self.settle(now, id.job);

@@ -10,11 +10,9 @@ mod network;
 mod training;
 mod world;
 
-use std::ops::Range;
-
 use world::World;
 
-fn weather(seeds: Range<u64>) {
+fn weather(seeds: impl Iterator<Item = u64>) {
     let failures: Vec<_> = seeds
         .filter_map(|seed| Some(format!("seed {seed}: {}", World::new(seed).run().err()?)))
         .collect();
@@ -24,6 +22,11 @@ fn weather(seeds: Range<u64>) {
 #[test]
 fn no_storm_double_books_a_gpu_runs_a_job_twice_or_strands_it() {
     weather(0..200);
+}
+
+#[test]
+fn newcomers_do_not_start_from_a_checkpoint_while_a_silent_member_trains_on() {
+    weather([450, 705].into_iter());
 }
 
 #[test]
