@@ -11,6 +11,7 @@ use ebbtide_signals::{DateOrder, Replay, Tariff, Unit, Zone};
 use itertools::Itertools;
 use serde::Deserialize;
 
+pub use crate::dashboard::Dashboard;
 pub use crate::hook::Hook;
 pub use crate::leases::{Pool, Successor};
 
@@ -20,6 +21,7 @@ const DEFAULT_FILE: &str = "ebbtide.toml";
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub network: Network,
+    pub dashboard: Dashboard,
     pub slurm: ebbtide_slurm::Settings,
     pub pools: Vec<Pool>,
     pub successor: Option<Successor>,
@@ -212,6 +214,7 @@ impl Config {
     pub(crate) fn awaiting_restart(&self, running: &Self) -> Vec<String> {
         let differences = [
             ("network", self.network != running.network),
+            ("dashboard", self.dashboard != running.dashboard),
             ("slurm", self.slurm != running.slurm),
             ("agent.cpu_slots", self.agent.cpu_slots != running.agent.cpu_slots),
             (

@@ -1,4 +1,4 @@
-//! The gRPC services, the store and the event loop.
+//! The gRPC services, the store, the event loop and the dashboard.
 //!
 //! One task owns the state: it takes requests, decides, commits and only then acts and answers.
 //! The services and the folder's watcher reach it through an [`event_loop::Handle`].
@@ -6,6 +6,7 @@
 mod access;
 mod clock;
 pub mod config;
+mod dashboard;
 mod event_loop;
 mod folder;
 mod home;

@@ -25,7 +25,7 @@ use crate::rendezvous::Rendezvous;
 use crate::services::Services;
 use crate::state::{State, Surroundings};
 use crate::store::{Store, StoreError};
-use crate::{Config, clock, hook, intake};
+use crate::{Config, clock, dashboard, hook, intake};
 
 /// How long submissions wait for the allocation's agents.
 const ASSEMBLY_PATIENCE: Duration = Duration::from_secs(20);
@@ -96,7 +96,11 @@ pub async fn serve(
         ownership.clone(),
     );
     keeper.spawn(event_loop.run());
+    let mut showing = JoinSet::new();
+    let dashboard =
+        dashboard::start(handle.clone(), store.clone(), around.clone(), &mut showing).await;
     let services = Services {
+        dashboard,
         handle,
         store: store.clone(),
         first_config: around.config(),
@@ -109,6 +113,7 @@ pub async fn serve(
         served = answer_calls(services, &host, &stop) => served?,
         Some(failure) = keeper.join_next() => return Err(failure?),
     }
+    showing.shutdown().await;
     keeper.shutdown().await;
     store.close().await;
     Ok(ownership.release()?)

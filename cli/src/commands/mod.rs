@@ -3,6 +3,7 @@
 mod agent;
 mod cancel;
 mod completions;
+mod dashboard;
 mod demo;
 mod doctor;
 mod down;
@@ -81,6 +82,7 @@ pub enum Command {
     Resize(resize::Args),
     Cancel(cancel::Args),
     Status(status::Args),
+    Dashboard(dashboard::Args),
     Events(events::Args),
     Nodes(nodes::Args),
     Plan(plan::Args),
@@ -122,6 +124,7 @@ impl Command {
             Self::Resize(args) => resize::run(args, global),
             Self::Cancel(args) => cancel::run(args, global),
             Self::Status(args) => status::run(args, global),
+            Self::Dashboard(args) => dashboard::run(args, global),
             Self::Events(args) => events::run(args, global),
             Self::Nodes(args) => nodes::run(args, global),
             Self::Plan(args) => plan::run(args, global),

@@ -73,6 +73,13 @@ impl Control for Services {
         self.usage(require(SeeJobs, request)?).await.map(Response::new)
     }
 
+    async fn get_dashboard(
+        &self,
+        request: Request<GetDashboardRequest>,
+    ) -> Reply<GetDashboardResponse> {
+        self.dashboard(request).await.map(Response::new)
+    }
+
     async fn list_nodes(&self, request: Request<ListNodesRequest>) -> Reply<ListNodesResponse> {
         require(SeeJobs, request)?;
         let nodes = self.handle.ask(|state| Ok(state.nodes())).await?;

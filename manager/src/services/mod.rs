@@ -2,12 +2,14 @@
 
 mod agents;
 mod control;
+mod dashboard;
 mod energy;
 mod jobs;
 mod operation;
 mod tokens;
 mod training;
 
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 
@@ -38,6 +40,8 @@ pub struct Services {
     pub handle: Handle,
     pub store: Store,
     pub around: Surroundings,
+    /// Where the dashboard listens, or why it does not.
+    pub dashboard: Result<SocketAddr, Status>,
     /// What the manager started with, some of which no reload changes.
     pub first_config: Arc<Config>,
     /// Cancelled once the allocation's agents have attached, or have had their time to.

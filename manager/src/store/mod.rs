@@ -1,6 +1,7 @@
 //! The SQLite store. `migrations/` has its tables.
 
 mod read;
+mod summaries;
 mod write;
 
 use std::path::{Path, PathBuf};
@@ -14,6 +15,7 @@ use sqlx::sqlite::{
 };
 
 pub use read::{IssuedToken, StoredJob};
+pub use summaries::Spending;
 pub use write::Write;
 
 /// The `job` of usage that belongs to none.

@@ -45,6 +45,7 @@ const RIGHTS: &[(&str, &[&str])] = &[
     ("Control/Reload", ADMIN),
     ("Control/GetPlan", READERS),
     ("Control/GetUsage", READERS),
+    ("Control/GetDashboard", READERS),
     ("Control/ListNodes", READERS),
     ("Control/DrainNode", ADMIN),
     ("Control/Restrict", FEEDERS),

@@ -19,7 +19,7 @@ use serde::Serialize;
 use summary::Summary;
 use tokio::time::{MissedTickBehavior, interval};
 
-use super::Global;
+use super::{Global, dashboard};
 use crate::client::{self, Control};
 use crate::failure::WrongCall;
 use crate::time::{self, Length};
@@ -76,7 +76,7 @@ pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
 
 /// Submits each job at its hour and watches until the day is over and all have ended.
 async fn replay(mut control: Control, clock: Clock, screen: Screen) -> anyhow::Result<Summary> {
-    screen.introduce(clock)?;
+    screen.introduce(clock, &dashboard::ask(&mut control).await?.url)?;
     let mut looks = interval(Duration::from(clock.day) / day::HOURS / LOOKS_PER_HOUR);
     looks.set_missed_tick_behavior(MissedTickBehavior::Skip);
     let (mut jobs, mut past) = (Vec::<Job>::new(), Vec::new());

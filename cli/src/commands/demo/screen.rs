@@ -39,7 +39,7 @@ impl Screen {
         Ok(Self { silent, coloured, present })
     }
 
-    pub fn introduce(&self, clock: Clock) -> anyhow::Result<()> {
+    pub fn introduce(&self, clock: Clock, link: &str) -> anyhow::Result<()> {
         let mut legend = TASKS
             .iter()
             .enumerate()
@@ -52,7 +52,7 @@ impl Screen {
         );
         self.print(format_args!(
             "{}\nA real manager, {NODES} agents with {GPUS_PER_NODE} simulated GPUs each, and jobs that \
-             train a tiny\nnetwork and are resized in place: {}\n\n{}",
+             train a tiny\nnetwork and are resized in place: {}\n\nWatch it in a browser: {link}\n\n{}",
             self.paint(Style::new().bold(), format!("A day of made-up electricity prices, replayed in {}", time::rough(clock.day))),
             legend.join("  "),
             self.paint(Style::new().bold(), header),

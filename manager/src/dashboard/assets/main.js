@@ -1,0 +1,114 @@
+// Asks the manager for its overview again and again, and shows it.
+
+import { Charts } from "./charts.js";
+import { element, length, timeOfDay, update } from "./format.js";
+import { GPU_COLUMNS, JOB_COLUMNS, Table, showTiles } from "./tables.js";
+
+const POLL_MS = 2000;
+const REPLAY_POLL_MS = 500;
+const PATIENCE_MS = 30_000;
+const SPANS_IN_DAYS = [1 / 96, 1 / 12, 1 / 4, 1, 2];
+const SHORTEST_SPAN_S = 15;
+const REFUSED =
+  "This page needs a read-only token, and has none that is valid. Open the link that `ebbtide dashboard` prints.";
+
+const find = (selector) => document.querySelector(selector);
+const charts = new Charts(find("#charts"));
+const jobs = new Table(find("#jobs"), JOB_COLUMNS, refresh);
+const gpus = new Table(find("#gpus"), GPU_COLUMNS, refresh);
+let daysShown = 1;
+let view, timer, request;
+
+// The token leaves the address bar, where it would be seen and copied along.
+function takeToken() {
+  const given = new URLSearchParams(location.hash.slice(1)).get("token");
+  if (given) {
+    sessionStorage.setItem("token", encodeURIComponent(given));
+    history.replaceState(null, "", location.pathname);
+  }
+  return sessionStorage.getItem("token") ?? "";
+}
+
+function complain(text) {
+  Object.assign(find("#trouble"), { hidden: !text, textContent: text });
+  find("main").classList.toggle("outdated", Boolean(text));
+}
+
+// Null if the token is refused.
+async function fetchOverview(signal) {
+  const query = {
+    jobs: jobs.filter,
+    jobs_page: jobs.page,
+    gpus: gpus.filter,
+    gpus_page: gpus.page,
+  };
+  const response = await fetch(`overview?${new URLSearchParams(query)}`, {
+    headers: { Authorization: `Bearer ${takeToken()}` },
+    signal: AbortSignal.any([signal, AbortSignal.timeout(PATIENCE_MS)]),
+  });
+  if ([401, 403].includes(response.status)) return null;
+  if (!response.ok) throw new Error(await response.text());
+  return response.json();
+}
+
+async function refresh() {
+  clearTimeout(timer);
+  request?.abort();
+  const { signal } = (request = new AbortController());
+  try {
+    view = await fetchOverview(signal);
+    find("main").hidden = !view;
+    complain(view ? "" : REFUSED);
+    if (!view) return;
+  } catch (error) {
+    if (signal.aborted) return;
+    const age = view ? ` What you see is from ${timeOfDay(view.now, true)}.` : "";
+    complain(`The manager does not answer (${error.message.trim()}). Trying again.${age}`);
+  }
+  if (!document.hidden) timer = setTimeout(refresh, view?.is_replay ? REPLAY_POLL_MS : POLL_MS);
+  if (view) show();
+}
+
+function show() {
+  const remarks = [
+    view.is_simulated && "simulated GPUs",
+    view.is_replay && `a day replayed in ${length(view.day)}`,
+  ];
+  update(
+    find("#remarks"),
+    remarks.filter(Boolean).map((text) => element("span", "tag remark", text)),
+  );
+  const zone = Intl.DateTimeFormat().resolvedOptions().timeZone;
+  find("#clock").textContent = `${timeOfDay(view.now, true)} ${zone}`;
+  find("#warnings").hidden = view.warnings.length === 0;
+  update(
+    find("#warnings"),
+    view.warnings.map((warning) => element("li", "", warning)),
+  );
+  document.title = view.warnings.length ? `(${view.warnings.length}) Ebbtide` : "Ebbtide";
+  find("#version").textContent = view.version;
+  find("#replay-note").hidden = !view.is_replay;
+  showTiles(find("#tiles"), view);
+  jobs.show(view.jobs, view);
+  gpus.show(view.gpus, view);
+  const spans = SPANS_IN_DAYS.filter((days) => days >= 1 || view.day * days >= SHORTEST_SPAN_S);
+  update(
+    find("#span"),
+    spans.map((days) => new Option(length(view.day * days), days)),
+  );
+  find("#span").value = daysShown;
+  showCharts();
+}
+
+function showCharts() {
+  if (view) charts.show(view, daysShown);
+}
+
+find("#span").addEventListener("change", ({ target }) => {
+  daysShown = Number(target.value);
+  showCharts();
+});
+addEventListener("resize", showCharts);
+addEventListener("hashchange", refresh);
+document.addEventListener("visibilitychange", refresh);
+refresh();

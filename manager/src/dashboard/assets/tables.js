@@ -1,0 +1,190 @@
+// The tiles, and the tables of jobs and GPUs.
+
+import {
+  UNKNOWN,
+  cost,
+  element,
+  energy,
+  estimate,
+  length,
+  number,
+  time,
+  update,
+  watts,
+} from "./format.js";
+
+const quiet = (text) => element("span", "quiet", text);
+const tag = (word) => element("span", `tag ${word}`, word.replace("-", " "));
+
+function meter(fraction) {
+  const filled = element("span");
+  filled.style.width = `${Math.round(fraction * 100)}%`;
+  return element("span", "meter", filled);
+}
+
+function signalTile(title, signal) {
+  if (signal?.value == null) return [title, UNKNOWN, "no signal"];
+  const remark = signal.stale ? `${signal.unit}, estimated` : signal.unit;
+  return [title, estimate(number(signal.value), signal.stale), remark];
+}
+
+function powerTile({ present: { measured_watts, estimated_watts, limit_watts }, is_simulated }) {
+  const read = is_simulated ? "simulated" : "measured";
+  const draw = estimated_watts ?? measured_watts;
+  const source =
+    estimated_watts == null ? read : measured_watts == null ? "estimated" : "partly estimated";
+  const remarks = [
+    draw != null && source,
+    limit_watts != null && `restricted to ${watts(limit_watts)}`,
+  ];
+  const figure = draw == null ? UNKNOWN : estimate(watts(draw), estimated_watts != null);
+  return ["Power", figure, remarks.filter(Boolean).join(", ")];
+}
+
+function spendingTile({ last_day, currency, day }) {
+  const title = `Last ${length(day)}`;
+  if (last_day.kwh === 0) return [title, UNKNOWN, "nothing is recorded yet"];
+  const used = estimate(energy(last_day.kwh), last_day.estimated_kwh > last_day.kwh * 0.01);
+  const paid = cost(last_day, currency);
+  if (!paid) return [title, used, "without a price"];
+  return [
+    title,
+    paid,
+    `${used} at ${number((last_day.cost / last_day.priced_kwh) * 1e3)} ${currency}/MWh`,
+  ];
+}
+
+export function showTiles(list, view) {
+  const { in_use, capacity, budget, limit_gpus, running, queued, paused } = view.present;
+  const restricted = limit_gpus == null ? "" : `, restricted to ${number(limit_gpus)}`;
+  const tiles = [
+    signalTile("Price", view.price),
+    signalTile("Carbon", view.carbon),
+    [
+      "GPUs in use",
+      `${number(in_use)} of ${number(capacity)}`,
+      `budget ${number(budget)}${restricted}`,
+    ],
+    powerTile(view),
+    ["Jobs", `${number(running)} running`, `${number(queued)} queued, ${number(paused)} paused`],
+    spendingTile(view),
+  ];
+  const tile = ([title, figure, remark]) =>
+    element(
+      "div",
+      "",
+      element("dt", "", title),
+      element("dd", "figure", figure),
+      element("dd", "", remark),
+    );
+  update(list, tiles.map(tile));
+}
+
+function size({ size, sizes: [least, most], ended }) {
+  if (ended) return "–";
+  return [size, quiet(least === most ? ` of ${most}` : ` of ${least}–${most}`)];
+}
+
+function progress({ fraction_done, counts_steps }) {
+  if (fraction_done == null) return null;
+  const isEstimate = !counts_steps && fraction_done > 0 && fraction_done < 1;
+  return [meter(fraction_done), estimate(`${Math.floor(fraction_done * 100)}%`, isEstimate)];
+}
+
+function deadline({ deadline, promise, state, ended }, view) {
+  if (!deadline) return quiet("none");
+  const outcome = ended > deadline ? "missed" : state === "succeeded" ? "kept" : null;
+  const verdict = ended ? outcome : promise;
+  return [`${time(deadline, view)} `, verdict && tag(verdict)];
+}
+
+function finish({ ended, expected_finish }, view) {
+  if (ended) return time(ended, view);
+  return expected_finish && estimate(time(expected_finish, view));
+}
+
+function memory({ memory_used, memory_total }) {
+  if (memory_used == null) return null;
+  const total = memory_total == null ? "" : ` of ${number(memory_total / 1024)}`;
+  return `${(memory_used / 1024).toFixed(1)}${total} GiB`;
+}
+
+function draw(gpu) {
+  if (gpu.watts != null) return watts(gpu.watts);
+  return gpu.assumed_watts == null ? null : estimate(watts(gpu.assumed_watts));
+}
+
+// A column is its heading, its class, and a cell's content: null where that is unknown.
+export const JOB_COLUMNS = [
+  ["Id", "number", (job) => job.id],
+  ["Name", "name", ({ name }) => Object.assign(element("span", "", name), { title: name })],
+  ["State", "", (job) => tag(job.state)],
+  ["Size", "", size],
+  ["Progress", "", progress],
+  ["Deadline", "", deadline],
+  ["Finish", "", finish],
+  [
+    "Cost",
+    "number",
+    (job, view) => (job.spending.kwh === 0 ? "–" : cost(job.spending, view.currency)),
+  ],
+  ["Reason", "prose", (job) => job.reason ?? quiet("…")],
+];
+
+export const GPU_COLUMNS = [
+  ["Node", "name", (gpu) => gpu.node],
+  ["No.", "number", (gpu) => gpu.index],
+  ["Type", "", (gpu) => [`${gpu.type} `, gpu.is_simulated ? tag("simulated") : null]],
+  ["State", "", (gpu) => [tag(gpu.state), ` ${gpu.note}`]],
+  ["Jobs", "", (gpu) => gpu.jobs.join(", ") || "–"],
+  [
+    "Utilisation",
+    "",
+    ({ utilization }) =>
+      utilization == null ? null : [meter(utilization / 100), `${Math.round(utilization)}%`],
+  ],
+  ["Memory", "number", memory],
+  ["Power", "number", draw],
+];
+
+// The manager filters and pages. `onChoice` is called when the viewer wants other rows.
+export class Table {
+  filter = "";
+  page = 0;
+
+  constructor(section, columns, onChoice) {
+    this.columns = columns;
+    this.find = (selector) => section.querySelector(selector);
+    const headings = columns.map(([heading, className]) => element("th", className, heading));
+    this.find("thead").append(element("tr", "", ...headings));
+    const choose = (page) => {
+      Object.assign(this, { page, filter: this.find("input").value });
+      onChoice();
+    };
+    this.find(".previous").addEventListener("click", () => choose(Math.max(0, this.page - 1)));
+    this.find(".next").addEventListener("click", () => choose(this.page + 1));
+    this.find("input").addEventListener("input", () => choose(0));
+  }
+
+  show({ rows, page, skipped, total }, view) {
+    this.page = page;
+    const isPaged = rows.length < total;
+    const count = isPaged
+      ? `${skipped + 1}–${skipped + rows.length} of ${number(total)}`
+      : total || "none";
+    this.find(".count").textContent = count;
+    Object.assign(this.find(".previous"), { hidden: !isPaged, disabled: page === 0 });
+    Object.assign(this.find(".next"), {
+      hidden: !isPaged,
+      disabled: skipped + rows.length >= total,
+    });
+    const cells = (row) =>
+      this.columns.map(([, className, content]) =>
+        element("td", className, ...[content(row, view) ?? quiet(UNKNOWN)].flat()),
+      );
+    update(
+      this.find("tbody"),
+      rows.map((row) => element("tr", "", ...cells(row))),
+    );
+  }
+}

@@ -1,0 +1,102 @@
+//! The metrics. docs/monitoring.md lists them. None grows with the number of jobs or nodes.
+
+use std::fmt;
+use std::sync::atomic::AtomicU64;
+
+use ebbtide_proto::v1::{NodeState, Promise, SignalStatus};
+use prometheus_client::encoding::text;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::registry::Registry;
+
+use super::history::Sample;
+use super::observer::Picture;
+use super::tables::word;
+
+pub type EventCounts = Family<[(&'static str, String); 1], Counter>;
+
+pub fn encode(picture: &Picture, events: &EventCounts) -> Result<String, fmt::Error> {
+    let mut metrics = Metrics(Registry::with_prefix("ebbtide"));
+    metrics.add_cluster(picture);
+    metrics.add_states(picture);
+    metrics.add_signals(&picture.status.signals);
+    metrics.0.register("events", "Events since the manager started", events.clone());
+    let mut encoded = String::new();
+    text::encode(&mut encoded, &metrics.0)?;
+    Ok(encoded)
+}
+
+struct Metrics(Registry);
+
+impl Metrics {
+    fn add_cluster(&mut self, Picture { at, status, .. }: &Picture) {
+        let measured = Sample::of(*at, status).measured_watts;
+        let started = status.started_at.map(|at| at.seconds as f64);
+        let gauges = [
+            ("gpus", "Usable devices", Some(status.gpus)),
+            ("gpus_in_use", "Devices that jobs hold", Some(status.gpus_in_use)),
+            ("budget_gpus", "The capacity worth using now", Some(status.budget_gpus)),
+            ("limit_gpus", "The restriction on devices that holds now", status.limit_gpus),
+            ("limit_watts", "The restriction on power that holds now", status.limit_watts),
+            ("measured_watts", "The draw of the devices that have a reading", measured),
+            ("estimated_watts", "The assumed draw of the others", Some(status.estimated_watts)),
+            ("warnings", "Warnings in the status", Some(status.warnings.len() as f64)),
+            ("start_time_seconds", "When the manager started", started),
+        ];
+        for (name, help, value) in gauges {
+            if let Some(value) = value {
+                self.0.register(name, help, ConstGauge::new(value));
+            }
+        }
+    }
+
+    fn add_states(&mut self, Picture { status, jobs, nodes, .. }: &Picture) {
+        let counts =
+            [("queued", status.queued), ("running", status.running), ("paused", status.paused)];
+        let counts = counts.map(|(state, count)| (state.into(), count.into()));
+        self.add("jobs", "Jobs that have not ended", "state", counts);
+
+        let promises = [Promise::Firm, Promise::Provisional, Promise::NotMade, Promise::Broken];
+        let counts = promises.map(|promise| {
+            let held = jobs.iter().filter(|job| job.ended_at.is_none() && job.promise() == promise);
+            (word(promise.as_str_name(), "PROMISE_"), held.count() as f64)
+        });
+        self.add("deadlines", "Deadlines of jobs that have not ended", "promise", counts);
+
+        let counts = [NodeState::Up, NodeState::Drained, NodeState::Silent].map(|state| {
+            let count = nodes.iter().filter(|node| node.state() == state).count();
+            (word(state.as_str_name(), "NODE_STATE_"), count as f64)
+        });
+        self.add("nodes", "Nodes", "state", counts);
+    }
+
+    fn add_signals(&mut self, signals: &[SignalStatus]) {
+        for signal in signals {
+            // The unit comes from a file, and the encoder takes a label as it is.
+            let unit = signal.unit.replace(['"', '\\', '\n'], "");
+            let value = signal.value_now.map(|value| (unit, value));
+            self.add(&signal.kind, "The signal's value now", "unit", value);
+        }
+        let stale = signals.iter().map(|it| (it.kind.clone(), u8::from(it.stale).into()));
+        self.add("signal_stale", "1 while an estimate stands in for a signal", "kind", stale);
+        let ends = signals
+            .iter()
+            .filter_map(|it| Some((it.kind.clone(), it.covered_until?.seconds as f64)));
+        self.add("signal_end_time_seconds", "Where a signal's files end", "kind", ends);
+    }
+
+    fn add(
+        &mut self,
+        name: &str,
+        help: &str,
+        label: &'static str,
+        values: impl IntoIterator<Item = (String, f64)>,
+    ) {
+        let family = Family::<[(&str, String); 1], Gauge<f64, AtomicU64>>::default();
+        for (text, value) in values {
+            family.get_or_create(&[(label, text)]).set(value);
+        }
+        self.0.register(name, help, family);
+    }
+}

@@ -1,0 +1,97 @@
+//! The dashboard and the metrics: plain HTTP, for viewers' tokens only.
+
+mod history;
+mod metrics;
+mod observer;
+mod overview;
+mod routes;
+mod tables;
+mod timeline;
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde::Deserialize;
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+use tonic::Status;
+use tonic::transport::Server;
+use tonic::transport::server::TcpIncoming;
+
+use crate::event_loop::Handle;
+use crate::state::Surroundings;
+use crate::store::Store;
+use observer::Observer;
+
+/// Below the ports of jobs' workers and those that the kernel hands out.
+const USUAL_PORTS: Range<u16> = 10_000..20_000;
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Dashboard {
+    pub enabled: bool,
+    pub listen: Option<SocketAddr>,
+}
+
+impl Default for Dashboard {
+    fn default() -> Self {
+        Self { enabled: true, listen: None }
+    }
+}
+
+/// Serves for as long as `tasks` lives. Returns where, or why not: a port that somebody else has
+/// taken is no reason to keep jobs from running.
+pub async fn start(
+    handle: Handle,
+    store: Store,
+    around: Surroundings,
+    tasks: &mut JoinSet<()>,
+) -> Result<SocketAddr, Status> {
+    let Dashboard { enabled, listen } = around.config().dashboard;
+    if !enabled {
+        return Err(Status::failed_precondition(
+            "the dashboard is off; remove `dashboard.enabled` from the config and start again",
+        ));
+    }
+    let listener = match bind(listen, &around.gate.instance_id()).await {
+        Ok(listener) => listener,
+        Err(cause) => {
+            let place = listen.map_or("loopback".into(), |address| address.to_string());
+            let trouble = format!(
+                "the dashboard cannot listen on {place}: {cause}; change `dashboard.listen` and \
+                 start again"
+            );
+            tracing::warn!("{trouble}");
+            let refusal = Status::failed_precondition(&trouble);
+            handle.apply(|state| state.set_trouble("dashboard", Some(trouble))).await?;
+            return Err(refusal);
+        }
+    };
+    let address = listener.local_addr()?;
+    let observer = Arc::new(Observer::new(handle, store, around));
+    let server = Server::builder()
+        .accept_http1(true)
+        .add_routes(routes::router(observer.clone()).into())
+        .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)));
+    tasks.spawn(async move {
+        let (served, (), ()) =
+            tokio::join!(server, observer.keep_history(), observer.count_events());
+        if let Err(error) = served {
+            tracing::error!("the dashboard has stopped: {error}");
+        }
+    });
+    Ok(address)
+}
+
+/// An instance prefers one port, so that links, tunnels and open pages outlast a restart.
+async fn bind(asked: Option<SocketAddr>, instance_id: &str) -> io::Result<TcpListener> {
+    if let Some(address) = asked {
+        return TcpListener::bind(address).await;
+    }
+    let number = usize::from_str_radix(instance_id, 16).unwrap_or_default();
+    let usual = USUAL_PORTS.start + (number % USUAL_PORTS.len()) as u16;
+    let choices = [usual, 0].map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));
+    TcpListener::bind(&choices[..]).await
+}

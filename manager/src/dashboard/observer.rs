@@ -1,0 +1,192 @@
+//! Looks at the event loop on behalf of all viewers, at a pace that leaves it to its work.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ebbtide_proto::v1;
+use ebbtide_scheduler::{Instant, JobId, SignalKind, Span};
+use itertools::Itertools;
+use tokio::sync::Mutex;
+use tonic::Status;
+
+use super::history::History;
+use super::metrics::EventCounts;
+use super::timeline::Timeline;
+use crate::event_loop::Handle;
+use crate::state::{State, Surroundings};
+use crate::store::{Spending, Store};
+use crate::{clock, wire};
+
+const SAMPLES_A_DAY: f64 = 2880.0;
+const SHORTEST_REST: Span = Span::from_millis(200);
+const LONGEST_REST: Span = Span::from_secs(30);
+const REST_PER_WORK: f64 = 5.0;
+const ENDED_JOBS: u32 = 100;
+/// Each reason costs a snapshot of the cluster, so one round explains only so many jobs.
+const EXPLAINING: Span = Span::from_millis(100);
+const REASON_LIFETIME: Span = Span::from_mins(2);
+
+pub struct Observer {
+    pub around: Surroundings,
+    pub store: Store,
+    pub events: EventCounts,
+    handle: Handle,
+    history: Mutex<History>,
+    /// With the time at which the next may be taken.
+    latest: Mutex<Option<(Arc<Picture>, Instant)>>,
+    reasons: Mutex<Reasons>,
+}
+
+/// The whole cluster at one moment.
+pub struct Picture {
+    pub at: Instant,
+    pub status: v1::Status,
+    /// Those that live, and the newest of the others.
+    pub jobs: Vec<v1::Job>,
+    pub planned: Vec<v1::Stretch>,
+    pub nodes: Vec<v1::Node>,
+    pub timeline: Timeline,
+    pub currency: Option<String>,
+    pub last_day: Spending,
+}
+
+struct Reasons {
+    known: HashMap<u64, (v1::Job, Instant)>,
+    due: Instant,
+}
+
+impl Observer {
+    pub fn new(handle: Handle, store: Store, around: Surroundings) -> Self {
+        Self {
+            around,
+            store,
+            handle,
+            events: EventCounts::default(),
+            history: Mutex::default(),
+            latest: Mutex::default(),
+            reasons: Mutex::new(Reasons { known: HashMap::new(), due: Instant::DAWN }),
+        }
+    }
+
+    /// Samples the cluster whether or not anybody is looking.
+    pub async fn keep_history(&self) {
+        loop {
+            let began = clock::now();
+            if self.sample().await.is_err() {
+                return;
+            }
+            let usual = self.around.config().day() * SAMPLES_A_DAY.recip();
+            tokio::time::sleep(Duration::from(usual.max(rest_after(began)))).await;
+        }
+    }
+
+    pub async fn count_events(&self) {
+        let mut reader = self.around.journal.reader();
+        loop {
+            for event in reader.unread() {
+                self.events.get_or_create(&[("kind", event.kind)]).inc();
+            }
+            if !reader.wait().await {
+                return;
+            }
+        }
+    }
+
+    async fn sample(&self) -> Result<v1::Status, Status> {
+        let mut history = self.history.lock().await;
+        let (at, status) = self.handle.ask(|state| Ok((state.now, state.status()))).await?;
+        history.record(at, &status, self.around.config().day());
+        Ok(status)
+    }
+
+    /// However many ask, they share one picture until the next is due.
+    pub async fn picture(&self) -> Result<Arc<Picture>, Status> {
+        let mut latest = self.latest.lock().await;
+        let began = clock::now();
+        if let Some((picture, _)) = latest.as_ref().filter(|(_, due)| began < *due) {
+            return Ok(picture.clone());
+        }
+        let picture = Arc::new(self.take_picture().await?);
+        *latest = Some((picture.clone(), clock::now() + rest_after(began)));
+        Ok(picture)
+    }
+
+    /// In several requests, so that others get their turn in between.
+    async fn take_picture(&self) -> Result<Picture, Status> {
+        let config = self.around.config();
+        if config.signals.replay.is_some() {
+            // A replayed day may be over before usage would be saved anyway.
+            self.handle.apply(State::save_usage).await.ok();
+        }
+        let mut status = self.sample().await?;
+        status.warnings.extend(self.around.home.lack_of_space());
+        let from = clock::now() - config.day();
+        let plan = self.handle.ask(move |state| {
+            let mut plan = state.plan(None);
+            plan.price.splice(..0, past_signal(state, SignalKind::Price, from));
+            plan.carbon.splice(..0, past_signal(state, SignalKind::Carbon, from));
+            Ok((state.now, plan, state.cluster.signals().currency().map(String::from)))
+        });
+        let (at, plan, currency) = plan.await?;
+        let nodes = self.handle.ask(|state| Ok(state.nodes())).await?;
+        let timeline = Timeline::new(&*self.history.lock().await, &plan, config.day());
+
+        let ended = self.store.newest_retired_jobs(ENDED_JOBS).await?;
+        let ended = ended.iter().map(|it| wire::job(&it.job, &it.program, &self.around.home, at));
+        let jobs = ended.chain(plan.jobs).unique_by(|job| job.id).collect();
+        let last_day = self.store.spending_since(from).await?;
+        Ok(Picture {
+            at,
+            status,
+            jobs,
+            planned: plan.stretches,
+            nodes,
+            timeline,
+            currency,
+            last_day,
+        })
+    }
+
+    /// Why each job is as it is. Those that have waited longest for a reason get one first.
+    pub async fn reasons(&self, jobs: &[&v1::Job]) -> Result<Vec<Option<String>>, Status> {
+        let mut reasons = self.reasons.lock().await;
+        let began = clock::now();
+        if began >= reasons.due {
+            reasons.known.retain(|_, (_, at)| began - *at < REASON_LIFETIME);
+            let live = jobs.iter().filter(|job| job.ended_at.is_none());
+            let queue = live.sorted_by_key(|job| reasons.of(job).map(|(_, at)| at));
+            for id in queue.map(|job| job.id).collect_vec() {
+                let job = self.handle.ask(move |state| Ok(state.explained_job(JobId(id)))).await?;
+                reasons.known.extend(job.map(|job| (id, (job, began))));
+                if clock::now() - began > EXPLAINING {
+                    break;
+                }
+            }
+            reasons.due = clock::now() + rest_after(began);
+        }
+        let reason = |job: &&v1::Job| match job.ended_at {
+            Some(_) => Some(job.reason.clone()),
+            None => reasons.of(job).map(|(reason, _)| reason.into()),
+        };
+        Ok(jobs.iter().map(reason).collect())
+    }
+}
+
+impl Reasons {
+    /// A reason for another state or size would mislead.
+    fn of(&self, job: &v1::Job) -> Option<(&str, Instant)> {
+        let (then, at) = self.known.get(&job.id)?;
+        ((then.state, then.size) == (job.state, job.size)).then_some((&then.reason, *at))
+    }
+}
+
+fn rest_after(began: Instant) -> Span {
+    ((clock::now() - began) * REST_PER_WORK).clamp(SHORTEST_REST, LONGEST_REST)
+}
+
+fn past_signal(state: &State, kind: SignalKind, from: Instant) -> Vec<v1::Interval> {
+    let signal = state.cluster.signals().get(kind);
+    let known = signal.into_iter().flat_map(|signal| signal.within(from, state.now));
+    known.map(|known| wire::interval(known.start, known.end.min(state.now), known.value)).collect()
+}

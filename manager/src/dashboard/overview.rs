@@ -1,0 +1,47 @@
+//! All that the page shows, as one JSON document. Only the page relies on its shape.
+
+use serde_json::{Value, json};
+use tonic::Status;
+
+use super::history::Sample;
+use super::observer::Observer;
+use super::tables::{self, Selection};
+use super::timeline::seconds;
+
+pub async fn gather(observer: &Observer, selection: &Selection) -> Result<Value, Status> {
+    let picture = observer.picture().await?;
+    let (status, config) = (&picture.status, observer.around.config());
+    let present = Sample::of(picture.at, status);
+    let signal = |kind| {
+        let signal = status.signals.iter().find(|signal| signal.kind == kind)?;
+        Some(json!({ "unit": signal.unit, "value": signal.value_now, "stale": signal.stale }))
+    };
+    Ok(json!({
+        "version": status.version,
+        "now": seconds(picture.at),
+        "started": seconds(observer.around.started_at),
+        "day": config.day().secs(),
+        "is_replay": config.signals.replay.is_some(),
+        "is_simulated": tables::has_simulated_devices(&picture.nodes),
+        "warnings": status.warnings,
+        "price": signal("price"),
+        "carbon": signal("carbon"),
+        "currency": picture.currency,
+        "last_day": picture.last_day,
+        "present": {
+            "capacity": present.capacity,
+            "in_use": present.in_use,
+            "budget": present.budget,
+            "limit_gpus": present.limit_gpus,
+            "limit_watts": present.limit_watts,
+            "measured_watts": present.measured_watts,
+            "estimated_watts": present.estimated_watts,
+            "running": status.running,
+            "queued": status.queued,
+            "paused": status.paused,
+        },
+        "timeline": picture.timeline,
+        "jobs": tables::jobs(observer, &picture, &selection.jobs).await?,
+        "gpus": tables::gpus(&picture.nodes, &selection.gpus),
+    }))
+}

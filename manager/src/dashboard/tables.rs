@@ -1,0 +1,192 @@
+//! The tables of jobs and GPUs, one page at a time.
+
+use ebbtide_proto::v1;
+use ebbtide_scheduler::{Instant, JobId};
+use itertools::Itertools;
+use prost_types::Timestamp;
+use serde_json::{Value, json};
+use tonic::Status;
+
+use super::observer::{Observer, Picture};
+use super::timeline::seconds;
+use crate::wire;
+
+const PAGE: usize = 16;
+/// Of a job's past stretches, and of its planned ones.
+const MOST_STRETCHES: usize = 500;
+
+#[derive(Default)]
+pub struct Selection {
+    pub jobs: Choice,
+    pub gpus: Choice,
+}
+
+/// Which rows of a table a viewer wants.
+#[derive(Default)]
+pub struct Choice {
+    filter: String,
+    page: usize,
+}
+
+impl Selection {
+    pub fn from_query(query: &str) -> Self {
+        let mut selection = Self::default();
+        for (key, value) in form_urlencoded::parse(query.as_bytes()) {
+            match &*key {
+                "jobs" => selection.jobs.filter = value.trim().to_lowercase(),
+                "gpus" => selection.gpus.filter = value.trim().to_lowercase(),
+                "jobs_page" => selection.jobs.page = value.parse().unwrap_or_default(),
+                "gpus_page" => selection.gpus.page = value.parse().unwrap_or_default(),
+                _ => {}
+            }
+        }
+        selection
+    }
+}
+
+struct Page<T> {
+    items: Vec<T>,
+    number: usize,
+    total: usize,
+}
+
+impl Choice {
+    /// A page beyond the last is the last.
+    fn apply<T>(&self, all: impl Iterator<Item = T>, text: impl Fn(&T) -> String) -> Page<T> {
+        let matches =
+            |item: &T| self.filter.is_empty() || text(item).to_lowercase().contains(&self.filter);
+        let matching = all.filter(matches).collect_vec();
+        let total = matching.len();
+        let number = self.page.min(total.saturating_sub(1) / PAGE);
+        Page { items: matching.into_iter().skip(number * PAGE).take(PAGE).collect(), number, total }
+    }
+}
+
+impl<T> Page<T> {
+    fn with_rows(&self, rows: Vec<Value>) -> Value {
+        json!({ "page": self.number, "skipped": self.number * PAGE, "total": self.total, "rows": rows })
+    }
+}
+
+/// Broken promises come first, and then the other live jobs, oldest first.
+pub async fn jobs(
+    observer: &Observer,
+    picture: &Picture,
+    choice: &Choice,
+) -> Result<Value, Status> {
+    let ordered = picture.jobs.iter().sorted_by_key(|job| match job.ended_at {
+        None => (u8::from(job.promise() != v1::Promise::Broken), job.id),
+        Some(_) => (2, u64::MAX - job.id),
+    });
+    let page = choice.apply(ordered, |job| format!("{} {} {}", job.id, job.name, job_state(job)));
+    let reasons = observer.reasons(&page.items).await?;
+    let from = picture.at - observer.around.config().day();
+    let mut rows = Vec::new();
+    for (job, reason) in page.items.iter().zip(reasons) {
+        let submitted = job.submitted_at.map_or(Instant::DAWN, wire::instant);
+        let ended = job.ended_at.map_or(picture.at, wire::instant);
+        let spending = observer.store.spending_of(JobId(job.id), submitted, ended).await?;
+        let past = observer.store.stretches_of(JobId(job.id)).await?;
+        let past = past.iter().filter(|it| it.end.is_none_or(|end| wire::instant(end) > from));
+        let planned = picture.planned.iter().filter(|stretch| stretch.job == job.id);
+        rows.push(json!({
+            "id": job.id,
+            "name": job.name,
+            "state": job_state(job),
+            "size": job.size,
+            "sizes": job.sizes.map(|sizes| [sizes.min, sizes.max]),
+            "gpus": job.gpus,
+            "fraction_done": job.fraction_done,
+            "counts_steps": job.total_steps.is_some(),
+            "deadline": time(job.deadline),
+            "promise": word(job.promise().as_str_name(), "PROMISE_"),
+            "expected_finish": time(job.expected_finish),
+            "ended": time(job.ended_at),
+            "spending": spending,
+            "reason": reason,
+            "past": past.tail(MOST_STRETCHES).map(stretch).collect_vec(),
+            "planned": planned.take(MOST_STRETCHES).map(stretch).collect_vec(),
+        }));
+    }
+    Ok(page.with_rows(rows))
+}
+
+/// Those in trouble come first.
+pub fn gpus(nodes: &[v1::Node], choice: &Choice) -> Value {
+    let all = nodes.iter().flat_map(|node| {
+        let devices = node.devices.iter().enumerate();
+        devices.filter_map(move |(index, it)| Some((node, index, it, it.device.as_ref()?)))
+    });
+    let ordered = all.sorted_by_key(|(node, _, _, device)| {
+        device.fault.is_empty() && node.state() != v1::NodeState::Silent
+    });
+    let page = choice.apply(ordered, |&(node, _, booked, device)| {
+        format!("{} {} {}", node.name, device.gpu_type, device_state(node, booked, device))
+    });
+    let rows = page.items.iter().map(|&(node, index, booked, device)| {
+        // What a silent node last showed says nothing about the present.
+        let readings = device.readings.as_ref().filter(|_| node.state() != v1::NodeState::Silent);
+        json!({
+            "node": node.name,
+            "index": index,
+            "type": device.gpu_type,
+            "is_simulated": device.kind() == v1::DeviceKind::Simulated,
+            "state": device_state(node, booked, device),
+            "note": if device.fault.is_empty() { &booked.withheld } else { &device.fault },
+            "jobs": booked.jobs,
+            "utilization": readings.and_then(|it| it.utilization_percent),
+            "memory_used": readings.and_then(|it| it.memory_used_mib),
+            "memory_total": device.memory_total_mib,
+            "watts": readings.and_then(|it| it.watts),
+            "assumed_watts": booked.assumed_watts,
+        })
+    });
+    page.with_rows(rows.collect())
+}
+
+pub fn has_simulated_devices(nodes: &[v1::Node]) -> bool {
+    let mut devices = nodes.iter().flat_map(|node| &node.devices).flat_map(|it| &it.device);
+    devices.any(|device| device.kind() == v1::DeviceKind::Simulated)
+}
+
+fn device_state(node: &v1::Node, booked: &v1::BookedDevice, device: &v1::Device) -> &'static str {
+    match node.state() {
+        v1::NodeState::Silent => "silent",
+        _ if !device.fault.is_empty() => "faulty",
+        _ if !booked.jobs.is_empty() => "busy",
+        v1::NodeState::Drained => "drained",
+        _ if !booked.withheld.is_empty() => "withheld",
+        _ => "idle",
+    }
+}
+
+fn job_state(job: &v1::Job) -> String {
+    word(job.state().as_str_name(), "JOB_STATE_")
+}
+
+/// An enum's value as the command line spells it.
+pub fn word(name: &str, prefix: &str) -> String {
+    name.trim_start_matches(prefix).to_lowercase().replace('_', "-")
+}
+
+fn stretch(stretch: &v1::Stretch) -> Value {
+    json!([time(stretch.start), time(stretch.end), stretch.size])
+}
+
+fn time(timestamp: Option<Timestamp>) -> Option<f64> {
+    timestamp.map(wire::instant).map(seconds)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn thousands_of_rows_are_filtered_and_sent_a_page_at_a_time() {
+        let pick = |query| Selection::from_query(query).jobs.apply(0..5000, |n| format!("Job {n}"));
+        assert_eq!(pick("jobs_page=1").items, (PAGE..2 * PAGE).collect_vec());
+        assert_eq!(pick("jobs=JOB+499").total, 11);
+        assert_eq!(pick("jobs_page=18446744073709551615").items.last(), Some(&4999));
+        assert_eq!(pick("jobs=%FF&jobs_page=-1").total, 0);
+    }
+}

@@ -1,0 +1,182 @@
+"""The dashboard in a real browser, and the metrics."""
+
+import json
+import os
+import shutil
+import socket
+from contextlib import closing
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
+
+import pytest
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
+from selenium import webdriver
+
+from harness.waiting import PATIENCE_S, wait_for
+
+CHROMIUM_FLAGS = [
+    "--headless",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-dev-shm-usage",
+    "--no-proxy-server",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+# In one step, since an update may replace a row between two.
+READ_TABLE = """
+    const texts = (row) => [...row.cells].map((cell) => cell.textContent);
+    const [head, ...rows] = [...document.querySelectorAll(`#${arguments[0]} tr`)].map(texts);
+    return rows.map((row) => Object.fromEntries(row.map((text, i) => [head[i], text])));
+"""
+
+
+@pytest.fixture
+def browser(tmp_path_factory):
+    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    if not (chromium and driver):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("this needs Chromium and its driver")
+    options = webdriver.ChromeOptions()
+    options.binary_location = chromium
+    options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
+    options.timeouts = {"script": int(PATIENCE_S * 1000)}
+    profile = f"--user-data-dir={tmp_path_factory.mktemp('chromium')}"
+    for flag in [*CHROMIUM_FLAGS, profile, *(["--no-sandbox"] if os.geteuid() == 0 else [])]:
+        options.add_argument(flag)
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as started:
+        yield started
+
+
+@pytest.fixture
+def cluster(local):
+    local.configure("[agent]\ncpu_slots = 4\n")
+    local.start("up")
+    local.wait_for_nodes(1)
+    return local
+
+
+def rows(browser, table):
+    return browser.execute_script(READ_TABLE, table)
+
+
+def visible_text(browser):
+    return browser.execute_script("return document.body.innerText")
+
+
+def get(url, path, token=None):
+    with closing(HTTPConnection(urlsplit(url).netloc, timeout=PATIENCE_S)) as connection:
+        connection.request(
+            "GET", path, headers={"Authorization": f"Bearer {token}"} if token else {}
+        )
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+def link(instance, *options):
+    url = instance.json(*options, "dashboard")["url"]
+    return url, url.partition("#token=")[2]
+
+
+def test_the_page_needs_a_token_shows_names_as_text_and_follows_a_resize(cluster, browser):
+    name = "<script>window.broken = true</script>"
+    job = cluster.submit(f"--name={name}", "--gpus=1", "--resize=restart", "--", "sleep", "1000")
+    url, token = link(cluster)
+
+    def shows_size(size):
+        return any(row["Size"].startswith(f"{size} of") for row in rows(browser, "jobs"))
+
+    browser.get(url.partition("#")[0])
+    wait_for("a refusal", lambda: "needs a read-only token" in visible_text(browser))
+    assert rows(browser, "jobs") == []
+
+    browser.get(url)
+    wait_for("the job to run", lambda: shows_size(1))
+    assert rows(browser, "jobs")[0]["Name"] == name
+    assert browser.execute_script("return [document.scripts.length, window.broken]") == [2, None]
+    assert token not in browser.current_url
+    # A CPU slot has no readings.
+    slots = rows(browser, "gpus")
+    assert [(slot["Utilisation"], slot["Power"][0]) for slot in slots] == [("unknown", "≈")] * 4
+
+    browser.execute_script("window.neverReloaded = true")
+    cluster.ebbtide("resize", job, "--gpus=3")
+    wait_for("the resize to appear", lambda: shows_size(3))
+    cluster.ebbtide("restrict", "--power=1W", "--from=1h", "--for=1h")
+    wait_for("a warning", lambda: browser.find_element("id", "warnings").is_displayed())
+    wait_for("its line", lambda: "restriction" in browser.find_element("id", "charts").text)
+    assert browser.execute_script("return window.neverReloaded")
+    # The refusal is logged too, but no error of a script or of the security policy may be.
+    assert [entry for entry in browser.get_log("browser") if entry["source"] != "network"] == []
+
+    cluster.ebbtide("token", "revoke", "dashboard")
+    wait_for("a refusal", lambda: "needs a read-only token" in visible_text(browser))
+    assert name not in visible_text(browser)
+
+
+def test_only_a_viewers_token_opens_the_data_and_a_link_holds_no_other(cluster):
+    url, token = link(cluster)
+    admin = (cluster.state_dir / "admin.token").read_text().strip()
+    assert urlsplit(url).hostname == "127.0.0.1"
+    for path in ("/overview", "/metrics"):
+        answers = [get(url, path, tried)[0] for tried in (None, "wrong", admin, token)]
+        assert answers == [401, 401, 403, 200]
+    assert token not in cluster.output()
+
+    cluster.ebbtide("token", "issue", "guest", "--role=viewer", "--out=guest.token")
+    _, guest = link(cluster, "--token-file=guest.token")
+    assert guest == (cluster.home / "guest.token").read_text().strip()
+
+    cluster.ebbtide("down")
+    cluster.wait_until_nothing_runs()
+    cluster.start("up")
+    cluster.wait_for_nodes(1)
+    assert link(cluster)[1] == token
+    cluster.ebbtide("token", "revoke", "dashboard")
+    url, renewed = link(cluster)
+    assert [get(url, "/metrics", tried)[0] for tried in (token, renewed)] == [401, 200]
+
+
+def test_the_metrics_parse_and_leave_out_what_is_unknown(cluster):
+    cluster.ebbtide("restrict", "--gpus=3", "--for=1h")
+    cluster.submit("--gpus=2", "--", "sleep", "1000")
+    url, token = link(cluster)
+
+    def scrape():
+        families = text_string_to_metric_families(get(url, "/metrics", token)[1])
+        samples = (sample for family in families for sample in family.samples)
+        values = {" ".join([it.name, *it.labels.values()]): it.value for it in samples}
+        return values["ebbtide_jobs running"] == 1 and values
+
+    metrics = wait_for("a running job in the metrics", scrape)
+    assert (metrics["ebbtide_gpus"], metrics["ebbtide_gpus_in_use"]) == (4, 2)
+    assert metrics["ebbtide_limit_gpus"] == 3
+    assert metrics["ebbtide_events_total job_submitted"] == metrics["ebbtide_nodes up"] == 1
+    assert not {"ebbtide_measured_watts", "ebbtide_limit_watts"} & metrics.keys()
+
+
+def test_each_jobs_energy_is_what_the_report_says(cluster):
+    jobs = [cluster.submit(f"--gpus={size}", "--", "sleep", "6") for size in (1, 3)]
+    for job in jobs:
+        cluster.wait_for_success(job)
+    url, token = link(cluster)
+
+    def agree():
+        reported = {job["id"]: job["kwh"] for job in cluster.json("report")["jobs"]}
+        shown = json.loads(get(url, "/overview", token)[1])["jobs"]["rows"]
+        shown = {row["id"]: row["spending"]["kwh"] for row in shown}
+        return all(shown.values()) and shown == pytest.approx(reported)
+
+    wait_for("the dashboard and the report to agree", agree)
+
+
+def test_a_taken_port_is_a_warning_and_jobs_run_all_the_same(local):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        local.configure(f"[dashboard]\nlisten = '127.0.0.1:{taken.getsockname()[1]}'\n")
+        local.start("up")
+        local.wait_for_nodes(1)
+        local.wait_for_success(local.submit("--", "true"))
+        assert "dashboard.listen" in local.ebbtide("dashboard", check=False).stderr
+        assert any("dashboard.listen" in warning for warning in local.json("status")["warnings"])
