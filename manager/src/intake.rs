@@ -1,5 +1,6 @@
 //! Taking signals and restrictions from the watched folder.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
@@ -13,6 +14,8 @@ use crate::state::{FileRecord, MOST_RESTRICTIONS, State, Surroundings};
 
 /// Network file systems send no events.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// A file that is replaced or renamed must not lift its restrictions in between.
+const POLLS_UNTIL_GONE: u32 = 5;
 
 enum Content {
     Signals(Reading),
@@ -39,6 +42,7 @@ async fn follow(path: &Path, options: &Options, handle: &Handle) -> Result<(), S
     let mut known =
         handle.ask(|state| Ok(state.folder_files().cloned().collect::<Vec<_>>())).await?;
     let (mut folder, mut last_trouble, mut is_first) = (Folder::new(path), None, true);
+    let mut absent_for = BTreeMap::new();
     loop {
         let polled;
         (folder, polled) = off_the_loop(move || {
@@ -65,7 +69,12 @@ async fn follow(path: &Path, options: &Options, handle: &Handle) -> Result<(), S
                     take(file, options.clone(), handle).await?;
                 }
             }
-            for name in changes.vanished {
+            absent_for.extend(changes.vanished.into_iter().map(|name| (name, 0)));
+            let is_absent = |name: &String| matches!(path.join(name).try_exists(), Ok(false));
+            absent_for.retain(|name, _| !path.join(name).is_file());
+            absent_for.iter_mut().for_each(|(name, polls)| *polls += u32::from(is_absent(name)));
+            let gone = absent_for.extract_if(.., |_, polls| *polls >= POLLS_UNTIL_GONE);
+            for (name, _) in gone.collect::<Vec<_>>() {
                 known.retain(|old| old.name != name);
                 handle.apply(move |state| state.forget_file(&name)).await?;
             }

@@ -76,16 +76,7 @@ fn reading(signal: &SignalStatus) -> String {
 }
 
 fn as_json(status: &Status) -> Value {
-    let signals = status.signals.iter().map(|signal| {
-        json!({
-            "kind": signal.kind,
-            "unit": signal.unit,
-            "value_now": signal.value_now,
-            "stale": signal.stale,
-            "covered_from": rfc3339(signal.covered_from),
-            "covered_until": rfc3339(signal.covered_until),
-        })
-    });
+    let signals = status.signals.iter().map(super::signal::status_json);
     json!({
         "version": status.version,
         "started_at": rfc3339(status.started_at),

@@ -99,7 +99,8 @@ impl Leases {
         if self.listed_at.is_none() || self.book.is_paused(clock::now(), &Channel::Controller) {
             return Ok(());
         }
-        let (moves, has_work) = self.handle.change(decide).await?;
+        let useless = self.book.useless().collect_vec();
+        let (moves, has_work) = self.handle.change(move |state| decide(state, &useless)).await?;
         self.cancel_unwanted(&moves, has_work && config.successor.is_some()).await;
         let pools = moves.iter().filter_map(|lease_move| match *lease_move {
             LeaseMove::Acquire { pool } => config.pools.get(pool),
@@ -110,6 +111,9 @@ impl Leases {
         }
         if has_work {
             self.queue_successor().await;
+        }
+        if self.book.successor.is_some() || config.successor.is_none() {
+            self.book.recover(&Channel::Submitting(SUCCESSOR.into()));
         }
         self.tell_the_cluster().await
     }
@@ -152,7 +156,7 @@ impl Leases {
     async fn cancel_unwanted(&mut self, moves: &[LeaseMove], wants_successor: bool) {
         let is_released =
             |id: &JobId| moves.contains(&LeaseMove::Release { allocation: id.to_string() });
-        let leases = self.book.leases().filter(is_released).chain(self.book.useless());
+        let leases = self.book.leases().filter(is_released);
         let jobs = leases.chain(self.book.successor.filter(|_| !wants_successor)).collect_vec();
         if jobs.is_empty() {
             return;
@@ -190,9 +194,6 @@ impl Leases {
             let arguments =
                 [vec![format!("--dependency=afterany:{own}")], successor.sbatch_args.clone()];
             self.book.successor = self.submit(SUCCESSOR, &arguments.concat()).await;
-            if self.book.successor.is_some() {
-                self.book.recover(&Channel::Submitting(SUCCESSOR.into()));
-            }
         }
     }
 
@@ -220,6 +221,7 @@ impl Leases {
         let terms = |next: &Successor| Terms { wait: next.queue_wait, time_limit: book.time_limit };
         let supply = Supply {
             pools: config.pools.iter().map(|pool| book.lease_pool(pool)).collect(),
+            own_allocation: JobId::current().map(|id| id.to_string()),
             successor: config.successor.as_ref().filter(|_| can_follow).map(terms),
         };
         let trouble = book.trouble();
@@ -237,8 +239,9 @@ impl Leases {
 }
 
 /// Drains what is to be drained. Returns the moves, and whether any job has work left.
-fn decide(state: &mut State) -> Result<(Vec<LeaseMove>, bool), Status> {
-    let moves = state.cluster.lease_moves(state.now, ROUND * 2.0);
+fn decide(state: &mut State, useless: &[JobId]) -> Result<(Vec<LeaseMove>, bool), Status> {
+    let mut moves = state.cluster.lease_moves(state.now, ROUND * 2.0);
+    moves.extend(useless.iter().filter_map(|id| state.cluster.give_back(&id.to_string())));
     for lease_move in &moves {
         if let LeaseMove::Drain(node) = lease_move {
             state.handle(Event::Drain { node: node.clone(), drained: true })?;

@@ -113,9 +113,12 @@ impl State {
 
     /// Forgets all that was not committed.
     pub async fn reload(&mut self, store: &Store, cause: &str) -> Result<(), StoreError> {
-        let agents = mem::take(&mut self.agents);
+        let (agents, was_closing) = (mem::take(&mut self.agents), self.cluster.is_closing());
         *self = Self { agents, ..Self::load(store, self.around.clone()).await? };
         self.set_trouble("store", Some(cause.into()));
+        if was_closing {
+            self.notify(Event::Close);
+        }
         Ok(())
     }
 

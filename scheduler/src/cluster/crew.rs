@@ -32,6 +32,8 @@ pub(super) struct Crew {
     pub has_joined: bool,
     /// The work is done, and the wanted workers are on their way out.
     pub finishing: bool,
+    /// Whether any worker of this start has ended other than by finishing unprompted.
+    pub was_cut_short: bool,
     pub hired: u32,
     starts: u32,
     #[serde(skip)]
@@ -106,7 +108,7 @@ impl Crew {
             .flat_map(|worker| worker.seats.iter().map(|seat| (worker.node.clone(), seat.clone())))
             .collect();
         if ranks.is_empty() {
-            self.starts += 1;
+            (self.starts, self.was_cut_short) = (self.starts + 1, false);
             self.publish(Vec::new());
         }
         let (first_rank, first_worker) = (ranks.len(), self.workers.len());

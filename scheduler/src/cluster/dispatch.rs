@@ -125,11 +125,11 @@ impl Cluster {
             return;
         }
         let is_draining = self.jobs.values().any(|job| job.crew.is_winding_down());
-        // Workers on their way out still count against a limit.
-        if is_draining && self.is_restricted(now) {
+        let room_is_coming = is_draining || self.has_overstayers(now);
+        // Workers that have yet to make room still count against a limit.
+        if room_is_coming && self.is_restricted(now) {
             return;
         }
-        let room_is_coming = is_draining || self.has_overstayers(now);
         let mut batch = (Vec::new(), Vec::new());
         for (hire @ (id, target), request) in hires.into_iter().zip(requests) {
             match self.lasting_seats(id, &request) {

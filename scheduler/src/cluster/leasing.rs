@@ -14,7 +14,9 @@ const TERMS_AHEAD: usize = 32;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Supply {
     pub pools: Vec<LeasePool>,
-    /// The allocation that will follow the manager's own, if one will.
+    /// The one that the manager runs in.
+    pub own_allocation: Option<String>,
+    /// The allocation that will follow it, if one will.
     pub successor: Option<Terms>,
 }
 
@@ -113,8 +115,23 @@ impl Cluster {
     }
 
     fn leased_node(&self, lease: &Lease) -> Option<&Node> {
-        let nodes = self.fleet.nodes();
-        nodes.iter().find(|node| node.inventory.allocation.as_ref() == Some(&lease.allocation))
+        self.nodes_of(&lease.allocation).next()
+    }
+
+    fn nodes_of(&self, allocation: &str) -> impl Iterator<Item = &Node> {
+        let nodes = self.fleet.nodes().iter();
+        nodes.filter(move |node| node.inventory.allocation.as_deref() == Some(allocation))
+    }
+
+    fn own_nodes(&self) -> impl Iterator<Item = &Node> {
+        self.supply.own_allocation.iter().flat_map(|own| self.nodes_of(own))
+    }
+
+    /// Nothing runs without a manager, on whichever nodes.
+    pub(super) fn horizon(&self) -> Instant {
+        let end = self.own_nodes().find_map(|node| node.inventory.ends_at);
+        let end = end.filter(|_| self.supply.successor.is_none());
+        end.map_or(Instant::NEVER, |end| end - self.settings.time_limit_lead)
     }
 
     /// The nodes that could yet be leased.
@@ -153,12 +170,9 @@ impl Cluster {
     /// The devices of the manager's own allocation, as its successors will hold them.
     fn renewals(&self, now: Instant) -> Vec<Prospect<'_>> {
         let Some(terms) = self.supply.successor else { return Vec::new() };
-        let leases = self.supply.pools.iter().flat_map(|pool| &pool.leases);
-        let leased = leases.map(|lease| &lease.allocation).collect_vec();
         let mut counts = BTreeMap::<(&GpuType, Instant), Gpus>::new();
-        for Node { inventory, .. } in self.fleet.nodes() {
-            let is_own = inventory.allocation.as_ref().is_some_and(|id| !leased.contains(&id));
-            let Some(end) = inventory.ends_at.filter(|_| is_own) else { continue };
+        for Node { inventory, .. } in self.own_nodes() {
+            let Some(end) = inventory.ends_at else { continue };
             for device in &inventory.devices {
                 *counts.entry((&device.gpu_type, end.max(now) + terms.wait)).or_default() +=
                     Gpus::ONE;
@@ -247,7 +261,7 @@ impl Cluster {
                     } else if !is_closed {
                         count_in(&mut shortfall, Gpus::ZERO - gpus);
                     }
-                    moves.extend(self.give_back(lease, node));
+                    moves.extend(self.give_back(&lease.allocation));
                 }
             }
         }
@@ -267,12 +281,13 @@ impl Cluster {
             .sorted_by_key(|(_, node)| node.map(|node| node.tenants.len()))
     }
 
-    /// A node is closed before it is released, or work could be placed on it in between.
-    fn give_back(&self, lease: &Lease, node: Option<&Node>) -> Option<LeaseMove> {
-        match node {
+    /// The next step in giving a lease back, if it is not to wait for its workers. A node is closed
+    /// before it is released, or work could be placed on it in between.
+    pub fn give_back(&self, allocation: &str) -> Option<LeaseMove> {
+        match self.nodes_of(allocation).next() {
             Some(node) if node.is_available() => Some(LeaseMove::Drain(node.name.clone())),
             Some(node) if !node.tenants.is_empty() => None,
-            _ => Some(LeaseMove::Release { allocation: lease.allocation.clone() }),
+            _ => Some(LeaseMove::Release { allocation: allocation.into() }),
         }
     }
 }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::WorkerId;
 use crate::placement::{self, Host};
-use crate::{Cpus, Demand, DeviceId, GpuType, Gpus, Instant, JobId, Mib, NodeName, Watts};
+use crate::{Cpus, Demand, DeviceId, GpuType, Gpus, Instant, JobId, Mib, NodeName, Span, Watts};
 
 /// An agent's whole state.
 #[derive(Clone, Debug, PartialEq)]
@@ -106,6 +106,8 @@ pub struct Node {
     pub(super) past_incarnations: Vec<u64>,
     /// Of the latest report.
     pub sequence: u64,
+    /// The longest that this agent has been granted, which it may still go by.
+    pub(super) grace: Span,
     /// The workers that ran at that report.
     pub(super) launched: BTreeSet<WorkerId>,
     #[serde(skip)]
@@ -145,6 +147,7 @@ impl Node {
             incarnation: 0,
             past_incarnations: Vec::new(),
             sequence: 0,
+            grace: Span::ZERO,
             launched: BTreeSet::new(),
             state: NodeState::Awaited,
             last_heard: now,

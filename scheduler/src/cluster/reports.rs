@@ -34,7 +34,9 @@ impl Cluster {
                 self.take_exit(now, &name, worker.id, exit);
             }
         }
+        let grace = self.settings.liveness.map(|liveness| liveness.grace).unwrap_or_default();
         let seats_changed = self.fleet.update(&name, |node| {
+            node.grace = if same_agent { node.grace.max(grace) } else { grace };
             if was_replaced {
                 node.past_incarnations.insert(0, node.incarnation);
                 node.past_incarnations.truncate(REMEMBERED_INCARNATIONS);
@@ -91,6 +93,12 @@ impl Cluster {
             Exit::Failure { cause, code } => Some((cause.as_str(), *code)),
             Exit::Interrupted => None,
         };
+        // The order to stop may have come too late for all of them.
+        job.crew.was_cut_short |= *exit != Exit::Success;
+        job.crew.finishing |= job.ended.is_none()
+            && job.workers().is_empty()
+            && !job.crew.has_joined
+            && !job.crew.was_cut_short;
         let is_loss = worker.is_wanted() && (failure.is_some() || *exit == Exit::Interrupted);
         if is_loss {
             job.close_ranks();
@@ -198,6 +206,7 @@ impl Cluster {
     pub(super) fn lost_at(&self, node: &Node) -> Option<Instant> {
         let jobs = node.tenants.keys().filter_map(|id| self.jobs.get(&id.job));
         let stop_grace = jobs.map(|job| job.spec.stop_grace).max().unwrap_or_default();
-        Some(self.silent_at(node)? + self.settings.liveness?.grace + stop_grace + KILL_MARGIN)
+        let grace = self.settings.liveness?.grace.max(node.grace);
+        Some(self.silent_at(node)? + grace + stop_grace + KILL_MARGIN)
     }
 }

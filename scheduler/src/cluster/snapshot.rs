@@ -136,7 +136,8 @@ impl Cluster {
                 *tally.windows.entry(window).or_default() += prospect.gpus;
             }
         }
-        tallies.into_iter().map(|(gpu_type, tally)| tally.into_pool(gpu_type)).collect()
+        let horizon = self.horizon();
+        tallies.into_iter().map(|(gpu_type, tally)| tally.into_pool(gpu_type, horizon)).collect()
     }
 
     /// What each device that is held can be used for, and until when.
@@ -183,10 +184,10 @@ struct Tally {
 }
 
 impl Tally {
-    fn into_pool(self, gpu_type: &GpuType) -> Pool {
+    fn into_pool(self, gpu_type: &GpuType, horizon: Instant) -> Pool {
         let mut capacity = Steps::constant(Gpus::ZERO);
         for ((from, until), gpus) in self.windows {
-            capacity.update(from, until, |others| others + gpus);
+            capacity.update(from, until.min(horizon), |others| others + gpus);
         }
         let idle = Watts(self.idle.0 / self.usable.as_f64().max(1.0));
         Pool { gpu_type: gpu_type.clone(), capacity, idle }

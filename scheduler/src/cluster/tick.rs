@@ -13,12 +13,13 @@ impl Cluster {
         if now >= self.replanning.review_at {
             self.unsettle(now, Staleness::Disturbed);
         }
-        // Until the agents of the last manager are back, nothing is known well enough to act on.
+        // Until the agents of the last manager are back, only a restriction is worth acting on.
         let awaits_nodes = self.fleet.nodes().iter().any(|node| node.state == NodeState::Awaited);
         self.replan(now);
         self.replanning.hold_until.take_if(|until| *until <= now);
         self.wake_at = Instant::NEVER;
-        if self.closing || self.replanning.hold_until.is_none() && !awaits_nodes {
+        let may_act = !awaits_nodes || self.is_restricted(now);
+        if self.closing || may_act && self.replanning.hold_until.is_none() {
             self.dispatch(now);
         }
         self.replanning.review_at = self.next_review(now);

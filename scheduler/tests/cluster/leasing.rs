@@ -12,6 +12,10 @@ use crate::rig::{Rig, job};
 const WAIT: Span = Span::from_hours(1);
 const ACQUIRE: LeaseMove = LeaseMove::Acquire { pool: 0 };
 
+fn own_allocation() -> Supply {
+    Supply { own_allocation: Some("1".into()), ..Supply::default() }
+}
+
 /// Up to three nodes of two GPUs, of which `leases` have been asked for.
 fn offer(rig: &mut Rig, leases: &[&str]) {
     let lease = |id: &&str| Lease { allocation: (*id).into(), due: rig.now + WAIT };
@@ -27,7 +31,7 @@ fn offer(rig: &mut Rig, leases: &[&str]) {
         paused_until: Instant::EPOCH,
         leases: leases.iter().map(lease).collect(),
     };
-    rig.send(Event::Supply(Supply { pools: vec![pool], successor: None }));
+    rig.send(Event::Supply(Supply { pools: vec![pool], ..own_allocation() }));
 }
 
 fn attach(rig: &mut Rig, allocation: &str) {
@@ -94,10 +98,11 @@ fn a_deadline_beyond_the_allocation_is_promised_only_with_a_successor() {
     let ends_at = Some(rig.now + Span::from_hours(2));
     rig.agents.values_mut().for_each(|agent| agent.inventory.ends_at = ends_at);
     rig.wait(Span::from_secs(1));
+    offer(&mut rig, &[]);
     let long = exact(5.0, rig.now + Span::from_hours(12));
     assert!(matches!(rig.try_submit(long.clone()), Ok(Admission::Declined(_))));
     let successor = Some(Terms { wait: WAIT, time_limit: Some(Span::from_hours(2)) });
-    rig.send(Event::Supply(Supply { pools: Vec::new(), successor }));
+    rig.send(Event::Supply(Supply { successor, ..own_allocation() }));
     let id = rig.submit(long);
     assert!(rig.cluster.is_provisional(rig.job(id)));
 }

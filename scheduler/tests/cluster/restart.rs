@@ -50,12 +50,17 @@ fn the_new_size_starts_only_when_the_last_old_worker_has_gone() {
 }
 
 #[test]
-fn an_exit_with_zero_after_a_stop_is_not_success() {
-    let mut rig = Rig::new(&[1]);
-    let id = rig.submit(job("1", Resize::Restart));
-    rig.restrict(Some(Limit::Gpus(0)));
-    rig.exit(id, 1, Exit::Success);
-    assert_eq!(rig.job(id).state(), JobState::Paused);
+fn a_job_that_was_stopped_has_succeeded_only_if_every_worker_had_finished_before() {
+    for (second, state) in
+        [(Exit::Interrupted, JobState::Paused), (Exit::Success, JobState::Succeeded)]
+    {
+        let mut rig = Rig::new(&[2]);
+        let id = rig.submit(job("2", Resize::Restart));
+        rig.restrict(Some(Limit::Gpus(0)));
+        rig.exit(id, 2, second);
+        rig.exit(id, 1, Exit::Success);
+        assert_eq!(rig.job(id).state(), state);
+    }
 }
 
 #[test]

@@ -96,7 +96,7 @@ fn brief(timestamp: Option<Timestamp>) -> String {
     output::or_dash(timestamp.map(time::from_wire).map(time::brief))
 }
 
-fn status_json(signal: &SignalStatus) -> Value {
+pub fn status_json(signal: &SignalStatus) -> Value {
     json!({
         "kind": signal.kind,
         "unit": signal.unit,

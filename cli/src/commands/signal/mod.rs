@@ -3,6 +3,8 @@
 mod manage;
 mod show;
 
+pub use manage::status_json;
+
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::PathBuf;
