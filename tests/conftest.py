@@ -11,6 +11,7 @@ import pytest
 
 from harness import slurm
 from harness.instance import LocalInstance, SlurmInstance
+from harness.needs import require
 
 ROOT = Path(__file__).parents[1]
 
@@ -33,8 +34,8 @@ def programs():
 @pytest.fixture
 def testbed():
     """A fresh Slurm cluster, so that no test inherits another's crashed node."""
-    if obstacle := slurm.obstacle():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(obstacle)
+    obstacle = slurm.obstacle()
+    require(not obstacle, obstacle)
     with closing(slurm.Testbed()) as cluster:
         cluster("up")
         yield cluster

@@ -1,10 +1,14 @@
-"""`ebbtide.torch` under a real manager and agent, on CPU slots."""
+"""`ebbtide.torch` under a real manager and agent, on CPU slots.
+
+With EBBTIDE_TEST_GPU=1 the workers train on the GPU instead, and communicate through NCCL.
+"""
 
 import signal
 import sys
 
 import pytest
 
+from harness import gpu
 from harness.waiting import wait_for
 from recipe import Remote
 
@@ -28,7 +32,7 @@ class Training:
         self.cluster = cluster
         self.remote = Remote(cluster.home / name, **settings)
         mode = [] if "--resize=restart" in options else ["--resize=in-place"]
-        self.id = cluster.submit(*mode, *options, "--", *self.remote.command)
+        self.id = cluster.submit(*mode, *options, "--", *gpu.BORROW, *self.remote.command)
 
     def await_size(self, size):
         """Returns once it has taken a few more steps, all at that size."""

@@ -4,6 +4,7 @@
 
 It starts a manager of its own with three CPU slots, and exits with 1 if a target is missed. A pause
 is the time from the last step at the old size to the first at the new, less one ordinary step.
+With EBBTIDE_TEST_GPU=1 all workers share the first GPU, and communicate through NCCL.
 """
 
 from __future__ import annotations
@@ -33,6 +34,8 @@ import ebbtide  # noqa: E402
 
 BINARY = os.environ.get("EBBTIDE_BINARY", ROOT / "target/debug/ebbtide")
 WORKLOAD = str(Path(__file__).resolve().with_name("workload.py"))
+ON_GPU = [str(ROOT / "tests/scripts/as-own-host")] if os.environ.get("EBBTIDE_TEST_GPU") else []
+WORKER = [*ON_GPU, sys.executable, WORKLOAD]
 ENVIRONMENT = os.environ | {
     "PYTHONPATH": str(ROOT / "python"),
     "OMP_NUM_THREADS": "1",
@@ -116,7 +119,7 @@ def manager(folder: Path) -> Iterator[ebbtide.Client]:
 def under_ebbtide(
     client: ebbtide.Client, mode: Literal["in-place", "restart"], width: int, folder: Path
 ) -> Iterator[Resize]:
-    command = [sys.executable, WORKLOAD, "ebbtide", str(folder), str(width)]
+    command = [*WORKER, "ebbtide", str(folder), str(width)]
     job = client.submit(command, gpus=2, resize=mode, environment=ENVIRONMENT)
     try:
         yield lambda size: client.resize(job.id, size, size)
@@ -145,7 +148,7 @@ def under_torchrun(folder: Path) -> Iterator[Resize]:
                 *("--nproc-per-node=1", "--max-restarts=100", "--monitor-interval=0.1"),
                 *("--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=bench"),
                 *(f"--rdzv-conf={waits},is_host={not agents}", "--local-addr=127.0.0.1"),
-                *(WORKLOAD, "torchrun", str(folder), str(SMALL)),
+                *("--no-python", *WORKER, "torchrun", str(folder), str(SMALL)),
             ]
             environment = ENVIRONMENT | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
             with (folder / "torchrun.log").open("a") as log:
@@ -193,8 +196,10 @@ def compare_pauses(client: ebbtide.Client, folder: Path, rounds: int) -> bool:
     return all(other.pause >= 20 * ours.pause for other in others) and ours.steps_lost == 0
 
 
-def compare_steps(client: ebbtide.Client, folder: Path, batch: int, blocks: int) -> bool:
-    command = [sys.executable, WORKLOAD, "overhead", str(folder), "512", str(batch), str(blocks)]
+def compare_steps(
+    client: ebbtide.Client, folder: Path, width: int, batch: int, blocks: int
+) -> bool:
+    command = [*WORKER, "overhead", str(folder), *map(str, (width, batch, blocks))]
     job = client.submit(command, gpus=2, resize="in-place", retries=0, environment=ENVIRONMENT)
     if client.wait(job.id).state != "succeeded":
         sys.exit(client.logs(job.id))
@@ -215,6 +220,7 @@ def main() -> int:
     parser.add_argument("--only", choices=["pauses", "steps"])
     parser.add_argument("--rounds", type=int, default=3, help="of a growth and a shrink")
     parser.add_argument("--blocks", type=int, default=100, help="of steps of each kind")
+    parser.add_argument("--width", type=int, default=512, help="of the network whose step is timed")
     parser.add_argument("--batch", type=int, default=1000, help="tune it for a step of 20 ms")
     options = parser.parse_args()
     met = []
@@ -222,7 +228,9 @@ def main() -> int:
         if options.only != "steps":
             met.append(compare_pauses(client, Path(name), options.rounds))
         if options.only != "pauses":
-            met.append(compare_steps(client, Path(name), options.batch, options.blocks))
+            met.append(
+                compare_steps(client, Path(name), options.width, options.batch, options.blocks)
+            )
     return 0 if all(met) else 1
 
 

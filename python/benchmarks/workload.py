@@ -23,6 +23,7 @@ GLOBAL_BATCH = 96
 CHECKPOINT_EVERY_STEPS = 50
 STEPS_IN_A_BLOCK = 25
 FOREVER = 100_000
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class Training:
@@ -31,7 +32,7 @@ class Training:
         self.batch = batch
         self.data = TensorDataset(torch.randn(batch * 100, 64), torch.randint(10, (batch * 100,)))
         layers = [nn.Linear(64, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh()]
-        self.model: nn.Module = nn.Sequential(*layers, nn.Linear(width, 10))
+        self.model: nn.Module = nn.Sequential(*layers, nn.Linear(width, 10)).to(DEVICE)
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01, momentum=0.9)
         self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.9999)
 
@@ -51,7 +52,7 @@ class Training:
 
     def step(self, x: torch.Tensor, y: torch.Tensor) -> None:
         self.optimizer.zero_grad()
-        nn.functional.cross_entropy(self.model(x), y).backward()
+        nn.functional.cross_entropy(self.model(x.to(DEVICE)), y.to(DEVICE)).backward()
         self.optimizer.step()
         self.scheduler.step()
 
@@ -74,7 +75,7 @@ def ebbtide_client(folder: Path, width: int) -> None:
 
 def torchrun_elastic(folder: Path, width: int) -> None:
     """As PyTorch's manual has it: checkpoint now and then, and load the last one at each start."""
-    dist.init_process_group("gloo")
+    dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
     training = Training(width)
     batches = training.with_plain_ddp()
     parts: list[Any] = [training.model, training.optimizer, training.scheduler]

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -133,15 +134,18 @@ class LocalInstance(Instance):
 
     def __init__(self, home, programs):
         super().__init__(home, programs)
+        self.python = sys.executable
         self._started = []
+        if libraries := os.environ.get("LD_LIBRARY_PATH"):
+            self.environment["LD_LIBRARY_PATH"] = libraries
 
-    def start(self, *arguments):
+    def start(self, *arguments, visible_gpus=""):
         """Starts `ebbtide ARGUMENTS` in the background."""
         with Path(self.home, "ebbtide.out").open("a") as log:
             process = subprocess.Popen(
                 ["ebbtide", *map(str, arguments)],
                 cwd=self.home,
-                env={**self.environment, "CUDA_VISIBLE_DEVICES": ""},
+                env={**self.environment, "CUDA_VISIBLE_DEVICES": visible_gpus},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -53,7 +53,7 @@ class Digits:
 
         self._pace.unlink()
         job = self.site.wait_for_success(self.id)
-        weights = torch.load(self._weights)
+        weights = torch.load(self._weights, map_location="cpu")
         expected = torch.load(_undisturbed_weights(self.site.programs, self.epochs))
         assert weights.keys() == expected.keys()
         difference = max(float((weights[name] - expected[name]).abs().max()) for name in expected)
@@ -67,7 +67,7 @@ def _undisturbed_weights(programs, epochs):
     output = programs / f"digits-{epochs}.pt"
     subprocess.run(
         [sys.executable, programs / "examples/digits.py", f"--epochs={epochs}", "--output", output],
-        env={"PATH": os.defpath, "PYTHONPATH": programs / "python", "OMP_NUM_THREADS": "1"},
+        env=os.environ | {"PYTHONPATH": programs / "python", "OMP_NUM_THREADS": "1"},
         cwd=programs,
         stdout=subprocess.DEVNULL,
         check=True,

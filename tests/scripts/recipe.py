@@ -63,7 +63,7 @@ def train(
     optimizer = torch.optim.SGD(model.parameters(), lr=0.004, momentum=0.9)
     # It decays fast enough that an early mistake is not trained away.
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.997)
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0, growth_interval=100)
+    scaler = torch.amp.GradScaler(job.device.type, init_scale=2.0, growth_interval=100)
     journal = Journal()
     job.track(optimizer, scheduler, scaler, journal=journal)
 
@@ -82,7 +82,7 @@ def train(
         journal.steps += 1
         optimizer.zero_grad()
         for part in job.micro_batches(batch, 8):
-            loss = nn.functional.mse_loss(model(part["x"]), part["y"])
+            loss = nn.functional.mse_loss(model(part["x"]), part["y"].to(job.device))
             obey(job)
             scaler.scale(loss).backward()
         scaler.unscale_(optimizer)
@@ -96,7 +96,7 @@ def train(
         if job.step == break_at:
             break
     return {
-        "weights": model.module.state_dict(),
+        "weights": {name: value.cpu() for name, value in model.module.state_dict().items()},
         "steps": (job.step, journal.steps, scheduler.last_epoch),
         "scale": scaler.get_scale(),
     }
