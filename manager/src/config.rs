@@ -102,7 +102,7 @@ impl Default for Jobs {
         Self {
             in_place_cost: Span::from_secs(5),
             restart_cost: Span::from_secs(20),
-            restriction_lead: Span::from_secs(35),
+            restriction_lead: Span::from_secs(65),
             time_limit_lead: Span::from_mins(2),
             log_limit_mib: 64,
             queue_limit: 20_000,
@@ -185,6 +185,11 @@ impl Config {
         require(grace >= report_interval * 3.0, "agent.grace", "3 report intervals or more")?;
         require(cpu_slots.is_none_or(|slots| slots <= 4096), "agent.cpu_slots", "4096 or less")?;
         require(self.jobs.log_limit_mib > 0, "jobs.log_limit_mib", "1 or more")?;
+        let folders =
+            [("signals.folder", &self.signals.folder), ("network.publish", &self.network.publish)];
+        for (key, folder) in folders {
+            require(folder.as_deref() != Some(Path::new("")), key, "a folder, or left out")?;
+        }
         let mut names = self.pools.iter().map(|pool| &pool.name);
         require(names.all_unique(), "pools.name", "different for each pool")?;
         for pool in &self.pools {
@@ -268,6 +273,7 @@ mod tests {
     fn values_that_cannot_work_are_refused_by_name() {
         assert!(refusal("[agent]\ngrace = \"1s\"").contains("agent.grace"));
         assert!(refusal("[gpus.a100]\nwatts = nan").contains("gpus.a100"));
+        assert!(refusal("[signals]\nfolder = ''").contains("signals.folder"));
         assert!(refusal("[network]\nports = \"9..1\"").contains("range of ports"));
     }
 

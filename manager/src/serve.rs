@@ -177,8 +177,9 @@ async fn answer_calls(
     home.announce(&address, config.network.publish.as_deref())?;
 
     leases.keep_up(&stop).await;
-    shut_down(&handle).await?;
+    let paused = shut_down(&handle).await;
     leases.release_all(!signal.is_cancelled()).await;
+    paused?;
     home.withdraw(config.network.publish.as_deref());
     closed.cancel();
     timeout(FAREWELL, serving.join_next()).await.ok();

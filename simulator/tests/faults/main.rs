@@ -12,25 +12,10 @@ mod world;
 
 use world::World;
 
-fn weather(seeds: impl Iterator<Item = u64>) {
-    let failures: Vec<_> = seeds
+#[test]
+fn no_storm_double_books_a_gpu_runs_a_job_twice_or_strands_it() {
+    let failures: Vec<_> = (0..1000)
         .filter_map(|seed| Some(format!("seed {seed}: {}", World::new(seed).run().err()?)))
         .collect();
     assert!(failures.is_empty(), "{}", failures.join("\n"));
-}
-
-#[test]
-fn no_storm_double_books_a_gpu_runs_a_job_twice_or_strands_it() {
-    weather(0..200);
-}
-
-#[test]
-fn newcomers_do_not_start_from_a_checkpoint_while_a_silent_member_trains_on() {
-    weather([450, 705].into_iter());
-}
-
-#[test]
-#[ignore = "long"]
-fn nor_does_any_of_a_thousand() {
-    weather(200..1000);
 }
