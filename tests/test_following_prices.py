@@ -2,7 +2,7 @@
 
 import os
 import time
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from itertools import groupby, pairwise
 from pathlib import Path
 from statistics import mean, quantiles
@@ -67,6 +67,26 @@ def test_a_job_follows_a_dropped_price_file_and_a_tight_deadline_runs_through_de
     assert not site.workers()
     assert site.wait_for_allocation_to_end() in ("COMPLETING", "COMPLETED")
     site.wait_until_nothing_runs()
+
+
+def test_by_default_a_job_with_time_to_spare_waits_for_the_cheap_hours(site):
+    site.configure('[signals]\nfolder = "signals"\n')
+    this_hour = datetime.now(UTC).replace(minute=0, second=0)
+    prices.drop(site, prices.hourly(this_hour, [RUINOUS] * 3 + [CHEAP] * 45))
+    site.sbatch(nodes=1)
+    wait_for("the prices", lambda: site.json("status")["signals"])
+    digits = Digits(site, "--gpus=1..2", "--duration=30m", "--deadline=12h")
+    explained = site.json("explain", digits.id)
+    assert (explained["state"], explained["promise"]) == ("queued", "provisional")
+    first_start = datetime.fromisoformat(explained["planned"][0]["start"])
+    assert first_start >= this_hour.replace(microsecond=0) + timedelta(hours=3)
+
+    prices.drop(site, prices.hourly(this_hour, [CHEAP] * 3 + [RUINOUS] * 45))
+    digits.wait_for("it trained", lambda job: job["step"])
+    prices.drop(site, prices.hourly(this_hour, [RUINOUS] * 3 + [CHEAP] * 45))
+    digits.wait_for("it paused", lambda job: job["state"] == "paused")
+    prices.drop(site, prices.hourly(this_hour, [CHEAP] * 3 + [RUINOUS] * 45))
+    assert digits.finish()["failures"] == 0
 
 
 DAY_S = 360

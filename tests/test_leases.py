@@ -133,3 +133,22 @@ def test_a_successor_finishes_the_job_of_a_crashed_batch_host(site):
     site.wait_for_allocation_to_end()
     assert site.wait_for_nodes(1)[0]["name"] == "n3"
     digits.finish()
+
+
+@pytest.mark.full
+def test_a_job_completes_when_slurm_requeues_the_allocation(site):
+    site.sbatch("--gpus-per-node=1", "--requeue", nodes=1)
+    digits = Digits(site, "--gpus=1..2", "--checkpoint-interval=2s")
+    digits.wait_to_train_on(1)
+    site.run("scontrol", "requeue", site.allocation)
+    site.wait_until_nothing_runs()
+
+    def is_started_again():
+        # Slurm holds a requeued job back for two minutes.
+        site.run("scontrol", "update", f"job={site.allocation}", "starttime=now", check=False)
+        return site.processes()
+
+    wait_for("the allocation to start again", is_started_again, interval_s=2)
+    site.wait_for_nodes(1)
+    assert digits.finish()["failures"] == 0
+    assert "resuming from" in site.logs(digits.id)

@@ -12,6 +12,14 @@ use crate::output;
 #[error("{0}")]
 pub struct WrongCall(pub String);
 
+/// For a request that is made of options alone, some of which only the manager can judge.
+pub fn blame_the_call(status: tonic::Status) -> anyhow::Error {
+    match status.code() {
+        tonic::Code::InvalidArgument => WrongCall(status.message().into()).into(),
+        _ => status.into(),
+    }
+}
+
 /// Prints `error` and returns its exit code.
 pub fn report(error: &anyhow::Error) -> ExitCode {
     output::note(format_args!("error: {}", describe(error)));

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 
 use anyhow::Context;
 use comfy_table::{CellAlignment, ColumnConstraint, ContentArrangement, presets};
+use ebbtide_simulator::report;
 use serde::{Serialize, Serializer};
 
 /// A column this narrow holds numbers or single words.
@@ -68,14 +69,17 @@ pub fn or_dash(value: Option<impl Display>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }
 
+impl From<report::Table> for Table {
+    fn from(cells: report::Table) -> Self {
+        let mut table = Self::new(&cells.header);
+        cells.rows.iter().for_each(|row| table.row(row));
+        table.numeric(cells.text_columns..cells.header.len())
+    }
+}
+
 /// The wire has no absent text, only empty text.
 pub fn given(text: &str) -> Option<&str> {
     (!text.is_empty()).then_some(text)
-}
-
-/// An enum's name on the wire as output spells it: `in-place` for `RESIZE_MODE_IN_PLACE`.
-pub fn word(name: &str, prefix: &str) -> String {
-    name.trim_start_matches(prefix).to_lowercase().replace('_', "-")
 }
 
 /// A count that may have a fraction. A whole one is an integer in JSON.

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use axum::http::header::{AUTHORIZATION, HeaderMap};
 use ebbtide_scheduler::{Instant, JobId};
 use ring::rand::{SecureRandom, SystemRandom};
 use ring::{digest, hmac};
@@ -160,14 +161,18 @@ impl Holder {
 
 impl Interceptor for Gate {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        let header = request.metadata().get("authorization").and_then(|value| value.to_str().ok());
-        let secret = header.and_then(|header| header.strip_prefix("Bearer ")).ok_or_else(|| {
-            Status::unauthenticated("send a token in the header `authorization: Bearer TOKEN`")
-        })?;
-        let caller = self.identify(secret.trim())?;
+        let caller = self.identify(bearer(request.metadata().as_ref())?)?;
         request.extensions_mut().insert(caller);
         Ok(request)
     }
+}
+
+/// The token that a request was sent with.
+pub fn bearer(headers: &HeaderMap) -> Result<&str, Status> {
+    let header = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
+    header.and_then(|header| header.strip_prefix("Bearer ")).map(str::trim).ok_or_else(|| {
+        Status::unauthenticated("send a token in the header `authorization: Bearer TOKEN`")
+    })
 }
 
 fn unknown_token() -> Status {

@@ -197,12 +197,9 @@ impl Config {
                 require(false, &format!("pools.{}.{key}", pool.name), must_be)?;
             }
         }
-        let names_script = self.successor.as_ref().is_none_or(|next| !next.sbatch_args.is_empty());
-        require(
-            names_script,
-            "successor.sbatch_args",
-            "what you give sbatch, the script included",
-        )?;
+        if let Some(Err(must_be)) = self.successor.as_ref().map(Successor::validate) {
+            require(false, "successor.sbatch_args", must_be)?;
+        }
         let has_command = self.hook.as_ref().is_none_or(|hook| !hook.command.is_empty());
         require(has_command, "hook.command", "a program and its arguments")?;
         for (name, Rating { watts, idle_watts }) in &self.gpus {
@@ -274,6 +271,7 @@ mod tests {
         assert!(refusal("[agent]\ngrace = \"1s\"").contains("agent.grace"));
         assert!(refusal("[gpus.a100]\nwatts = nan").contains("gpus.a100"));
         assert!(refusal("[signals]\nfolder = ''").contains("signals.folder"));
+        assert!(refusal("[successor]\nsbatch_args = ['-Jmine', 'a.sbatch']").contains("names"));
         assert!(refusal("[network]\nports = \"9..1\"").contains("range of ports"));
     }
 

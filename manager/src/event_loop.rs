@@ -111,6 +111,13 @@ impl Handle {
     }
 }
 
+/// For work that blocks: reading a slow file system, or parsing years of prices.
+pub async fn off_the_loop<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, Status> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| Status::internal(error.to_string()))
+}
+
 pub fn stopped() -> Status {
     Status::unavailable("the manager has stopped; start it again with `ebbtide up`")
 }

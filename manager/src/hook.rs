@@ -3,7 +3,10 @@
 use std::process::Stdio;
 use std::time::Duration;
 
+use ebbtide_proto::Word;
 use ebbtide_proto::v1::Event;
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
 use serde::Deserialize;
 use tokio::process::Command;
 
@@ -48,17 +51,24 @@ pub async fn follow(around: Surroundings) {
 async fn run(argv: &[String], event: &Event) -> Result<(), String> {
     let (program, arguments) = argv.split_first().ok_or("it has no command")?;
     let mut command = Command::new(program);
-    command.args(arguments).stdin(Stdio::null()).kill_on_drop(true);
+    command.args(arguments).stdin(Stdio::null()).kill_on_drop(true).process_group(0);
     command.env("EBBTIDE_EVENT", &event.kind).env("EBBTIDE_MESSAGE", &event.message);
     if let Some(job) = event.job {
-        let state = event.job_state().as_str_name().trim_start_matches("JOB_STATE_").to_lowercase();
+        let state = event.job_state().word();
         command.env("EBBTIDE_JOB_ID", job.to_string()).env("EBBTIDE_JOB_STATE", state);
         command.env("EBBTIDE_JOB_NAME", &event.job_name);
     }
-    match tokio::time::timeout(PATIENCE, command.status()).await {
+    let mut child = command.spawn().map_err(|error| format!("cannot run {program}: {error}"))?;
+    match tokio::time::timeout(PATIENCE, child.wait()).await {
         Ok(Ok(status)) if status.success() => Ok(()),
         Ok(Ok(status)) => Err(status.to_string()),
-        Ok(Err(error)) => Err(format!("cannot run {program}: {error}")),
-        Err(_) => Err(format!("it was killed after {} s", PATIENCE.as_secs())),
+        Ok(Err(error)) => Err(error.to_string()),
+        Err(_) => {
+            // What hangs is mostly a child of its shell.
+            if let Some(group) = child.id() {
+                killpg(Pid::from_raw(group.cast_signed()), Signal::SIGKILL).ok();
+            }
+            Err(format!("it was killed after {} s", PATIENCE.as_secs()))
+        }
     }
 }

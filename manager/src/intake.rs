@@ -8,7 +8,7 @@ use ebbtide_scheduler::energy::{Restriction, RestrictionFile};
 use ebbtide_signals::{Options, Reading};
 use tonic::Status;
 
-use crate::event_loop::Handle;
+use crate::event_loop::{Handle, off_the_loop};
 use crate::folder::{File, Folder};
 use crate::state::{FileRecord, MOST_RESTRICTIONS, State, Surroundings};
 
@@ -24,11 +24,14 @@ enum Content {
 
 pub async fn watch(around: Surroundings, handle: Handle) {
     let mut configs = around.configs.subscribe();
+    let mut last_options = around.config().signals.options();
     loop {
         let (path, options) = (around.signal_folder(), around.config().signals.options());
+        // A corrected time zone or unit changes what an accepted file means.
+        let reread = std::mem::replace(&mut last_options, options.clone()) != options;
         tokio::select! {
             // The store has failed, so whatever was read since the last commit must be read again.
-            Err(error) = follow(&path, &options, &handle) => {
+            Err(error) = follow(&path, &options, reread, &handle) => {
                 tracing::warn!("reading {} anew: {}", path.display(), error.message());
                 tokio::time::sleep(POLL_INTERVAL).await;
             }
@@ -38,7 +41,12 @@ pub async fn watch(around: Surroundings, handle: Handle) {
     }
 }
 
-async fn follow(path: &Path, options: &Options, handle: &Handle) -> Result<(), Status> {
+async fn follow(
+    path: &Path,
+    options: &Options,
+    reread: bool,
+    handle: &Handle,
+) -> Result<(), Status> {
     let mut known =
         handle.ask(|state| Ok(state.folder_files().cloned().collect::<Vec<_>>())).await?;
     let (mut folder, mut last_trouble, mut is_first) = (Folder::new(path), None, true);
@@ -51,7 +59,7 @@ async fn follow(path: &Path, options: &Options, handle: &Handle) -> Result<(), S
         })
         .await?;
         let trouble = polled.as_ref().err().map(|e| format!("cannot list {}: {e}", path.display()));
-        if trouble != last_trouble {
+        if is_first || trouble != last_trouble {
             last_trouble.clone_from(&trouble);
             handle.apply(|state| state.set_trouble("folder", trouble)).await?;
         }
@@ -63,9 +71,9 @@ async fn follow(path: &Path, options: &Options, handle: &Handle) -> Result<(), S
             for file in changes.settled {
                 // Read again after a restart, an old file would override what came after it.
                 let earlier = known.extract_if(.., |old| old.name == file.name).next();
-                if earlier
-                    .is_none_or(|old| old.modified != Some(file.modified) || old.refusal.is_some())
-                {
+                let is_same =
+                    |old: FileRecord| old.modified == Some(file.modified) && old.refusal.is_none();
+                if reread || !earlier.is_some_and(is_same) {
                     take(file, options.clone(), handle).await?;
                 }
             }
@@ -122,11 +130,4 @@ fn apply(state: &mut State, mut record: FileRecord, content: Result<Content, Str
         Err(refusal) => record.refusal = Some(refusal),
     }
     state.record_file(record);
-}
-
-/// For work that blocks: reading a slow file system, or parsing years of prices.
-pub async fn off_the_loop<T: Send + 'static>(
-    work: impl FnOnce() -> T + Send + 'static,
-) -> Result<T, Status> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Status::internal(error.to_string()))
 }

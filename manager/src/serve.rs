@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ebbtide_proto::StateDir;
-use ebbtide_scheduler::cluster::Event;
+use ebbtide_scheduler::cluster::{Event, Node, NodeState};
 use ebbtide_slurm::Allocation;
 use tokio::sync::watch;
 use tokio::task::{JoinError, JoinSet, spawn_blocking};
@@ -194,7 +194,11 @@ async fn await_assembly(handle: Handle, assembled: CancellationToken) {
             }
             None => 1,
         };
-        handle.wait_until(move |state| state.cluster.nodes().len() >= nodes).await
+        // The nodes of an allocation that crashed are still on record.
+        let is_up = |node: &&Node| node.state == NodeState::Up;
+        handle
+            .wait_until(move |state| state.cluster.nodes().iter().filter(is_up).count() >= nodes)
+            .await
     };
     timeout(ASSEMBLY_PATIENCE, assembly).await.ok();
     assembled.cancel();

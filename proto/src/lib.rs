@@ -2,9 +2,11 @@
 
 mod connect;
 mod state_dir;
+mod views;
 
 pub use connect::{ConnectError, Connection, Token, connect};
 pub use state_dir::StateDir;
+pub use views::Word;
 
 /// The code generated from `ebbtide/v1/*.proto`.
 #[allow(clippy::large_enum_variant)]

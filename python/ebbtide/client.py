@@ -88,7 +88,13 @@ class Client:
         priority: int = 0,
         retries: int | None = None,
         gpu_share: float | None = None,
+        gpu_memory_mib: int | None = None,
         gpu_types: Sequence[str] = (),
+        cpus: float = 0,
+        memory_mib: int = 0,
+        watts: float | None = None,
+        profile: str = "",
+        per_node: bool = False,
         stop_signal: str = "",
         stop_grace: timedelta | None = None,
         checkpoint_dir: StrPath | None = None,
@@ -102,6 +108,8 @@ class Client:
             raise TypeError('command and gpu_types are lists, such as ["python", "train.py"]')
         if resize not in _RESIZE_MODES:
             raise ValueError(f'resize={resize!r} is neither "in-place" nor "restart"')
+        if gpu_share is not None and gpu_memory_mib is not None:
+            raise ValueError("gpu_share and gpu_memory_mib exclude each other; give one")
         spec = {
             "name": name,
             "command": {
@@ -111,7 +119,16 @@ class Client:
             },
             "sizes": _fields.sizes(gpus, gpus) if isinstance(gpus, int) else _fields.sizes(*gpus),
             "resize": _RESIZE_MODES[resize],
-            "demand": {"gpu_share": gpu_share, "gpu_types": list(gpu_types)},
+            "demand": {
+                "gpu_share": gpu_share,
+                "gpu_memory_mib": gpu_memory_mib,
+                "gpu_types": list(gpu_types),
+                "cpus": cpus,
+                "memory_mib": memory_mib,
+            },
+            "watts_per_gpu": watts,
+            "profile": profile,
+            "per_node": per_node,
             "deadline": _moment(deadline),
             "run_if_late": run_if_late,
             "duration": _length(duration),

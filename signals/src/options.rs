@@ -4,13 +4,13 @@ use std::fmt;
 use std::str::FromStr;
 
 use jiff::tz::TimeZone;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Deserializer};
 
 use crate::Unit;
 use crate::time::zones::parse_offset;
 
 /// Each of these only fills a silence: what a file says about itself wins.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Options {
     /// Zones, nodes or columns to read. A config may give one string or a list.
@@ -46,8 +46,8 @@ pub enum OptionError {
 }
 
 /// A named time zone or a fixed offset from UTC.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
 pub struct Zone {
     name: String,
     rules: TimeZone,
@@ -88,14 +88,8 @@ impl TryFrom<String> for Zone {
     }
 }
 
-impl From<Zone> for String {
-    fn from(zone: Zone) -> Self {
-        zone.name
-    }
-}
-
 /// How to read a date such as 01/02/2026.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 pub enum DateOrder {
     #[serde(rename = "dmy")]
     DayFirst,

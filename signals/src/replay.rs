@@ -2,13 +2,13 @@
 
 use ebbtide_scheduler::{Instant, Interval, Signal, Span};
 use jiff::Timestamp;
-use serde::{Deserialize, Deserializer, Serialize, de};
+use serde::{Deserialize, Deserializer, de};
 
-use crate::tariff::Scalar;
+use ebbtide_scheduler::WrittenTime;
 
 const DAY: Span = Span::from_hours(24);
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Replay {
     /// The instant of the signal at which the replay begins.
@@ -24,7 +24,7 @@ fn real_time() -> Span {
 }
 
 fn timestamp<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Timestamp, D::Error> {
-    let text = Scalar::deserialize(deserializer)?.into_text();
+    let text = WrittenTime::deserialize(deserializer)?.into_text();
     text.parse().map_err(|_| {
         de::Error::custom(format!("`{text}` is not an instant; write it like 2023-07-01T00:00:00Z"))
     })

@@ -1,28 +1,26 @@
 //! A price that repeats every week, for sites without a market price.
 
-use std::collections::BTreeMap;
-
-use ebbtide_scheduler::{Instant, Interval, Signal, SignalKind, Span};
+use ebbtide_scheduler::{
+    Instant, Interval, Signal, SignalKind, Span, WEEKDAYS, WrittenTime, weekdays,
+};
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use crate::{Unit, Zone, one_or_many};
 
-const WEEKDAYS: [&str; 7] =
-    ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
 const MINUTES_A_DAY: usize = 24 * 60;
 const MINUTES_A_WEEK: usize = 7 * MINUTES_A_DAY;
 
 /// A valid tariff: exactly one price for every minute of the week.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "Spelling", into = "Spelling")]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "Spelling")]
 pub struct Tariff {
     spelling: Spelling,
     /// Each price with the minute of the week at which it ends, counted from Monday 00:00.
     week: Vec<(usize, f64)>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Spelling {
     timezone: Zone,
@@ -33,32 +31,15 @@ struct Spelling {
     periods: Vec<Period>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Period {
     /// The days on which the period begins; all of them if empty.
     #[serde(default, deserialize_with = "one_or_many")]
     days: Vec<String>,
-    from: Option<Scalar>,
-    until: Option<Scalar>,
+    from: Option<WrittenTime>,
+    until: Option<WrittenTime>,
     price: f64,
-}
-
-/// A string, or a date or time without quotes, which TOML hands over as a map of one entry.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(untagged, expecting = "expected a time in quotes")]
-pub(crate) enum Scalar {
-    Quoted(String),
-    Bare(BTreeMap<String, String>),
-}
-
-impl Scalar {
-    pub fn into_text(self) -> String {
-        match self {
-            Self::Quoted(text) => text,
-            Self::Bare(entry) => entry.into_values().collect(),
-        }
-    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -132,20 +113,14 @@ impl TryFrom<Spelling> for Tariff {
     }
 }
 
-impl From<Tariff> for Spelling {
-    fn from(tariff: Tariff) -> Self {
-        tariff.spelling
-    }
-}
-
 impl Period {
     /// Its minutes of the week. One that ends no later than it begins runs into the next day.
     fn minutes(&self) -> Result<Vec<usize>, TariffError> {
         let from = self.from.clone().map_or(Ok(0), minute_of_day)?;
         let until = self.until.clone().map_or(Ok(MINUTES_A_DAY), minute_of_day)?;
         let until = if until <= from { until + MINUTES_A_DAY } else { until };
-        let ranges = self.days.iter().flat_map(|days| days.split(','));
-        let mut days: Vec<usize> = ranges.map(day_range).flatten_ok().try_collect()?;
+        let read = |text: &String| weekdays(text).ok_or_else(|| TariffError::Day(text.clone()));
+        let mut days: Vec<usize> = self.days.iter().map(read).flatten_ok().try_collect()?;
         if days.is_empty() {
             days.extend(0..7);
         }
@@ -154,19 +129,7 @@ impl Period {
     }
 }
 
-/// Reads `sat`, `Mon-Fri` or `friday-monday`.
-fn day_range(text: &str) -> Result<impl Iterator<Item = usize> + use<>, TariffError> {
-    let day = |name: &str| {
-        let name = name.trim().to_lowercase();
-        let day = WEEKDAYS.iter().position(|day| name.len() >= 2 && day.starts_with(&name));
-        day.ok_or_else(|| TariffError::Day(text.into()))
-    };
-    let (first, last) = text.split_once(['-', '–']).unwrap_or((text, text));
-    let (first, last) = (day(first)?, day(last)?);
-    Ok((0..=(last + 7 - first) % 7).map(move |later| (first + later) % 7))
-}
-
-fn minute_of_day(time: Scalar) -> Result<usize, TariffError> {
+fn minute_of_day(time: WrittenTime) -> Result<usize, TariffError> {
     let text = time.into_text();
     match text.trim().split(':').map(str::parse::<usize>).collect_vec()[..] {
         [Ok(24), Ok(0)] => Ok(MINUTES_A_DAY),

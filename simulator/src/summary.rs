@@ -16,6 +16,7 @@ pub struct Summary {
     pub promised: usize,
     pub promises_broken: usize,
     pub deadlines_met: usize,
+    /// Accepted, and not finished by their deadlines.
     pub late: usize,
     pub tardiness_s: f64,
     /// From submission to finish, over the finished jobs.
@@ -41,7 +42,7 @@ impl Summary {
             summary.promised += usize::from(outcome.promised);
             summary.promises_broken += usize::from(outcome.promised && !met);
             summary.deadlines_met += usize::from(met);
-            summary.late += usize::from(overrun.is_some() && !met);
+            summary.late += usize::from(job.deadline.is_some() && !outcome.declined && !met);
             summary.tardiness_s += overrun.map_or(0.0, |overrun| overrun.secs().max(0.0));
             summary.mean_completion_s += outcome.finish.map_or(0.0, |at| (at - job.submit).secs());
             summary.starts_per_job += outcome.stretches.len() as f64;
@@ -57,7 +58,9 @@ impl Summary {
         let draws = || outcome.jobs.iter().flat_map(|job| &job.draws);
         let weighted = |signal: &Signal| -> Option<f64> {
             draws()
-                .map(|draw| Some(kilowatts(scenario, draw)? * integral(signal, draw)? / 1e3))
+                .map(|draw| {
+                    Some(kilowatts(scenario, draw)? * signal.integral(draw.start, draw.end)? / 1e3)
+                })
                 .sum()
         };
         let signals = &scenario.signals;
@@ -77,14 +80,4 @@ impl Summary {
 fn kilowatts(scenario: &Scenario, draw: &Draw) -> Option<f64> {
     let idle = scenario.idle(&draw.allotment.gpu_type) * f64::from(draw.allotment.size);
     Some((draw.watts? - idle).0 / 1e3)
-}
-
-/// The signal times hours, if it is known throughout.
-fn integral(signal: &Signal, draw: &Draw) -> Option<f64> {
-    let (mut sum, mut covered) = (0.0, Span::ZERO);
-    for interval in signal.within(draw.start, draw.end) {
-        sum += interval.value * (interval.end - interval.start).hours();
-        covered += interval.end - interval.start;
-    }
-    (covered == draw.end - draw.start).then_some(sum)
 }

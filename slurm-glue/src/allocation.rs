@@ -43,7 +43,7 @@ impl Allocation {
     }
 
     pub async fn cancel(&self) -> Result<(), SlurmError> {
-        tool::call("scancel", &[&self.id.to_string()]).await.map(drop)
+        crate::cancel(&[self.id]).await
     }
 
     pub fn grant_on(&self, node: &str) -> Option<&Grant> {

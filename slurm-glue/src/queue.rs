@@ -35,9 +35,9 @@ fn queued_job(line: &str) -> Option<QueuedJob> {
 }
 
 /// Calls `sbatch`. After an error the job may have been submitted all the same.
-pub async fn submit(arguments: &[String]) -> Result<JobId, SlurmError> {
+pub async fn submit(name: &str, arguments: &[String]) -> Result<JobId, SlurmError> {
     let mut sbatch = outside_the_job("sbatch");
-    sbatch.arg("--parsable").args(arguments);
+    sbatch.arg("--parsable").arg(format!("--job-name={name}")).args(arguments);
     let text = tool::run("sbatch", sbatch).await?;
     // In a federation, the cluster's name follows.
     let id = text.lines().last().and_then(|line| line.split(';').next()?.trim().parse().ok());
@@ -49,12 +49,6 @@ pub async fn cancel(jobs: &[JobId]) -> Result<(), SlurmError> {
     // A job that has ended by itself is no error.
     scancel.arg("--quiet").args(jobs.iter().map(JobId::to_string));
     tool::run("scancel", scancel).await.map(drop)
-}
-
-/// The `sbatch` option that makes a job of one command. Each word stays a word.
-pub fn wrap(argv: &[String]) -> String {
-    let mut quoted = argv.iter().map(|word| format!("'{}'", word.replace('\'', r"'\''")));
-    format!("--wrap=exec {}", quoted.join(" "))
 }
 
 /// A job that is submitted from inside another would inherit its shape and its devices, and a
@@ -85,14 +79,5 @@ mod tests {
         assert_eq!((job.name.as_str(), job.time_limit), ("a|b", Some(Duration::from_secs(86_400))));
         assert_eq!(queued_job("12|COMPLETING|UNLIMITED|a"), None);
         assert_eq!(queued_job("the rest of a name"), None);
-    }
-
-    #[test]
-    fn a_shell_reads_wrapped_words_back_unchanged() {
-        let awkward = "it's $(not) `a` \"command\"; *";
-        let wrapped = wrap(&["printf".into(), "%s".into(), awkward.into()]);
-        let script = wrapped.strip_prefix("--wrap=").unwrap();
-        let output = std::process::Command::new("sh").args(["-c", script]).output().unwrap();
-        assert_eq!(output.stdout, awkward.as_bytes());
     }
 }

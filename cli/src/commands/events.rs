@@ -5,6 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Context;
+use ebbtide_proto::Word;
 use ebbtide_proto::v1::{Event, WatchEventsRequest};
 use serde_json::json;
 
@@ -48,7 +49,7 @@ fn line(event: &Event, as_json: bool) -> String {
         let at = event.at.map(|at| time::local(time::from_wire(at))).unwrap_or_default();
         return format!("{at}  {}", output::plain(&event.message));
     }
-    let state = output::word(event.job_state().as_str_name(), "JOB_STATE_");
+    let state = event.job_state().word();
     let job = event.job.map(|id| json!({ "id": id, "name": event.job_name, "state": state }));
     let at = time::rfc3339(event.at);
     json!({ "at": at, "kind": event.kind, "message": event.message, "job": job }).to_string()

@@ -28,8 +28,9 @@ pub struct Args {
 
 pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
     client::block_on(async {
-        let id = args.job.id(&mut global.control().await?).await?;
         let patience = if args.follow { Duration::MAX } else { Duration::ZERO };
+        let find = async || args.job.id(&mut global.control().await?).await;
+        let id = client::outlast_absence(patience, find).await?;
         let mut bookmarks = HashMap::<u64, Bookmark>::new();
         client::outlast_absence(patience, async || {
             let request = ReadLogsRequest { id, follow: args.follow };

@@ -22,7 +22,7 @@ mod restrict;
 mod signal;
 mod simulate;
 mod status;
-mod submit;
+pub mod submit;
 mod token;
 mod up;
 mod wait;

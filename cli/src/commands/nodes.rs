@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::process::ExitCode;
 
+use ebbtide_proto::Word;
 use ebbtide_proto::v1::{
     BookedDevice, Device, DeviceKind, DrainNodeRequest, ListNodesRequest, Node, Readings,
 };
@@ -155,7 +156,7 @@ fn devices(node: &Node) -> impl Iterator<Item = (&BookedDevice, &Device, Reading
 }
 
 fn state(node: &Node) -> String {
-    output::word(node.state().as_str_name(), "NODE_STATE_")
+    node.state().word()
 }
 
 fn node_json(node: &Node) -> Value {
@@ -164,7 +165,7 @@ fn node_json(node: &Node) -> Value {
             "id": device.id,
             "gpu_type": device.gpu_type,
             "model": output::given(&device.model),
-            "kind": output::word(device.kind().as_str_name(), "DEVICE_KIND_"),
+            "kind": device.kind().word(),
             "booked": Number(booking.booked),
             "jobs": booking.jobs,
             "memory_total_mib": device.memory_total_mib,

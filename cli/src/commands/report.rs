@@ -115,16 +115,8 @@ fn text(report: &Report, rows: report::Table) -> String {
     format!("{}\n\n{facts}\n\n{tables}\n\n{notes}", report.title())
 }
 
-impl From<report::Table> for Table {
-    fn from(cells: report::Table) -> Self {
-        let mut table = Self::new(&cells.header);
-        cells.rows.iter().for_each(|row| table.row(row));
-        table.numeric(cells.text_columns..cells.header.len())
-    }
-}
-
 /// What the manager has on record, widened to whole periods of the ledger.
-pub async fn fetch(
+async fn fetch(
     control: &mut client::Control,
     from: Option<Instant>,
     until: Option<Instant>,
@@ -143,7 +135,6 @@ pub async fn fetch(
     // A young instance has no use for the part of its first period in which it did not exist.
     let first_event = jobs.iter().map(|job| job.submitted).chain(status.started_at.map(from_wire));
     let born = first_event.min().filter(|born| born.floor(PERIOD) == first_period);
-    let mut devices = nodes.iter().flat_map(|node| &node.devices).flat_map(|it| &it.device);
     let held = used.stretches.iter().filter_map(|stretch| {
         let (start, end) = (from_wire(stretch.start?), stretch.end.map_or(until, from_wire));
         Some(Held { job: JobId(stretch.job), start, end, gpus: stretch.gpus })
@@ -151,7 +142,7 @@ pub async fn fetch(
     Ok(Record {
         from: born.unwrap_or(first_period),
         until,
-        simulated: devices.any(|device| device.kind() == v1::DeviceKind::Simulated),
+        simulated: nodes.iter().any(v1::Node::has_simulated_devices),
         gpus: status.gpus,
         usage,
         jobs,

@@ -27,8 +27,8 @@ pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
         let sizes = Some(v1::Sizes { min: args.gpus.min(), max: args.gpus.max() });
         Ok(control.resize_job(ResizeJobRequest { id, sizes }).await?.into_inner())
     })?;
-    if job.promise() == Promise::Broken {
-        output::warn("in this range the job will miss its deadline");
+    if matches!(job.promise(), Promise::Broken | Promise::NotMade) {
+        output::warn("in this range the job's deadline cannot be promised");
     }
     if global.json {
         output::json(&JobJson::from(&job))?;

@@ -134,7 +134,8 @@ fn restriction(args: Args) -> anyhow::Result<Restriction> {
 
 async fn set(restriction: Restriction, global: &Global) -> anyhow::Result<()> {
     let request = RestrictRequest { restriction: Some(restriction) };
-    let answer = global.control().await?.restrict(request).await?.into_inner();
+    let answer = global.control().await?.restrict(request).await;
+    let answer = answer.map_err(crate::failure::blame_the_call)?.into_inner();
     let made = answer.restriction.context("the manager's answer holds no restriction")?;
     answer.warnings.iter().for_each(output::warn);
     if global.json {

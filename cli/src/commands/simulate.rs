@@ -1,19 +1,21 @@
 //! `ebbtide simulate`
 
-use std::fs::{self, File};
+use std::fs;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use ebbtide_scheduler::{Span, energy, planning};
+use ebbtide_manager::Config;
+use ebbtide_scheduler::Span;
 use ebbtide_simulator::report::Report;
 use ebbtide_simulator::{
     Failures, Options, Outcome, PolicyChoice, Scenario, SimulationError, Summary, Sweep,
     carbon_scaler, least_cost, signal_blind, simulate_with_progress, suspend_and_resume,
 };
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::Global;
 use crate::{output, time};
@@ -75,22 +77,6 @@ fn uptime(text: &str) -> anyhow::Result<Span> {
     Ok(uptime)
 }
 
-/// The part of `ebbtide.toml` that a simulation follows.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Config {
-    scheduler: planning::Settings,
-    budget: energy::Settings,
-}
-
-impl Config {
-    fn read(file: &Path) -> anyhow::Result<Self> {
-        let config: Self = toml::from_str(&fs::read_to_string(file)?)?;
-        config.budget.validate()?;
-        Ok(config)
-    }
-}
-
 #[derive(Serialize)]
 struct Results<'a> {
     currency: Option<&'a str>,
@@ -107,7 +93,10 @@ struct Run {
 
 pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
     let options = args.options()?;
-    let scenario = Scenario::load(&args.scenario)?;
+    let mut scenario = Scenario::load(&args.scenario)?;
+    if scenario.signals.carbon_price == 0.0 {
+        scenario.signals.carbon_price = options.budget.carbon_price;
+    }
     scenario.warnings.iter().for_each(output::warn);
     // Better now than after a long run.
     for file in args.schedule.iter().chain(&args.html) {
@@ -142,8 +131,8 @@ pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
 
 impl Args {
     fn options(&self) -> anyhow::Result<Options> {
-        let read = |file: &Path| Config::read(file).with_context(|| file.display().to_string());
-        let config = self.config.as_deref().map(read).transpose()?.unwrap_or_default();
+        let load = |file: &Path| Config::load(Some(file));
+        let config = self.config.as_deref().map(load).transpose()?.unwrap_or_default();
         let failures = |mean_uptime| Failures { mean_uptime, downtime: self.node_downtime };
         Ok(Options {
             policy: self.policy,

@@ -86,7 +86,7 @@ fn as_json(status: &Status) -> Value {
         "budget_gpus": Number(status.budget_gpus),
         "limit_gpus": status.limit_gpus.map(Number),
         "limit_watts": status.limit_watts,
-        "measured_watts": status.measured_watts,
+        "measured_watts": (status.measured_watts > 0.0).then_some(status.measured_watts),
         "estimated_watts": status.estimated_watts,
         "queued": status.queued,
         "running": status.running,

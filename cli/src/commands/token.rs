@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
+use ebbtide_proto::Word;
 use ebbtide_proto::v1::{self, IssueTokenRequest, ListTokensRequest, RevokeTokenRequest};
 use itertools::Itertools;
 use serde_json::json;
@@ -94,7 +95,7 @@ async fn issue(name: &str, role: v1::Role, out: &Path, global: &Global) -> anyho
     writeln!(file, "{secret}")
         .and_then(|()| Ok(file.persist_noclobber(out)?))
         .with_context(|| format!("cannot write {shown}; revoke `{name}` and issue it again"))?;
-    let role = word(role);
+    let role = role.word();
     if global.json {
         return output::json(&json!({ "name": name, "role": role, "file": shown.to_string() }));
     }
@@ -107,7 +108,7 @@ async fn list(global: &Global) -> anyhow::Result<()> {
     if global.json {
         let tokens = tokens.iter().map(|token| {
             let issued_at = time::rfc3339(token.issued_at);
-            json!({ "name": token.name, "role": word(token.role()), "issued_at": issued_at })
+            json!({ "name": token.name, "role": token.role().word(), "issued_at": issued_at })
         });
         return output::json(&tokens.collect_vec());
     }
@@ -118,7 +119,7 @@ async fn list(global: &Global) -> anyhow::Result<()> {
     let mut table = Table::new(["NAME", "ROLE", "ISSUED"]);
     for token in &tokens {
         let issued = output::or_dash(token.issued_at.map(time::from_wire).map(time::brief));
-        table.row([&token.name, &word(token.role()), &issued]);
+        table.row([&token.name, &token.role().word(), &issued]);
     }
     output::print(table)
 }
@@ -130,8 +131,4 @@ async fn revoke(name: &str, global: &Global) -> anyhow::Result<()> {
     } else {
         output::print(format_args!("The token `{}` is revoked.", output::plain(name)))
     }
-}
-
-fn word(role: v1::Role) -> String {
-    output::word(role.as_str_name(), "ROLE_")
 }

@@ -25,10 +25,10 @@ pub struct Args {
 
 pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
     client::block_on(async {
-        let mut control = global.control().await?;
         let mut ids = Vec::new();
         for selector in &args.jobs {
-            ids.push(selector.id(&mut control).await?);
+            let find = async || selector.id(&mut global.control().await?).await;
+            ids.push(client::outlast_absence(Duration::MAX, find).await?);
         }
         let mut code = 0;
         for id in ids {

@@ -1,5 +1,6 @@
 //! The JSON form of a job. Fields may be added, and are never renamed or removed.
 
+use ebbtide_proto::Word;
 use ebbtide_proto::v1::{Job, Promise, Stretch};
 use serde::Serialize;
 
@@ -48,7 +49,7 @@ impl<'a> From<&'a Job> for JobJson<'a> {
             size: job.size,
             min_size: sizes.min,
             max_size: sizes.max,
-            resize: output::word(job.resize().as_str_name(), "RESIZE_MODE_"),
+            resize: job.resize().word(),
             gpu_type: output::given(&job.gpu_type),
             nodes: &job.nodes,
             command: &job.argv,
@@ -57,7 +58,7 @@ impl<'a> From<&'a Job> for JobJson<'a> {
             started_at: rfc3339(job.started_at),
             ended_at: rfc3339(job.ended_at),
             deadline: rfc3339(job.deadline),
-            promise: has_promise.then(|| output::word(job.promise().as_str_name(), "PROMISE_")),
+            promise: has_promise.then(|| job.promise().word()),
             expected_finish: rfc3339(job.expected_finish),
             step: job.step,
             total_steps: job.total_steps,

@@ -3,6 +3,7 @@
 mod json;
 mod selector;
 
+use ebbtide_proto::Word;
 use ebbtide_proto::v1::{self, Job, JobState, Promise};
 pub use json::{JobJson, StretchJson};
 pub use selector::Selector;
@@ -20,7 +21,7 @@ pub fn title(job: &Job) -> String {
 }
 
 pub fn state(job: &Job) -> String {
-    output::word(job.state().as_str_name(), "JOB_STATE_")
+    job.state().word()
 }
 
 /// `4` or `1..8`.

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::atomic::AtomicU64;
 
+use ebbtide_proto::Word;
 use ebbtide_proto::v1::{NodeState, Promise, SignalStatus};
 use prometheus_client::encoding::text;
 use prometheus_client::metrics::counter::Counter;
@@ -12,7 +13,6 @@ use prometheus_client::registry::Registry;
 
 use super::history::Sample;
 use super::observer::Picture;
-use super::tables::word;
 
 pub type EventCounts = Family<[(&'static str, String); 1], Counter>;
 
@@ -60,13 +60,13 @@ impl Metrics {
         let promises = [Promise::Firm, Promise::Provisional, Promise::NotMade, Promise::Broken];
         let counts = promises.map(|promise| {
             let held = jobs.iter().filter(|job| job.ended_at.is_none() && job.promise() == promise);
-            (word(promise.as_str_name(), "PROMISE_"), held.count() as f64)
+            (promise.word(), held.count() as f64)
         });
         self.add("deadlines", "Deadlines of jobs that have not ended", "promise", counts);
 
         let counts = [NodeState::Up, NodeState::Drained, NodeState::Silent].map(|state| {
             let count = nodes.iter().filter(|node| node.state() == state).count();
-            (word(state.as_str_name(), "NODE_STATE_"), count as f64)
+            (state.word(), count as f64)
         });
         self.add("nodes", "Nodes", "state", counts);
     }

@@ -1,5 +1,6 @@
 //! All that the page shows, as one JSON document. Only the page relies on its shape.
 
+use ebbtide_proto::v1;
 use serde_json::{Value, json};
 use tonic::Status;
 
@@ -22,7 +23,7 @@ pub async fn gather(observer: &Observer, selection: &Selection) -> Result<Value,
         "started": seconds(observer.around.started_at),
         "day": config.day().secs(),
         "is_replay": config.signals.replay.is_some(),
-        "is_simulated": tables::has_simulated_devices(&picture.nodes),
+        "is_simulated": picture.nodes.iter().any(v1::Node::has_simulated_devices),
         "warnings": status.warnings,
         "price": signal("price"),
         "carbon": signal("carbon"),

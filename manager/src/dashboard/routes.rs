@@ -13,7 +13,7 @@ use tonic::{Code, Status};
 use super::observer::Observer;
 use super::tables::Selection;
 use super::{metrics, overview};
-use crate::access::Role;
+use crate::access::{self, Role};
 
 const HTML: &str = "text/html; charset=utf-8";
 const CSS: &str = "text/css; charset=utf-8";
@@ -74,11 +74,7 @@ async fn metrics(
 
 /// A token that can change things is turned down, so that nobody keeps sending one in the clear.
 fn require_viewer(observer: &Observer, headers: &HeaderMap) -> Result<(), Status> {
-    let header = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
-    let secret = header.and_then(|header| header.strip_prefix("Bearer ")).ok_or_else(|| {
-        Status::unauthenticated("send a viewer's token as `Authorization: Bearer TOKEN`")
-    })?;
-    match observer.around.gate.identify(secret.trim())?.role {
+    match observer.around.gate.identify(access::bearer(headers)?)?.role {
         Role::Viewer => Ok(()),
         _ => Err(Status::permission_denied("this takes a viewer's token, and no other")),
     }

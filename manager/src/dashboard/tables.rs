@@ -1,5 +1,6 @@
 //! The tables of jobs and GPUs, one page at a time.
 
+use ebbtide_proto::Word;
 use ebbtide_proto::v1;
 use ebbtide_scheduler::{Instant, JobId};
 use itertools::Itertools;
@@ -78,7 +79,8 @@ pub async fn jobs(
         None => (u8::from(job.promise() != v1::Promise::Broken), job.id),
         Some(_) => (2, u64::MAX - job.id),
     });
-    let page = choice.apply(ordered, |job| format!("{} {} {}", job.id, job.name, job_state(job)));
+    let page =
+        choice.apply(ordered, |job| format!("{} {} {}", job.id, job.name, job.state().word()));
     let reasons = observer.reasons(&page.items).await?;
     let from = picture.at - observer.around.config().day();
     let mut rows = Vec::new();
@@ -86,25 +88,23 @@ pub async fn jobs(
         let submitted = job.submitted_at.map_or(Instant::DAWN, wire::instant);
         let ended = job.ended_at.map_or(picture.at, wire::instant);
         let spending = observer.store.spending_of(JobId(job.id), submitted, ended).await?;
-        let past = observer.store.stretches_of(JobId(job.id)).await?;
-        let past = past.iter().filter(|it| it.end.is_none_or(|end| wire::instant(end) > from));
+        let past = observer.store.stretches_of(JobId(job.id), from).await?;
         let planned = picture.planned.iter().filter(|stretch| stretch.job == job.id);
         rows.push(json!({
             "id": job.id,
             "name": job.name,
-            "state": job_state(job),
+            "state": job.state().word(),
             "size": job.size,
             "sizes": job.sizes.map(|sizes| [sizes.min, sizes.max]),
-            "gpus": job.gpus,
             "fraction_done": job.fraction_done,
             "counts_steps": job.total_steps.is_some(),
             "deadline": time(job.deadline),
-            "promise": word(job.promise().as_str_name(), "PROMISE_"),
+            "promise": job.promise().word(),
             "expected_finish": time(job.expected_finish),
             "ended": time(job.ended_at),
             "spending": spending,
             "reason": reason,
-            "past": past.tail(MOST_STRETCHES).map(stretch).collect_vec(),
+            "past": past.iter().tail(MOST_STRETCHES).map(stretch).collect_vec(),
             "planned": planned.take(MOST_STRETCHES).map(stretch).collect_vec(),
         }));
     }
@@ -144,11 +144,6 @@ pub fn gpus(nodes: &[v1::Node], choice: &Choice) -> Value {
     page.with_rows(rows.collect())
 }
 
-pub fn has_simulated_devices(nodes: &[v1::Node]) -> bool {
-    let mut devices = nodes.iter().flat_map(|node| &node.devices).flat_map(|it| &it.device);
-    devices.any(|device| device.kind() == v1::DeviceKind::Simulated)
-}
-
 fn device_state(node: &v1::Node, booked: &v1::BookedDevice, device: &v1::Device) -> &'static str {
     match node.state() {
         v1::NodeState::Silent => "silent",
@@ -158,15 +153,6 @@ fn device_state(node: &v1::Node, booked: &v1::BookedDevice, device: &v1::Device)
         _ if !booked.withheld.is_empty() => "withheld",
         _ => "idle",
     }
-}
-
-fn job_state(job: &v1::Job) -> String {
-    word(job.state().as_str_name(), "JOB_STATE_")
-}
-
-/// An enum's value as the command line spells it.
-pub fn word(name: &str, prefix: &str) -> String {
-    name.trim_start_matches(prefix).to_lowercase().replace('_', "-")
 }
 
 fn stretch(stretch: &v1::Stretch) -> Value {

@@ -116,6 +116,10 @@ impl Book {
     /// `attached` has the type of GPU that each allocation's agent reports.
     pub fn observe(&mut self, now: Instant, attached: &HashMap<String, GpuType>, pools: &[Pool]) {
         self.ended.retain(|id| attached.contains_key(&id.to_string()));
+        self.pauses.retain(|channel, _| match channel {
+            Channel::Submitting(name) => name == SUCCESSOR || pools.iter().any(|p| p.name == *name),
+            Channel::Controller => true,
+        });
         let mut misfits = Vec::new();
         for (id, lease) in &mut self.leases {
             let expected = pools.iter().find(|pool| pool.name == lease.pool);

@@ -178,12 +178,8 @@ impl Leases {
         agent.extend(
             self.around.config().agent.set_power_limits.then(|| "--set-power-limits".into()),
         );
-        let output = format!(
-            "--output={}/%j.out",
-            home.lease_logs().display().to_string().replace('%', "%%")
-        );
-        let arguments = [vec![output], pool.sbatch_arguments(), vec![ebbtide_slurm::wrap(&agent)]];
-        if let Some(id) = self.submit(&pool.name, &arguments.concat()).await {
+        let arguments = pool.request(&agent, &home.lease_logs()).arguments();
+        if let Some(id) = self.submit(&pool.name, &arguments).await {
             self.book.submitted(id, pool, asked_at);
         }
     }
@@ -191,9 +187,8 @@ impl Leases {
     async fn queue_successor(&mut self) {
         let (config, own) = (self.around.config(), JobId::current());
         if let (Some(successor), Some(own), None) = (&config.successor, own, self.book.successor) {
-            let arguments =
-                [vec![format!("--dependency=afterany:{own}")], successor.sbatch_args.clone()];
-            self.book.successor = self.submit(SUCCESSOR, &arguments.concat()).await;
+            let arguments = ebbtide_slurm::following(own, &successor.sbatch_args);
+            self.book.successor = self.submit(SUCCESSOR, &arguments).await;
         }
     }
 
@@ -202,8 +197,8 @@ impl Leases {
         if self.book.is_paused(clock::now(), &channel) {
             return None;
         }
-        let name = [format!("--job-name={}{pool}", self.book.prefix)];
-        let submitted = ebbtide_slurm::submit(&[&name, arguments].concat()).await;
+        let name = format!("{}{pool}", self.book.prefix);
+        let submitted = ebbtide_slurm::submit(&name, arguments).await;
         match &submitted {
             Ok(id) => tracing::info!(slurm_job = id.0, pool, "submitted"),
             Err(error) => {

@@ -1,7 +1,12 @@
 //! The `[[pools]]` and `[successor]` tables of `ebbtide.toml`.
 
+use std::path::Path;
+
 use ebbtide_scheduler::Span;
+use ebbtide_slurm::{NodeRequest, renames_job};
 use serde::Deserialize;
+
+const UNNAMED: &str = "without --job-name, since Ebbtide finds its Slurm jobs by their names";
 
 /// Nodes of one kind, each leased as its own Slurm job.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -58,28 +63,38 @@ impl Pool {
             Err(("most_nodes", "4096 or less"))
         } else if self.time_limit <= lead {
             Err(("time_limit", "longer than `jobs.time_limit_lead`"))
+        } else if renames_job(&self.sbatch_args) {
+            Err(("sbatch_args", UNNAMED))
         } else {
             Ok(())
         }
     }
 
-    /// The site's own arguments come last, so that they win.
-    pub(super) fn sbatch_arguments(&self) -> Vec<String> {
-        let minutes = (self.time_limit.secs() / 60.0).ceil();
-        let given = [
-            self.partition.as_ref().map(|partition| format!("--partition={partition}")),
-            self.account.as_ref().map(|account| format!("--account={account}")),
-            self.cpus.map(|cpus| format!("--cpus-per-task={cpus}")),
-            self.memory_mib.map(|mib| format!("--mem={mib}M")),
-            Some(format!("--gres=gpu:{}:{}", self.gpu_type, self.gpus)),
-            Some(format!("--time={minutes}")),
-        ];
-        // A lease that is preempted is asked for again only if the plan still needs it.
-        let fixed = ["--nodes=1", "--ntasks=1", "--no-requeue"].map(String::from);
-        fixed
-            .into_iter()
-            .chain(given.into_iter().flatten())
-            .chain(self.sbatch_args.clone())
-            .collect()
+    pub(super) fn request<'a>(&'a self, command: &'a [String], logs: &'a Path) -> NodeRequest<'a> {
+        NodeRequest {
+            partition: self.partition.as_deref(),
+            account: self.account.as_deref(),
+            gpu_type: &self.gpu_type,
+            gpus: self.gpus,
+            cpus: self.cpus,
+            memory_mib: self.memory_mib,
+            time_limit: self.time_limit.into(),
+            log_folder: logs,
+            site_arguments: &self.sbatch_args,
+            command,
+        }
+    }
+}
+
+impl Successor {
+    /// The error is what `sbatch_args` must be.
+    pub(crate) fn validate(&self) -> Result<(), &'static str> {
+        if self.sbatch_args.is_empty() {
+            Err("what you give sbatch, the script included")
+        } else if renames_job(&self.sbatch_args) {
+            Err(UNNAMED)
+        } else {
+            Ok(())
+        }
     }
 }

@@ -8,7 +8,7 @@ use tonic::{Request, Status};
 use super::Services;
 use crate::access::{self, Right, Role};
 use crate::clock;
-use crate::store::{IssuedToken, Write};
+use crate::store::IssuedToken;
 
 const TOKEN_NAME: &str = "dashboard";
 
@@ -19,11 +19,10 @@ impl Services {
     ) -> Result<v1::GetDashboardResponse, Status> {
         // A viewer who got the shared token would keep it when their own is revoked.
         let is_viewer = access::caller(&request)?.role == Role::Viewer;
-        let header = request.metadata().get("authorization").and_then(|it| it.to_str().ok());
-        let own = header.and_then(|it| it.strip_prefix("Bearer ")).map(|it| it.trim().to_owned());
+        let own = access::bearer(request.metadata().as_ref())?.to_owned();
         access::require(Right::SeeJobs, request)?;
         let listens_on = self.dashboard.clone()?.to_string();
-        let token = if is_viewer { own.unwrap_or_default() } else { self.shared_token().await? };
+        let token = if is_viewer { own } else { self.shared_token().await? };
         let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into();
         Ok(v1::GetDashboardResponse { host, listens_on, token })
     }
@@ -48,10 +47,7 @@ impl Services {
         let (role, issued_at) = (Role::Viewer, clock::now());
         let secret = derive(issued_at);
         let digest = access::digest(&secret);
-        let token =
-            IssuedToken { name: TOKEN_NAME.into(), role, digest: digest.clone(), issued_at };
-        self.handle.apply(|state| state.write(Write::IssueToken(token))).await?;
-        self.around.gate.admit(digest, role);
+        self.grant(IssuedToken { name: TOKEN_NAME.into(), role, digest, issued_at }).await?;
         Ok(secret)
     }
 }

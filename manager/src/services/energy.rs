@@ -9,7 +9,7 @@ use ebbtide_signals::Options;
 use tonic::Status;
 
 use super::Services;
-use crate::intake::off_the_loop;
+use crate::event_loop::off_the_loop;
 use crate::state::{FileRecord, State};
 use crate::{clock, wire};
 

@@ -10,8 +10,8 @@ use tonic::{Code, Status};
 
 use super::{Replies, Services, stream};
 use crate::access::Caller;
+use crate::event_loop::off_the_loop;
 use crate::home::Home;
-use crate::intake::off_the_loop;
 use crate::logs::Tail;
 use crate::store::StoredJob;
 use crate::{clock, wire};
@@ -115,7 +115,8 @@ impl Services {
             Ok(job.map(|job| state.planned_stretches(job, Instant::NEVER)).unwrap_or_default())
         });
         let planned = planned.await?;
-        Ok(v1::ExplainJobResponse { job, past: self.store.stretches_of(id).await?, planned })
+        let past = self.store.stretches_of(id, Instant::DAWN).await?;
+        Ok(v1::ExplainJobResponse { job, past, planned })
     }
 
     pub(super) async fn watch(

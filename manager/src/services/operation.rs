@@ -5,7 +5,7 @@ use tonic::Status;
 
 use super::{Replies, Services, stream};
 use crate::access::Caller;
-use crate::intake::off_the_loop;
+use crate::event_loop::off_the_loop;
 use crate::{Config, wire};
 
 impl Services {

@@ -5,6 +5,7 @@ use tonic::Status;
 
 use super::Services;
 use crate::access::{self, Role};
+use crate::state::State;
 use crate::store::{IssuedToken, Write};
 use crate::{clock, wire};
 
@@ -31,10 +32,22 @@ impl Services {
             let message = format!("there is a token named {}; revoke it first", token.name);
             return Err(Status::already_exists(message));
         }
-        let digest = token.digest.clone();
-        self.handle.apply(|state| state.write(Write::IssueToken(token))).await?;
-        self.around.gate.admit(digest, role);
+        self.grant(token).await?;
         Ok(secret)
+    }
+
+    /// On the event loop, so that a caller who hangs up leaves no token that is stored but unknown.
+    pub(super) async fn grant(&self, token: IssuedToken) -> Result<(), Status> {
+        let (gate, digest, role) = (self.around.gate.clone(), token.digest.clone(), token.role);
+        let store = |state: &mut State| {
+            state.write(Write::IssueToken(token));
+            Ok(())
+        };
+        let admit = move |_: &mut State, ()| {
+            gate.admit(digest, role);
+            Ok(())
+        };
+        self.handle.change_then(store, admit).await
     }
 
     pub(super) async fn revoke(&self, name: String) -> Result<(), Status> {

@@ -114,7 +114,8 @@ impl State {
     /// Forgets all that was not committed.
     pub async fn reload(&mut self, store: &Store, cause: &str) -> Result<(), StoreError> {
         let (agents, was_closing) = (mem::take(&mut self.agents), self.cluster.is_closing());
-        *self = Self { agents, ..Self::load(store, self.around.clone()).await? };
+        let (troubles, news) = (mem::take(&mut self.troubles), mem::take(&mut self.news).lasting());
+        *self = Self { agents, troubles, news, ..Self::load(store, self.around.clone()).await? };
         self.set_trouble("store", Some(cause.into()));
         if was_closing {
             self.notify(Event::Close);

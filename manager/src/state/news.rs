@@ -18,9 +18,17 @@ pub(super) struct News {
     pub submitted: Vec<JobId>,
     announced: Vec<(Kind, String)>,
     /// Conditions that last are told of when they begin and end.
+    promised: BTreeSet<JobId>,
     at_risk: BTreeSet<JobId>,
     stale: BTreeSet<SignalKind>,
     silent: BTreeSet<NodeName>,
+}
+
+impl News {
+    /// Without what a failed commit has taken back.
+    pub fn lasting(self) -> Self {
+        Self { submitted: Vec::new(), announced: Vec::new(), ..self }
+    }
 }
 
 impl State {
@@ -55,6 +63,7 @@ impl State {
             self.notice_promise(id);
         }
         for job in &effects.retired {
+            self.news.promised.remove(&job.id);
             self.news.at_risk.remove(&job.id);
             if let Some((_, outcome)) = &job.ended {
                 self.record_about(
@@ -68,7 +77,13 @@ impl State {
 
     fn notice_promise(&mut self, id: JobId) {
         let Some(job) = self.cluster.job(id).filter(|job| job.ended.is_none()) else { return };
-        if job.promise == Some(Promise::Broken) && self.news.at_risk.insert(id) {
+        if job.promise == Some(Promise::Made) {
+            self.news.promised.insert(id);
+        }
+        let is_forfeit = job.promise == Some(Promise::NotMade) && self.news.promised.contains(&id);
+        if is_forfeit && self.news.at_risk.insert(id) {
+            self.record_about(job, Kind::PromiseAtRisk, "has lost its promise with its new range");
+        } else if job.promise == Some(Promise::Broken) && self.news.at_risk.insert(id) {
             self.record_about(job, Kind::PromiseAtRisk, "is planned to miss its promised deadline");
         } else if job.promise == Some(Promise::Made) && self.news.at_risk.remove(&id) {
             self.record_about(job, Kind::PromiseRestored, "is planned to keep its deadline again");

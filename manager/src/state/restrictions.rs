@@ -39,7 +39,9 @@ impl State {
         if let Some(until) = restriction.until.filter(|&until| until <= self.now) {
             let message = format!("the restriction ends at {until}, which has passed");
             return Err(Status::invalid_argument(message));
-        } else if self.restrictions().len() >= MOST_RESTRICTIONS {
+        } else if self.restrictions().iter().filter(|it| it.file.is_empty()).count()
+            >= MOST_RESTRICTIONS
+        {
             let message = format!("there are {MOST_RESTRICTIONS} restrictions; lift some first");
             return Err(Status::resource_exhausted(message));
         }

@@ -166,6 +166,7 @@ impl State {
 
     pub(super) fn apply_signals(&mut self) {
         let mut signals = self.feed.accepted.clone();
+        self.set_trouble("tariff", None);
         if let Some(tariff) = self.tariff() {
             let merged = signals.price.as_ref().map(|files| tariff.overlaid(files)).transpose();
             let trouble = merged.as_ref().err();

@@ -82,9 +82,16 @@ impl Store {
             .collect::<Result<_, _>>()?)
     }
 
-    pub async fn stretches_of(&self, job: JobId) -> Result<Vec<v1::Stretch>, StoreError> {
-        let rows =
-            query_as("SELECT * FROM stretches WHERE job = ? ORDER BY rowid").bind(sql_id(job));
+    /// Those that end after `from`.
+    pub async fn stretches_of(
+        &self,
+        job: JobId,
+        from: Instant,
+    ) -> Result<Vec<v1::Stretch>, StoreError> {
+        let rows = query_as(
+            "SELECT * FROM stretches WHERE job = ? AND (end_at IS NULL OR end_at > ?) ORDER BY rowid",
+        );
+        let rows = rows.bind(sql_id(job)).bind(from.millis());
         Ok(rows.fetch_all(&self.pool).await?.into_iter().map(stretch).collect())
     }
 

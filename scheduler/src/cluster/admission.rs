@@ -50,6 +50,7 @@ impl Cluster {
         if let Some(plan) = plan {
             self.plan = Arc::new(plan);
         }
+        self.last_deadline = self.last_deadline.max(job.spec.deadline);
         job.arrival = arrival(&self.forecast(&mut job), &job);
         self.remember(job.arrival);
         self.effects.jobs.insert(job.id);

@@ -57,6 +57,8 @@ pub struct Cluster {
     fleet: Fleet,
     signals: Signals,
     restrictions: Vec<Restriction>,
+    /// Of any job so far.
+    last_deadline: Option<Instant>,
     arrivals: Arc<Vec<Arrival>>,
     ledger: Ledger,
     supply: Supply,
@@ -101,6 +103,7 @@ impl Cluster {
             placer: Placer::new(settings.placement),
             settings,
             policy,
+            last_deadline: jobs.values().filter_map(|job| job.spec.deadline).max(),
             jobs,
             fleet,
             signals: Signals::default(),

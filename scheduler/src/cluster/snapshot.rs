@@ -9,8 +9,11 @@ use crate::energy::{self, Outlook};
 use crate::planning::{Forecast, Pool, Running, Snapshot, Task};
 use crate::{GpuType, Gpus, Instant, Resize, Sizes, Span, Steps, Watts};
 
-/// How far ahead recurring restrictions are spelled out.
-const RESTRICTION_HORIZON: Span = Span::from_hours(30 * 24);
+/// Recurring restrictions are spelled out until the last deadline, within these bounds.
+const LEAST_RESTRICTION_HORIZON: Span = Span::from_hours(30 * 24);
+const MOST_RESTRICTION_HORIZON: Span = Span::from_hours(366 * 24);
+/// What a job that does not resize in place is taken to lose in a failure: a checkpoint interval.
+const LOST_WORK: Span = Span::from_mins(10);
 /// A device whose memory stays taken for this long is not about to come free.
 pub(super) const CLEANUP_PATIENCE: Span = Span::from_secs(30);
 /// Slack for a failure never takes more than this part of the time until a deadline.
@@ -42,6 +45,7 @@ impl Cluster {
     /// The snapshot with a job that is not, or not yet, part of the cluster.
     pub(super) fn snapshot_with(&mut self, now: Instant, newcomer: &mut Job) -> Snapshot {
         self.forecast(newcomer);
+        self.last_deadline = self.last_deadline.max(newcomer.spec.deadline);
         let mut snapshot = self.snapshot(now);
         let place = snapshot.tasks.partition_point(|task| task.id < newcomer.id);
         snapshot.tasks.splice(place..place, self.task(now, newcomer, false));
@@ -57,7 +61,9 @@ impl Cluster {
     /// Brings the outlook and the limits up to date.
     pub(super) fn look_ahead(&mut self, now: Instant) {
         let lead = self.settings.restriction_lead;
-        self.limits = energy::limits(&self.restrictions, now, RESTRICTION_HORIZON, lead);
+        let horizon = self.last_deadline.map_or(Span::ZERO, |deadline| deadline - now);
+        let horizon = horizon.clamp(LEAST_RESTRICTION_HORIZON, MOST_RESTRICTION_HORIZON);
+        self.limits = energy::limits(&self.restrictions, now, horizon, lead);
         if self.replanning.outlook_is_current && now < self.outlook.refresh_at {
             return;
         }
@@ -110,7 +116,8 @@ impl Cluster {
         };
         let restart = self.settings.restart_cost(job.spec.resize);
         let noticing = liveness.silence + liveness.grace + job.spec.stop_grace;
-        restart + (restart + noticing).min((deadline - job.submitted) * MOST_SLACK)
+        let lost = if job.spec.resize == Resize::InPlace { Span::ZERO } else { LOST_WORK };
+        restart + (restart + noticing + lost).min((deadline - job.submitted) * MOST_SLACK)
     }
 
     pub(super) fn pools(&self, now: Instant) -> Vec<Pool> {

@@ -7,7 +7,7 @@ use super::{Cluster, Device, Job, Node, Outcome, Promise};
 use crate::energy::{Outlook, Signals};
 use crate::placement::{self, Host};
 use crate::planning::{self, Allotment, Limits, Plan, Reason, Violation};
-use crate::{Gpus, Instant, JobId, NodeName, Steps, Watts};
+use crate::{Cpus, Demand, GpuNeed, Gpus, Instant, JobId, Mib, NodeName, Steps, Watts};
 
 /// Why a job has the size that it has.
 #[derive(Clone, Debug, PartialEq)]
@@ -127,10 +127,14 @@ impl Cluster {
         self.plan.finish(job.id).filter(|_| is_known)
     }
 
-    /// Whether the job's promise rests on a guess, or on nodes that are not held yet.
+    /// Whether the job's promise rests on a guess, on nodes that are not held yet, or on what the
+    /// plan does not see: how shares, CPUs and RAM lie on the nodes.
     pub fn is_provisional(&self, job: &Job) -> bool {
         let is_guess = job.promise == Some(Promise::Pending) || job.workload.is_guess();
-        job.ended.is_none() && (is_guess || self.counts_on_prospects(job))
+        let Demand { gpu, cpus, memory, .. } = job.spec.demand;
+        let needs_packing =
+            gpu != GpuNeed::Whole || cpus != Cpus::default() || memory != Mib::default();
+        job.ended.is_none() && (is_guess || needs_packing || self.counts_on_prospects(job))
     }
 
     /// The start of the next restriction for which the plan takes something from this job.

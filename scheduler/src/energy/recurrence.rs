@@ -9,9 +9,8 @@ use jiff::civil::Date;
 use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 
-use crate::{Instant, Span};
+use crate::{Instant, Span, WEEKDAYS, weekdays};
 
-const DAY_NAMES: [&str; 7] = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"];
 const MINUTES_A_DAY: u16 = 24 * 60;
 
 /// Written like `mon-fri 17:00-20:00 Europe/Berlin`, `sat,sun 22:00-06:00 UTC` or
@@ -87,19 +86,8 @@ impl Recurrence {
 }
 
 fn parse_days(text: &str) -> Option<[bool; 7]> {
-    if text.eq_ignore_ascii_case("daily") {
-        return Some([true; 7]);
-    }
-    let index = |name: &str| DAY_NAMES.iter().position(|day| day.eq_ignore_ascii_case(name));
-    let mut days = [false; 7];
-    for range in text.split(',') {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        let (first, last) = (index(first)?, index(last)?);
-        for offset in 0..=(last + 7 - first) % 7 {
-            days[(first + offset) % 7] = true;
-        }
-    }
-    Some(days)
+    let days = weekdays(text)?;
+    Some(std::array::from_fn(|day| days.contains(&day)))
 }
 
 fn parse_hours(text: &str) -> Option<(u16, u16)> {
@@ -124,9 +112,10 @@ impl FromStr for Recurrence {
 
 impl fmt::Display for Recurrence {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let runs = DAY_NAMES.iter().zip(self.days).chunk_by(|&(_, included)| included);
+        let runs =
+            WEEKDAYS.iter().map(|day| &day[..3]).zip(self.days).chunk_by(|&(_, included)| included);
         let mut runs = runs.into_iter().filter(|run| run.0).map(|(_, run)| {
-            let names = run.map(|(name, _)| *name).collect_vec();
+            let names = run.map(|(name, _)| name).collect_vec();
             match names[..] {
                 [first, _, .., last] => format!("{first}-{last}"),
                 _ => names.join(","),

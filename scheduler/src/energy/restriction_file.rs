@@ -1,11 +1,9 @@
 //! The TOML file of restrictions that site staff drop into the watched folder.
 
-use std::collections::BTreeMap;
-
 use serde::Deserialize;
 
 use super::{Limit, Recurrence, Restriction, RestrictionError};
-use crate::Instant;
+use crate::{Instant, WrittenTime};
 
 /// ```toml
 /// [[restrictions]]
@@ -39,8 +37,8 @@ struct Valid(Restriction);
 struct Entry {
     power: Option<Power>,
     gpus: Option<u32>,
-    from: Option<Time>,
-    until: Option<Time>,
+    from: Option<WrittenTime>,
+    until: Option<WrittenTime>,
     every: Option<Recurrence>,
 }
 
@@ -58,8 +56,8 @@ impl TryFrom<Entry> for Valid {
         };
         let restriction = Restriction {
             limit,
-            from: entry.from.map(Time::instant).transpose()?,
-            until: entry.until.map(Time::instant).transpose()?,
+            from: entry.from.map(instant).transpose()?,
+            until: entry.until.map(instant).transpose()?,
             every: entry.every,
         };
         restriction.validate()?;
@@ -75,20 +73,7 @@ enum Power {
     Number(f64),
 }
 
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "write a time like 2026-01-15T17:00:00+01:00")]
-enum Time {
-    Quoted(String),
-    /// Serde has no dates, so TOML hands its own over as a map with one entry.
-    Bare(BTreeMap<String, String>),
-}
-
-impl Time {
-    fn instant(self) -> Result<Instant, RestrictionError> {
-        let text = match self {
-            Self::Quoted(text) => text,
-            Self::Bare(entry) => entry.into_values().collect(),
-        };
-        text.parse::<jiff::Timestamp>().map(Into::into).map_err(|_| RestrictionError::Time(text))
-    }
+fn instant(time: WrittenTime) -> Result<Instant, RestrictionError> {
+    let text = time.into_text();
+    text.parse::<jiff::Timestamp>().map(Into::into).map_err(|_| RestrictionError::Time(text))
 }

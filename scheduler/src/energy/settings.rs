@@ -1,11 +1,11 @@
 //! The `[budget]` table of `ebbtide.toml`.
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use crate::{Gpus, SignalKind};
 
 /// Money is in the price signal's currency.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     /// Whether work moves to the cheap hours. If not, only the rules below follow the signals.
@@ -41,7 +41,7 @@ impl Default for Settings {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Objective {
     /// Price, fees and the price on carbon.
@@ -50,7 +50,7 @@ pub enum Objective {
 }
 
 /// At most `gpus` while the signal, as published, is above a value or above a percentile.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Step {
     #[serde(default = "price")]
@@ -66,8 +66,8 @@ fn price() -> SignalKind {
 }
 
 /// Written as `8` or as `"25%"`.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "WrittenCapacity", into = "WrittenCapacity")]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "WrittenCapacity")]
 pub enum Capacity {
     Gpus(u32),
     Percent(f64),
@@ -83,7 +83,7 @@ impl Capacity {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 #[serde(untagged, expecting = "write a number of GPUs such as 8, or a share such as \"25%\"")]
 enum WrittenCapacity {
     Gpus(u32),
@@ -102,15 +102,6 @@ impl TryFrom<WrittenCapacity> for Capacity {
                 .filter(|percent| (0.0..=100.0).contains(percent))
                 .map(Self::Percent)
                 .ok_or(SettingsError::Capacity(text)),
-        }
-    }
-}
-
-impl From<Capacity> for WrittenCapacity {
-    fn from(capacity: Capacity) -> Self {
-        match capacity {
-            Capacity::Gpus(count) => Self::Gpus(count),
-            Capacity::Percent(percent) => Self::Text(format!("{percent}%")),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The words that all parts share.
 
+mod calendar;
 mod job;
 mod names;
 mod signal;
@@ -7,6 +8,7 @@ mod steps;
 mod time;
 mod units;
 
+pub use calendar::{WEEKDAYS, WrittenTime, weekdays};
 pub use job::{Demand, GpuNeed, JobId, Resize, SizeError, Sizes};
 pub use names::{DeviceId, GpuType, NodeName};
 pub use signal::{Interval, Signal, SignalError, SignalKind, SignalUnit};

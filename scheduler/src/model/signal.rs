@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::Instant;
+use super::{Instant, Span};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -122,6 +122,16 @@ impl Signal {
             .iter()
             .map(move |i| Interval { start: i.start.max(from), end: i.end.min(until), ..*i })
             .take_while(|i| i.start < i.end)
+    }
+
+    /// The values times their hours over `from..until`, if all of that time has one.
+    pub fn integral(&self, from: Instant, until: Instant) -> Option<f64> {
+        let (mut sum, mut covered) = (0.0, Span::ZERO);
+        for Interval { start, end, value } in self.within(from, until) {
+            sum += value * (end - start).hours();
+            covered += end - start;
+        }
+        (covered == until - from).then_some(sum)
     }
 
     /// The part of this signal within `from..until`.

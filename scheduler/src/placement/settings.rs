@@ -4,9 +4,9 @@ use std::fmt;
 use std::str::FromStr;
 
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     pub strategy: Strategy,
@@ -15,7 +15,7 @@ pub struct Settings {
     pub seed: u64,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Strategy {
     /// Keeps nodes empty and free GPU capacity usable.
@@ -72,8 +72,8 @@ pub enum SettingsError {
 }
 
 /// How much CPUs, RAM and GPUs each count in a node's load. They add up to 1.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "WrittenWeights", into = "WrittenWeights")]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "WrittenWeights")]
 pub struct Weights(pub(super) [f64; 3]);
 
 impl Weights {
@@ -105,18 +105,12 @@ impl Default for Weights {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct WrittenWeights {
     cpu: f64,
     memory: f64,
     gpu: f64,
-}
-
-impl From<Weights> for WrittenWeights {
-    fn from(Weights([cpu, memory, gpu]): Weights) -> Self {
-        Self { cpu, memory, gpu }
-    }
 }
 
 impl TryFrom<WrittenWeights> for Weights {

@@ -1,10 +1,10 @@
 //! The `[scheduler]` table of the configuration.
 
 use serde::de::Error;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Deserializer};
 
 /// How the cost search weighs things and how hard it tries.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     /// How many seconds of completion time a second of tardiness is worth. Without it, tardiness
@@ -35,7 +35,7 @@ impl Default for Settings {
 }
 
 /// The rules that cut the branch and bound short. None of them changes its answer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Prunings {
     /// If shortest first makes no further job late, nothing below this prefix is better.
@@ -83,14 +83,6 @@ fn between<'de, D: Deserializer<'de>>(
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn settings_read_back_what_they_write() {
-        let settings = Settings { tardiness_weight: Some(10.0), ..Settings::default() };
-        for settings in [settings, Settings::default()] {
-            assert_eq!(toml::from_str(&toml::to_string(&settings).unwrap()), Ok(settings));
-        }
-    }
 
     #[test]
     fn a_value_out_of_range_is_refused_with_the_range() {

@@ -74,9 +74,10 @@ fn spell_time(time: &ExcelDateTime) -> String {
         return days.to_string();
     }
     // Only calamine knows whether the workbook counts from 1900 or from 1904.
-    let (year, month, day, ..) = time.to_ymd_hms_milli();
+    let (year, month, day, hour, minute, second, milli) = time.to_ymd_hms_milli();
     // Times that were filled down a column drift, and 23:59:59.997 means the next midnight.
-    let seconds = (days.fract() * 86_400.0).round() as i64;
+    let [hour, minute, second] = [hour, minute, second].map(i64::from);
+    let seconds = (hour * 60 + minute) * 60 + second + i64::from(milli >= 500);
     jiff::civil::Date::new(year as i16, month as i8, day as i8)
         .map(jiff::civil::DateTime::from)
         .and_then(|midnight| midnight.checked_add(jiff::SignedDuration::from_secs(seconds)))

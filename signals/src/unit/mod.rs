@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use ebbtide_scheduler::{SignalKind, SignalUnit};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use vocabulary::{
     CROWNS, CURRENCIES, DOLLARS, Sign, currency, hundredth, is_filler, kilograms, per_mwh, words,
 };
@@ -15,8 +15,8 @@ use vocabulary::{
 use crate::OptionError;
 
 /// A complete unit of price or carbon intensity, such as `ct/kWh` or `lb/MWh`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
 pub struct Unit {
     spelling: String,
     pub(crate) clues: UnitClues,
@@ -196,12 +196,6 @@ impl TryFrom<String> for Unit {
 
     fn try_from(text: String) -> Result<Self, OptionError> {
         text.parse()
-    }
-}
-
-impl From<Unit> for String {
-    fn from(unit: Unit) -> Self {
-        unit.spelling
     }
 }
 

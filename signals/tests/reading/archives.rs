@@ -94,3 +94,14 @@ fn an_archive_that_would_unpack_beyond_the_limit_is_refused() {
     archive[unpacked_size..][..4].copy_from_slice(&(1_u32 << 30).to_le_bytes());
     assert_refused(archive, "", "limit of 256 MiB");
 }
+
+#[test]
+fn a_midnight_that_has_drifted_by_any_amount_stays_on_its_day() {
+    let read = |midnight: &str| {
+        let sheet = SHEET.replace("46035.99999999", midnight);
+        outline(&accepted(workbook(sheet.as_bytes(), b""), ""))
+    };
+    for drifted in ["46035.999999", "46035.99999999994", "46036.00000000006"] {
+        assert_eq!(read(drifted), read("46036"), "{drifted}");
+    }
+}

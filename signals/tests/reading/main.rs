@@ -4,6 +4,7 @@ mod archives;
 mod faults;
 mod fuzz;
 mod providers;
+mod resaved;
 mod round_trip;
 mod tables;
 

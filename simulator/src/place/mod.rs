@@ -5,7 +5,6 @@ mod summary;
 #[cfg(test)]
 mod tests;
 
-use std::borrow::Cow;
 use std::io;
 use std::num::NonZeroUsize;
 
@@ -15,6 +14,8 @@ use itertools::Itertools;
 
 pub use files::WorkloadError;
 pub use summary::{Allocated, Summary, TurnedAway};
+
+use crate::report::table::as_text;
 
 /// Nodes and requests, each with its name.
 #[derive(Debug)]
@@ -75,9 +76,4 @@ impl Placement<'_> {
         }
         csv.flush()
     }
-}
-
-/// Keeps a spreadsheet from running a name as a formula.
-fn as_text(name: &str) -> Cow<'_, str> {
-    if name.starts_with(['=', '+', '-', '@']) { format!("'{name}").into() } else { name.into() }
 }

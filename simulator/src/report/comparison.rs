@@ -102,12 +102,7 @@ impl Comparison {
 /// What a kW on each GPU amounts to, if the signal covers all of the time. Both kinds of signal
 /// count in thousandths of the unit that is reported.
 fn charge(signal: &Signal, held: &Held) -> Option<f64> {
-    let (mut covered, mut sum) = (Span::ZERO, 0.0);
-    for interval in signal.within(held.start, held.end) {
-        covered += interval.end - interval.start;
-        sum += interval.value / 1000.0 * (interval.end - interval.start).hours();
-    }
-    (covered == held.end - held.start).then_some(sum * held.gpus)
+    Some(signal.integral(held.start, held.end)? / 1000.0 * held.gpus)
 }
 
 fn held_by_job(record: &Record) -> BTreeMap<JobId, Vec<Held>> {

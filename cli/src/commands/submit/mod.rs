@@ -1,6 +1,6 @@
 //! `ebbtide submit`
 
-mod options;
+pub mod options;
 mod spec;
 
 use std::fs;
@@ -92,7 +92,11 @@ async fn send(request: &SubmitRequest, global: &Global) -> anyhow::Result<Submit
     let answer = client::outlast_absence(PATIENCE, async || {
         let mut control = global.control().await?;
         sent = !request.dry_run;
-        Ok(control.submit(request.clone()).await?.into_inner())
+        Ok(control
+            .submit(request.clone())
+            .await
+            .map_err(crate::failure::blame_the_call)?
+            .into_inner())
     });
     answer.await.map_err(|error| {
         if !(sent && client::is_absence(&error)) {
@@ -129,8 +133,8 @@ fn answer(job: &Job, earliest: Time) -> String {
         lines.push(match job.promise() {
             Promise::Firm => format!("Promised by {deadline}."),
             Promise::Provisional => format!(
-                "Promised by {deadline}, provisionally: the plan rests on a guess at its length or \
-                 on nodes not yet held."
+                "Promised by {deadline}, provisionally: the plan rests on a guess at its length, on \
+                 nodes not yet held, or on shared devices, CPUs or RAM being free."
             ),
             _ => format!("Not promised by {deadline}: it will be as little late as possible."),
         });
