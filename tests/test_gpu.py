@@ -16,6 +16,7 @@ pytestmark = pytest.mark.skipif(not gpu.WANTED, reason="needs a GPU, and EBBTIDE
 
 @pytest.fixture
 def cluster(local):
+    wait_for("an idle GPU", lambda: int(gpu.nvidia_smi("memory.used")[0]) < 100)
     local.configure("[agent]\nreport_interval = '1s'\n")
     local.start("up", visible_gpus=gpu.nvidia_smi("uuid")[0])
     local.wait_for_nodes(1)
@@ -77,14 +78,15 @@ def test_a_job_that_overruns_its_memory_fails_and_its_neighbour_does_not(cluster
     for job_id in (capped, greedy):
         cluster.wait_for_job(job_id, "it failed", lambda job: job["state"] == "failed")
     assert "CUDA out of memory" in cluster.logs(capped)
-    assert "but had booked 3072 MiB" in cluster.job(greedy)["reason"]
+    assert re.search(r"held 4\d{3} MiB .* booked 3\d{3} MiB", cluster.job(greedy)["reason"])
     (cluster.home / "done").touch()
     assert cluster.wait_for_success(neighbour)["failures"] == 0
 
 
-def test_a_job_that_fills_its_cap_stays_within_its_booking(cluster):
+@pytest.mark.parametrize("resize", ["restart", "in-place"])
+def test_a_job_that_fills_its_cap_stays_within_its_booking(cluster, resize):
     job_id = cluster.submit(
-        *("--retries=0", "--gpu-memory=4GiB", "--"),
+        *("--retries=0", "--gpu-memory=4GiB", f"--resize={resize}", "--"),
         *(sys.executable, cluster.programs / "tests/scripts/gpu_fill.py"),
     )
     await_work(cluster, job_id)

@@ -14,7 +14,8 @@ from ebbtide._launch import Launch
 from ebbtide.errors import EbbtideError
 
 _SIOCGIFADDR = 0x8915
-_CONTEXT_BYTES = 768 << 20
+# The CUDA context, its libraries and NCCL's buffers, which PyTorch's allocator does not count.
+_UNCOUNTED_BYTES = 1536 << 20
 
 
 def claim_device(launch: Launch) -> torch.device:
@@ -36,8 +37,7 @@ def cap_memory(launch: Launch, device: torch.device) -> None:
     if device.type != "cuda" or not launch.gpu_share or launch.gpu_share >= 1:
         return
     total = torch.cuda.get_device_properties(device).total_memory
-    # The booking also covers the CUDA context, which PyTorch's allocator does not count.
-    fraction = max(launch.gpu_share - _CONTEXT_BYTES / total, launch.gpu_share / 2)
+    fraction = max(launch.gpu_share - _UNCOUNTED_BYTES / total, launch.gpu_share / 2)
     torch.cuda.set_per_process_memory_fraction(fraction, device)
 
 
@@ -50,6 +50,8 @@ def prepare_network(launch: Launch) -> None:
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"
         os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"
+        # After an error it would wait a minute for that dump, and hold up the next group.
+        os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "0"
 
 
 def interface_of(host: str) -> str | None:

@@ -114,6 +114,8 @@ class Group:
             torch.cuda.current_stream(self.device).synchronize()
             if self.broken:
                 raise PeerLostError("the group was given up")
+            # A peer's aborted kernel may have passed on stale data, but that peer never gets here.
+            self._process_group._get_backend(torch.device("cpu")).barrier().wait()
 
     def abort(self) -> None:
         """Fails the collectives under way, from any thread."""
@@ -145,6 +147,16 @@ class Group:
                 nothing = [torch.empty(1, device="cpu")]
                 receive = self._process_group.recv(nothing, peer, _TAG_NEVER_SENT)
                 receive.wait(timedelta(milliseconds=1))
+
+
+def warm_up(device: torch.device) -> None:
+    """Loads NCCL and cuBLAS while the others train on, so that they do not wait for it later."""
+    if device.type == "cuda":
+        _init_alone(_backend(device))
+        matrix = torch.zeros(8, 8, device=device, requires_grad=True)
+        torch.addmm(matrix[0], matrix, matrix).sum().backward()  # type: ignore[no-untyped-call]
+        dist.all_reduce(matrix.grad)
+        dist.destroy_process_group()
 
 
 def _backend(device: torch.device) -> str:
