@@ -6,6 +6,7 @@ use std::time::Duration;
 use ebbtide_scheduler::cluster::Event;
 use ebbtide_scheduler::planning::Snapshot;
 use tokio::sync::{mpsc, oneshot, watch};
+use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use crate::ownership::Ownership;
@@ -139,8 +140,13 @@ impl EventLoop {
         (Self { state, store, ownership, requests, commits, handle: handle.clone() }, handle)
     }
 
-    /// Ends only if the state folder is lost.
-    pub async fn run(mut self) -> ServeError {
+    /// Takes a thread of its own, since a long turn on the runtime's would hold up all calls.
+    /// It ends when told to, or with an error if the state folder is lost.
+    pub fn run(self, halt: &CancellationToken) -> Option<ServeError> {
+        tokio::runtime::Handle::current().block_on(halt.run_until_cancelled(self.take_turns()))
+    }
+
+    async fn take_turns(mut self) -> ServeError {
         let mut batch = Vec::new();
         loop {
             tokio::select! {
@@ -173,6 +179,7 @@ impl EventLoop {
         } else if let Some(snapshot) = self.state.act(has_writes) {
             self.search(snapshot);
         }
+        self.state.post_status();
         for answer in answers {
             answer(&mut self.state, failure.as_ref().map_or(Ok(()), Err));
         }

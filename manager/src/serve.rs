@@ -83,6 +83,7 @@ pub async fn serve(
     let store = Store::open(&home.database()).await?;
     let around = Surroundings {
         configs: watch::Sender::new(config.into()),
+        posted_status: watch::Sender::default(),
         journal: Journal::default(),
         gate: gate(&home, &store).await?,
         home,
@@ -95,7 +96,9 @@ pub async fn serve(
         store.clone(),
         ownership.clone(),
     );
-    keeper.spawn(event_loop.run());
+    let halt = CancellationToken::new();
+    let halt_guard = halt.clone().drop_guard();
+    let mut turning = spawn_blocking(move || event_loop.run(&halt));
     let mut showing = JoinSet::new();
     let dashboard =
         dashboard::start(handle.clone(), store.clone(), around.clone(), &mut showing).await;
@@ -112,8 +115,11 @@ pub async fn serve(
     tokio::select! {
         served = answer_calls(services, &host, &stop) => served?,
         Some(failure) = keeper.join_next() => return Err(failure?),
+        failure = &mut turning => return failure?.map_or(Ok(()), Err),
     }
     showing.shutdown().await;
+    drop(halt_guard);
+    turning.await?;
     keeper.shutdown().await;
     store.close().await;
     Ok(ownership.release()?)

@@ -42,6 +42,7 @@ pub async fn measure(nodes: u32) -> anyhow::Result<()> {
     let (filling, filling_cpu) = (began.elapsed(), manager.cpu_seconds()?);
 
     let (earlier_searches, began) = (manager.search_times()?.len(), Instant::now());
+    let earlier_resizes = manager.resizes()?;
     let mut trickle = JoinSet::new();
     trickle.spawn(submit(client.clone(), SUBMITTERS, u32::MAX, Duration::from_secs(1)));
     let mut answers = Vec::new();
@@ -60,7 +61,8 @@ pub async fn measure(nodes: u32) -> anyhow::Result<()> {
         (manager.search_times()?.split_off(earlier_searches), status(&mut client).await?);
     println!("{nodes} nodes of {} GPUs, {jobs} jobs ({} running)", light_agent::GPUS, last.running);
     println!("  filling the queue    {:.1} s, {filling_cpu:.1} CPU s", filling.as_secs_f64());
-    println!("  the next {} s        {steady_cpu:.1} CPU s", STEADY.as_secs());
+    let (seconds, resizes) = (STEADY.as_secs(), manager.resizes()? - earlier_resizes);
+    println!("  the next {seconds} s        {steady_cpu:.1} CPU s, {resizes} starts and stops");
     let (median, longest) = (percentile(&searches, 50), percentile(&searches, 100));
     println!(
         "  a new plan           {median:.0} ms, at most {longest:.0} ms, of {}",

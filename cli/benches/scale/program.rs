@@ -51,6 +51,10 @@ impl Program {
         Ok(kib.context("the peak is not shown")?.parse::<f64>()? / 1024.0)
     }
 
+    pub fn resizes(&self) -> anyhow::Result<usize> {
+        Ok(fs::read_to_string(&self.log)?.matches("job_resized").count())
+    }
+
     /// From asking for each search until its plan was in force.
     pub fn search_times(&self) -> anyhow::Result<Vec<Duration>> {
         let millis = |line| {

@@ -54,7 +54,11 @@ impl Control for Services {
 
     async fn get_status(&self, request: Request<GetStatusRequest>) -> Reply<Status> {
         require(SeeCluster, request)?;
-        let mut status = self.handle.ask(|state| Ok(state.status())).await?;
+        let posted = self.around.posted_status.borrow().clone();
+        let mut status = match posted {
+            Some(status) => status,
+            None => self.handle.ask(|state| Ok(state.status())).await?,
+        };
         status.warnings.extend(self.around.home.lack_of_space());
         Ok(Response::new(status))
     }

@@ -50,9 +50,7 @@ impl Services {
         let (id, job, earliest) = (self.handle)
             .change_then(
                 |state| state.submit(spec, program, profile),
-                |state, (id, earliest)| {
-                    Ok((id, id.and_then(|id| state.explained_job(id)), earliest))
-                },
+                |state, (id, earliest)| Ok((id, id.and_then(|id| state.live_job(id)), earliest)),
             )
             .await?;
         let job = match (id, job) {

@@ -72,9 +72,14 @@ impl State {
     }
 
     /// `None` if the job is retired, or never was.
+    pub fn live_job(&self, id: JobId) -> Option<v1::Job> {
+        Some(self.describe(self.cluster.job(id)?, self.programs.get(&id)?))
+    }
+
+    /// [`Self::live_job`] with its reason, which takes a look at the whole plan.
     pub fn explained_job(&mut self, id: JobId) -> Option<v1::Job> {
         let reason = self.cluster.why(self.now, id)?.to_string();
-        Some(v1::Job { reason, ..self.describe(self.cluster.job(id)?, self.programs.get(&id)?) })
+        Some(v1::Job { reason, ..self.live_job(id)? })
     }
 
     pub fn live_jobs(&self) -> Vec<v1::Job> {

@@ -13,6 +13,7 @@ use std::mem;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use ebbtide_proto::v1;
 use ebbtide_scheduler::cluster::{Cluster, Effects, Event, Saved};
 use ebbtide_scheduler::planning::{CostSearch, Policy, Snapshot};
 use ebbtide_scheduler::{Instant, JobId, Resize, Span};
@@ -40,6 +41,8 @@ const DETAILED_USAGE: Span = Span::from_hours(90 * 24);
 #[derive(Clone)]
 pub struct Surroundings {
     pub configs: watch::Sender<Arc<Config>>,
+    /// See [`State::post_status`].
+    pub posted_status: watch::Sender<Option<v1::Status>>,
     pub journal: Journal,
     pub home: Home,
     pub gate: Gate,
@@ -77,6 +80,7 @@ pub struct State {
     writes: Vec<Write>,
     save_usage_at: Instant,
     keep_house_at: Instant,
+    post_status_at: Option<Instant>,
 }
 
 impl State {
@@ -104,6 +108,7 @@ impl State {
             writes: Vec::new(),
             save_usage_at: now + USAGE_SAVE_INTERVAL,
             keep_house_at: now + USAGE_SAVE_INTERVAL,
+            post_status_at: None,
         };
         state.begin_replay();
         state.apply_signals();
@@ -168,7 +173,8 @@ impl State {
     }
 
     pub fn wake_at(&self) -> Instant {
-        self.cluster.wake_at().min(self.save_usage_at)
+        let chores = self.save_usage_at.min(self.post_status_at.unwrap_or(Instant::NEVER));
+        self.cluster.wake_at().min(chores)
     }
 
     pub fn tick(&mut self) {

@@ -3,7 +3,7 @@
 use ebbtide_proto::v1;
 use ebbtide_scheduler::cluster::{DeviceView, JobState, NodeState, NodeView, Promise};
 use ebbtide_scheduler::energy::{Course, Status as Freshness};
-use ebbtide_scheduler::{Gpus, Instant, SignalKind, Steps};
+use ebbtide_scheduler::{Gpus, Instant, SignalKind, Span, Steps};
 use itertools::Itertools;
 
 use super::State;
@@ -11,8 +11,23 @@ use crate::wire::{interval, timestamp};
 
 /// A warning names this many jobs or nodes, and counts the rest.
 const NAMED: usize = 5;
+/// With more jobs and nodes than this, a turn of the event loop is too long to wait for.
+const LARGE_CLUSTER: usize = 500;
+const POSTING_INTERVAL: Span = Span::from_secs(1);
 
 impl State {
+    /// On a large cluster, leaves a recent status where calls can read it without waiting.
+    pub fn post_status(&mut self) {
+        if self.programs.len() + self.cluster.nodes().len() <= LARGE_CLUSTER {
+            self.post_status_at = None;
+            self.around.posted_status.send_replace(None);
+        } else if self.post_status_at.is_none_or(|due| due <= self.now) {
+            self.post_status_at = Some(self.now + POSTING_INTERVAL);
+            let status = self.status();
+            self.around.posted_status.send_replace(Some(status));
+        }
+    }
+
     pub fn status(&mut self) -> v1::Status {
         let count = |state| self.cluster.jobs().filter(|job| job.state() == state).count() as u32;
         let limits = self.cluster.limits();

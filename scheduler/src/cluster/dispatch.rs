@@ -130,8 +130,14 @@ impl Cluster {
         if room_is_coming && self.is_restricted(now) {
             return;
         }
+        let free = self.fleet.free_gpus();
         let mut batch = (Vec::new(), Vec::new());
         for (hire @ (id, target), request) in hires.into_iter().zip(requests) {
+            let free = free.get(&target.gpu_type).copied().unwrap_or_default();
+            // Hundreds may be waiting for others to stop, and would be placed at every exit.
+            if room_is_coming && request.gpus(self.fleet.hosts()) > free {
+                continue;
+            }
             match self.lasting_seats(id, &request) {
                 Some(seats) => self.seat(now, id, target, &seats),
                 None => batch.extend([(hire, request)]),

@@ -56,6 +56,15 @@ impl Fleet {
         &self.hosts
     }
 
+    pub fn free_gpus(&self) -> BTreeMap<GpuType, Gpus> {
+        let mut free = BTreeMap::<_, Gpus>::new();
+        let devices = self.hosts.iter().flat_map(|host| &host.devices);
+        for device in devices.filter(|device| device.free() > Gpus::ZERO) {
+            *free.entry(device.gpu_type.clone()).or_default() += device.free();
+        }
+        free
+    }
+
     pub fn get(&self, name: &NodeName) -> Option<&Node> {
         self.index.get(name).map(|&index| &self.nodes[index])
     }

@@ -9,6 +9,10 @@ use crate::{Instant, Span};
 
 /// How long starts and stops wait for a search, which may well undo what the repair decided.
 const SEARCH_PATIENCE: Span = Span::from_millis(250);
+/// After a long search, repairs alone serve for this many times as long. Else a large cluster would
+/// search without a break, and move jobs for gains that the next search undoes.
+const REST_PER_SEARCH: f64 = 5.0;
+const LONGEST_REST: Span = Span::from_secs(10);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Staleness {
@@ -35,10 +39,17 @@ pub(super) struct Replanning {
     pub hold_until: Option<Instant>,
     /// The instant of the search that is out, for as long as nothing has changed since.
     searched_at: Option<Instant>,
-    searching: bool,
+    searching_since: Option<Instant>,
+    rest_until: Option<Instant>,
     search_wanted: bool,
     /// A search has just answered, so waiting for the next one could go on for ever.
     just_answered: bool,
+}
+
+impl Replanning {
+    pub fn timeouts(&self) -> impl Iterator<Item = Instant> {
+        self.hold_until.into_iter().chain(self.rest_until)
+    }
 }
 
 impl Cluster {
@@ -68,12 +79,13 @@ impl Cluster {
         }
         let state = &mut self.replanning;
         let just_answered = mem::take(&mut state.just_answered);
-        if state.search_wanted && !state.searching {
+        state.rest_until.take_if(|until| *until <= now);
+        if state.search_wanted && state.searching_since.is_none() && state.rest_until.is_none() {
             let snapshot = snapshot.unwrap_or_else(|| self.snapshot(now));
             let state = &mut self.replanning;
             state.search_wanted = false;
             if !snapshot.tasks.is_empty() {
-                (state.searching, state.searched_at) = (true, Some(now));
+                (state.searching_since, state.searched_at) = (Some(now), Some(now));
                 state.hold_until = (!just_answered).then(|| now + SEARCH_PATIENCE);
                 self.effects.search = Some(Snapshot { plan: self.plan.clone(), ..snapshot });
             }
@@ -98,7 +110,10 @@ impl Cluster {
 
     pub(super) fn take_search_result(&mut self, now: Instant, plan: Plan) {
         let state = &mut self.replanning;
-        (state.searching, state.hold_until, state.just_answered) = (false, None, true);
+        let took = state.searching_since.take().map(|since| now - since);
+        let was_long = took.filter(|&took| took > SEARCH_PATIENCE);
+        state.rest_until = was_long.map(|took| now + (took * REST_PER_SEARCH).min(LONGEST_REST));
+        (state.hold_until, state.just_answered) = (None, true);
         let is_current = state.searched_at.take() == Some(now);
         self.wake(now);
         let mut snapshot = self.snapshot(now);

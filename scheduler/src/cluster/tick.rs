@@ -74,7 +74,7 @@ impl Cluster {
         let jobs = self.planned_jobs().map(|(job, plan)| self.next_job_timeout(now, job, plan));
         let nodes = self.fleet.nodes().iter().map(|node| self.next_node_timeout(node));
         let retries = self.unseated.values().map(|&(retry, _)| retry).filter(|&retry| retry > now);
-        let timeouts = jobs.chain(nodes).chain(retries).chain(self.replanning.hold_until);
+        let timeouts = jobs.chain(nodes).chain(retries).chain(self.replanning.timeouts());
         timeouts.fold(self.replanning.review_at, Instant::min).max(now + Span::from_millis(1))
     }
 

@@ -1,18 +1,24 @@
 //! Tentative bookings on top of the real ones.
 
+use itertools::{Either, Itertools};
+
 use super::vacancy::Vacancy;
 use super::{Host, Request, Seat};
+use crate::Gpus;
 
 /// The hosts as they would be. Only those that a search touches are ever copied.
 pub struct Draft<'a> {
     hosts: &'a [Host],
     copies: Vec<Option<Box<Host>>>,
     touched: Vec<usize>,
+    /// On a busy cluster these are few, and no request for a GPU need look at the others.
+    with_free_gpus: Vec<usize>,
 }
 
 impl<'a> Draft<'a> {
     pub fn new(hosts: &'a [Host]) -> Self {
-        Self { hosts, copies: vec![None; hosts.len()], touched: vec![] }
+        let with_free_gpus = hosts.iter().positions(|host| host.free_gpus() > Gpus::ZERO).collect();
+        Self { hosts, copies: vec![None; hosts.len()], touched: vec![], with_free_gpus }
     }
 
     pub fn host(&self, index: usize) -> &Host {
@@ -24,7 +30,11 @@ impl<'a> Draft<'a> {
     }
 
     pub fn vacancies<'d>(&'d self, request: &'d Request) -> impl Iterator<Item = Vacancy<'d>> {
-        (0..self.hosts.len()).map(|index| self.vacancy(request, index))
+        let indices = match request.needs_gpu() {
+            true => Either::Left(self.with_free_gpus.iter().copied()),
+            false => Either::Right(0..self.hosts.len()),
+        };
+        indices.map(|index| self.vacancy(request, index))
     }
 
     /// The hosts with tentative bookings.

@@ -12,6 +12,8 @@ use super::route::{Goal, Route, Router};
 /// How many exchanges are tried for each job that is not on its best route.
 const EXCHANGES_PER_JOB: f64 = 4.0;
 const MOST_RIVALS: usize = 3;
+/// After this many jobs it shows whether a whole draft can be built with the work allowed.
+const FAIR_SAMPLE: u64 = 300;
 
 impl<'a> Draft<'a> {
     /// Builds whole drafts in the orders that suit the problem, and keeps the best.
@@ -51,8 +53,11 @@ impl<'a> Draft<'a> {
         allowance: Allowance,
     ) -> Option<Self> {
         let mut draft = Self::empty(problem);
-        for &job in jobs {
-            if allowance.is_spent() {
+        let (spent_before, allowed) = (problem.spent(), allowance.left());
+        for (placed, &job) in (0..).zip(jobs) {
+            // Later jobs find a fuller timeline, so this is the least that all of them will take.
+            let in_all = || (problem.spent() - spent_before) / placed * jobs.len() as u64;
+            if allowance.is_spent() || placed >= FAIR_SAMPLE && in_all() > allowed {
                 return None;
             }
             draft.place(job, goal(job));

@@ -127,7 +127,11 @@ pub struct Allowance<'a> {
 
 impl Allowance<'_> {
     pub fn is_spent(self) -> bool {
-        self.spent.get() >= self.until
+        self.left() == 0
+    }
+
+    pub fn left(self) -> u64 {
+        self.until.saturating_sub(self.spent.get())
     }
 }
 

@@ -91,9 +91,10 @@ pub struct Work<'a> {
 impl<'a> Work<'a> {
     /// `peaks` is the most that each pool ever offers.
     pub fn of(task: &'a Task, snapshot: &Snapshot, peaks: &[Gpus]) -> Self {
-        let mut work = Self { shapes: Vec::new(), stages: Vec::new() };
         let phases = &task.forecast.phases;
-        let crowded = phases.iter().map(|phase| phase.ways.len()).sum::<usize>() > MOST_SHAPES;
+        let ways: usize = phases.iter().map(|phase| phase.ways.len()).sum();
+        let shapes = Vec::with_capacity(ways.min(MOST_SHAPES));
+        let mut work = Self { shapes, stages: Vec::with_capacity(phases.len()) };
         let mut done = task.steps_done;
         for (index, phase) in phases.iter().enumerate() {
             let steps = phase.steps - done;
@@ -103,11 +104,14 @@ impl<'a> Work<'a> {
             }
             let steps = steps.max(f64::MIN_POSITIVE);
             let pace = |way| work.add(way, steps, task.rigid, snapshot, peaks);
-            let paces = if crowded {
-                thin_out(&phase.ways, task, snapshot, peaks).into_iter().filter_map(pace).collect()
+            let mut paces = Vec::with_capacity(phase.ways.len().min(MOST_SHAPES));
+            if ways > MOST_SHAPES {
+                paces.extend(
+                    thin_out(&phase.ways, task, snapshot, peaks).into_iter().filter_map(pace),
+                );
             } else {
-                phase.ways.iter().filter_map(pace).collect()
-            };
+                paces.extend(phase.ways.iter().filter_map(pace));
+            }
             work.stages.push(Stage { steps, paces });
         }
         if work.stages.is_empty() {
