@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -115,7 +116,8 @@ class Group:
             if self.broken:
                 raise PeerLostError("the group was given up")
             # A peer's aborted kernel may have passed on stale data, but that peer never gets here.
-            self._process_group._get_backend(torch.device("cpu")).barrier().wait()
+            gloo: Any = self._process_group._get_backend(torch.device("cpu"))
+            gloo.barrier().wait()
 
     def abort(self) -> None:
         """Fails the collectives under way, from any thread."""
@@ -154,7 +156,7 @@ def warm_up(device: torch.device) -> None:
     if device.type == "cuda":
         _init_alone(_backend(device))
         matrix = torch.zeros(8, 8, device=device, requires_grad=True)
-        torch.addmm(matrix[0], matrix, matrix).sum().backward()  # type: ignore[no-untyped-call]
+        torch.addmm(matrix[0], matrix, matrix).sum().backward()
         dist.all_reduce(matrix.grad)
         dist.destroy_process_group()
 
