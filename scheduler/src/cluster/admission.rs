@@ -81,7 +81,9 @@ impl Cluster {
             return Ok((job, Admission::Accepted, None));
         }
         let snapshot = self.snapshot_with(now, &mut job);
-        let verdict = self.admit(&snapshot, job.id);
+        let verdict = self.admit(&snapshot, job.id).map_err(|EarliestFinish(earliest)| {
+            EarliestFinish(earliest.map(|earliest| self.with_its_own_slack(&job, earliest)))
+        });
         job.promise = Some(if verdict.is_ok() { Promise::Made } else { Promise::NotMade });
         Ok(match verdict {
             Ok(plan) => (job, Admission::Accepted, Some(plan)),
@@ -93,6 +95,13 @@ impl Cluster {
     fn admit(&mut self, snapshot: &Snapshot, job: JobId) -> Result<Plan, EarliestFinish> {
         let plan = self.policy.admit(snapshot, job)?;
         if self.passes_check(snapshot, &plan) { Ok(plan) } else { Err(EarliestFinish(None)) }
+    }
+
+    /// `earliest` has the slack of the deadline that was asked for, and a later one needs more.
+    fn with_its_own_slack(&self, job: &Job, earliest: Instant) -> Instant {
+        let finish = earliest - self.slack(job, job.spec.deadline);
+        let latest = finish + self.slack(job, Some(Instant::NEVER));
+        finish + self.slack(job, Some(latest))
     }
 
     /// With no node yet, nothing can be said against any size.

@@ -101,7 +101,7 @@ impl Cluster {
             forecast: job.forecast.clone()?,
             steps_done: job.workload.steps_done(now),
             not_before,
-            slack: self.slack(job),
+            slack: self.slack(job, job.spec.deadline),
             running: job.held.clone().map(|allotment| Running {
                 allotment,
                 working_from: job.workload.working_from().unwrap_or(now),
@@ -110,8 +110,8 @@ impl Cluster {
     }
 
     /// Time to notice a failure, and to start again both after it and after a late hand-over.
-    fn slack(&self, job: &Job) -> Span {
-        let (Some(liveness), Some(deadline)) = (self.settings.liveness, job.spec.deadline) else {
+    pub(super) fn slack(&self, job: &Job, deadline: Option<Instant>) -> Span {
+        let (Some(liveness), Some(deadline)) = (self.settings.liveness, deadline) else {
             return Span::ZERO;
         };
         let restart = self.settings.restart_cost(job.spec.resize);
