@@ -50,6 +50,11 @@ def test_the_outlook_foretells_the_steps_and_the_changes_of_batch(seed):
         assert order.outlook(at) == (len(batches), changes)
 
 
+def test_the_outlook_does_not_walk_through_the_epochs():
+    order = Order(12, {0: 2, 10: 6}, epochs=10**15)
+    assert order.outlook(Position()) == (60 + 2 * (10**15 - 10), {60: 6})
+
+
 def test_a_batch_set_on_demand_holds_until_the_schedule_says_otherwise():
     order = Order(12, {0: 2, 2: 6}, epochs=3)
     at, batches = order.after(Position(), chosen_batch=5), []

@@ -87,7 +87,11 @@ class Order:
         changes = {}
         while not self.is_done(at):
             batch = self.batch(at)
-            at = self._next_epoch(replace(at, step=at.step + self._steps_left_in_epoch(at)))
+            # Epochs are alike until the schedule's next entry, and a resize waits for this.
+            until = next((epoch for epoch in self._changes if epoch > at.epoch), self.epochs)
+            whole_epochs = (until - at.epoch - 1) * self._steps_left_in_epoch(replace(at, offset=0))
+            step = at.step + self._steps_left_in_epoch(at) + whole_epochs
+            at = self._next_epoch(replace(at, step=step, epoch=until - 1))
             if not self.is_done(at) and self.batch(at) != batch:
                 changes[at.step] = self.batch(at)
         return at.step, changes
