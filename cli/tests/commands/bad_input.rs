@@ -63,7 +63,7 @@ fn the_manager_refuses_what_cannot_be_done_and_makes_no_job() {
     ebbtide.fails("submit --gpus 5..8 -- true", 1, &["4"]);
     ebbtide.fails("submit --gpu-type h100 -- true", 1, &["h100", "cpu"]);
     ebbtide.fails("submit --stop-signal BANG -- true", 2, &["stop signal", "TERM"]);
-    ebbtide.fails("restrict --gpus 1 --every someday", 1, &["someday"]);
+    ebbtide.fails("restrict --gpus 1 --every someday", 2, &["someday"]);
     for command in ["explain", "logs", "wait", "cancel", "resize --gpus 2"] {
         ebbtide.fails(&format!("{command} 9"), 1, &["9", "ebbtide jobs"]);
         ebbtide.fails(&format!("{command} nameless"), 1, &["nameless", "ebbtide jobs"]);
