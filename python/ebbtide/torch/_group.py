@@ -151,16 +151,6 @@ class Group:
                 receive.wait(timedelta(milliseconds=1))
 
 
-def warm_up(device: torch.device) -> None:
-    """Loads NCCL and cuBLAS while the others train on, so that they do not wait for it later."""
-    if device.type == "cuda":
-        _init_alone(_backend(device))
-        matrix = torch.zeros(8, 8, device=device, requires_grad=True)
-        torch.addmm(matrix[0], matrix, matrix).sum().backward()
-        dist.all_reduce(matrix.grad)
-        dist.destroy_process_group()
-
-
 def _backend(device: torch.device) -> str:
     # The workers' own small talk goes over gloo even on GPUs, where it would stall the stream.
     return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"

@@ -29,7 +29,7 @@ from ebbtide.torch import _guards, _micro
 from ebbtide.torch._checkpoints import DEFAULT_INTERVAL_S, DEFAULT_KEPT, Checkpoints
 from ebbtide.torch._crew import ChangingCrew, FixedCrew
 from ebbtide.torch._device import claim_device, prepare_network
-from ebbtide.torch._group import Group, PeerLostError, warm_up
+from ebbtide.torch._group import Group, PeerLostError
 from ebbtide.torch._loader import Loader, count_samples
 from ebbtide.torch._loop import Loop
 from ebbtide.torch._membership import Membership
@@ -95,7 +95,6 @@ class Job:
         if me and launch.in_place:
             if dist.is_initialized():
                 raise EbbtideError(_OWN_GROUP)
-            warm_up(self.device)
             membership = Membership(manager, me.worker, self._stop, timeout, frozen_after)
             self._crew = ChangingCrew(membership, self.device, self._stop)
         else:
