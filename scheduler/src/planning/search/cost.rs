@@ -94,8 +94,8 @@ impl Sum for Cost {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Duty {
     Promise,
-    /// A deadline for a job of unknown length: it is late from the start.
-    AtOnce,
+    /// A deadline for a job of unknown length: it is late from the start. Its urgency is below 1.
+    AtOnce(f64),
     /// A deadline that was not promised, and the finite weight of its tardiness if one is set.
     Deadline(Option<f64>),
     /// The limit on slowing a job to save money.
@@ -105,7 +105,7 @@ pub enum Duty {
 
 impl Duty {
     pub fn may_exceed_ceiling(self) -> bool {
-        matches!(self, Self::Promise | Self::AtOnce)
+        matches!(self, Self::Promise | Self::AtOnce(_))
     }
 
     pub fn is_deadline(self) -> bool {
@@ -116,7 +116,8 @@ impl Duty {
     pub fn overdue(self, seconds: f64, weight: f64) -> Cost {
         let none = Cost::default();
         match self {
-            Self::Promise | Self::AtOnce => Cost { late: seconds, ..none },
+            Self::Promise => Cost { late: seconds, ..none },
+            Self::AtOnce(urgency) => Cost { late: urgency * seconds, ..none },
             Self::Deadline(None) => Cost { tardy: weight * seconds, ..none },
             Self::Deadline(Some(factor)) => Cost { delay: factor * weight * seconds, ..none },
             Self::Slowdown => Cost { delay: weight * seconds, ..none },

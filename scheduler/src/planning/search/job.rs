@@ -57,7 +57,7 @@ impl<'a> Job<'a> {
             aim: Instant::NEVER,
         };
         match task.deadline {
-            Some(_) if !task.forecast.length_known => job.hold_to(Duty::AtOnce, now, now),
+            Some(deadline) if !task.forecast.length_known => job.run_at_once(deadline, now),
             Some(deadline) if task.promised => job.promise(deadline, now),
             Some(deadline) => {
                 let aim = job.comfortably_before(deadline - task.slack, now);
@@ -71,6 +71,12 @@ impl<'a> Job<'a> {
     pub fn promise(&mut self, deadline: Instant, now: Instant) {
         let due = deadline - self.task.slack;
         self.hold_to(Duty::Promise, due, self.comfortably_before(due, now));
+    }
+
+    /// A weight in proportion to the length cancels that guess, so the nearer deadline goes first.
+    fn run_at_once(&mut self, deadline: Instant, now: Instant) {
+        let (length_s, left_s) = (self.fastest_s.max(1.0), (deadline - now).secs().max(0.0));
+        self.hold_to(Duty::AtOnce(1.0 / (1.0 + left_s / length_s)), now, now);
     }
 
     /// The last instant that keeps its promise.

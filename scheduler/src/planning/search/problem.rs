@@ -85,11 +85,12 @@ impl<'a> Problem<'a> {
             let job = &self.jobs[index];
             let (kind, priority) = match job.duty {
                 Duty::Promise => (0, 0),
-                Duty::AtOnce => (1, job.task.priority),
+                Duty::AtOnce(_) => (1, job.task.priority),
                 Duty::Deadline(_) => (2, job.task.priority),
                 Duty::Slowdown | Duty::None => (3, job.task.priority),
             };
-            (kind, Reverse(priority), job.due, (job.fastest_s / job.weight).to_bits())
+            let length = (job.fastest_s / job.weight).to_bits();
+            (kind, Reverse(priority), job.due, job.task.deadline, length)
         });
     }
 

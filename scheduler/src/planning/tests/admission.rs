@@ -53,6 +53,20 @@ fn a_deadline_job_of_unknown_length_runs_at_once() {
 }
 
 #[test]
+fn among_jobs_of_unknown_length_the_nearer_deadline_goes_first() {
+    let unknown = |id, guess, deadline| {
+        malleable(id, guess, &[1, 2, 4]).of_unknown_length().promised_by(deadline)
+    };
+    for guess in [400.0, 14_400.0, 40_000.0] {
+        let (near, far) = (unknown(1, 14_400.0, 600.0), unknown(2, guess, 172_800.0));
+        for tasks in [[near.clone().running_on(4), far.clone()], [near, far.running_on(4)]] {
+            let snapshot = cluster(4, tasks).planned();
+            assert_eq!((snapshot.size(1), snapshot.size(2)), (4, 0), "{guess}");
+        }
+    }
+}
+
+#[test]
 fn lost_capacity_breaks_as_few_promises_as_it_must() {
     let tasks = [(1, 100.0), (2, 100.0), (3, 300.0)];
     let tasks = tasks.map(|(id, deadline)| malleable(id, 100.0, &[1]).promised_by(deadline));
