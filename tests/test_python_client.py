@@ -61,6 +61,10 @@ def test_a_refusal_carries_its_reason(client, local, tmp_path):
         client.cancel(77)
     with pytest.raises(TypeError, match="lists"):
         client.submit("python train.py")
+    with pytest.raises(TypeError, match="pair"):
+        client.submit(["true"], gpus="1..2")
+    with pytest.raises(TypeError, match="number"):
+        client.job("last")
     (tmp_path / "wrong").write_text("not a token")
     with (
         ebbtide.Client(local.state_dir, token_file=tmp_path / "wrong") as stranger,

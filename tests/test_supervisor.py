@@ -114,3 +114,12 @@ def test_the_example_configuration_holds_with_every_setting_switched_on(local):
     up = local.start("up")
     wait_for("an answer", lambda: up.poll() or local.ebbtide("status", check=False).returncode == 0)
     assert up.poll() is None
+
+
+def test_dismissed_agents_stay_away_while_a_client_holds_up_the_manager(local):
+    up, _ = up_with_a_job(local)
+    local.start("events", "--follow")
+    wait_for("the client", lambda: "was submitted\n" in local.output())
+    up.send_signal(signal.SIGUSR1)
+    assert up.wait(PATIENCE_S) == 0
+    assert "starting it again" not in local.output()

@@ -103,7 +103,14 @@ fn understand(file: File, options: &Options) -> Result<Content, String> {
     let is_toml = |text: &&str| file.name.ends_with(".toml") || text.contains("[[restrictions]]");
     let Some(text) = text.filter(is_toml) else {
         let reading = ebbtide_signals::read_from_folder(&bytes, options);
-        return reading.map(Content::Signals).map_err(|error| error.to_string());
+        return reading.map(Content::Signals).map_err(|error| {
+            match error.cause.names_an_option() {
+                true => {
+                    format!("{error} (for this folder, set that under [signals] in the config)")
+                }
+                false => error.to_string(),
+            }
+        });
     };
     let parsed = toml::from_str::<RestrictionFile>(text).map_err(|error| {
         let start = error.span().map_or(0, |span| span.start);

@@ -207,6 +207,7 @@ async fn await_assembly(handle: Handle, assembled: CancellationToken) {
             .await
     };
     timeout(ASSEMBLY_PATIENCE, assembly).await.ok();
+    handle.apply(State::assembled).await.ok();
     assembled.cancel();
 }
 

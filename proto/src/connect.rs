@@ -25,12 +25,15 @@ pub type Connection = InterceptedService<Channel, Bearer>;
 pub enum ConnectError {
     #[error(
         "no manager is running for {}; start one with `ebbtide up`, or name its state folder \
-         with --dir or EBBTIDE_DIR",
+         with --dir or EBBTIDE_DIR. After `sbatch`, `squeue` shows whether the job still waits, \
+         and its output file why it ended",
         .0.display()
     )]
     NotRunning(PathBuf),
     #[error("cannot read {}: {cause}", path.display())]
     Unreadable { path: PathBuf, cause: io::Error },
+    #[error("cannot read a token from {}: {cause}; name yours with --token-file", path.display())]
+    NoToken { path: PathBuf, cause: io::Error },
     #[error("the token holds characters that no token has; check its file")]
     MalformedToken,
     #[error(
@@ -67,7 +70,10 @@ pub async fn connect(dir: &StateDir, token: &Token) -> Result<Connection, Connec
         other => other,
     })?;
     let secret = match token {
-        Token::File(path) => read(path)?,
+        Token::File(path) => read(path).map_err(|error| match error {
+            ConnectError::Unreadable { path, cause } => ConnectError::NoToken { path, cause },
+            other => other,
+        })?,
         Token::Secret(secret) => secret.clone(),
     };
     let mut bearer = AsciiMetadataValue::try_from(format!("Bearer {secret}"))

@@ -106,6 +106,8 @@ class Client:
         """The options are those of `ebbtide submit`. No shell reads `command`."""
         if isinstance(command, str) or isinstance(gpu_types, str):
             raise TypeError('command and gpu_types are lists, such as ["python", "train.py"]')
+        if not isinstance(gpus, int) and (isinstance(gpus, str) or len(gpus) != 2):
+            raise TypeError(f"gpus={gpus!r} must be a number, or a pair such as (1, 8)")
         if resize not in _RESIZE_MODES:
             raise ValueError(f'resize={resize!r} is neither "in-place" nor "restart"')
         if gpu_share is not None and gpu_memory_mib is not None:
@@ -155,14 +157,14 @@ class Client:
         return [_status(job) for job in self._manager.call("ListJobs").jobs]
 
     def job(self, id: int) -> JobStatus:
-        return _status(self._manager.call("ExplainJob", id=id).job)
+        return _status(self._manager.call("ExplainJob", id=_job_id(id)).job)
 
     def watch(self, id: int) -> Iterator[JobStatus]:
         """The job now and after each change, until it has ended."""
         away_since = None
         while True:
             try:
-                for job in map(_status, self._manager.stream("WatchJob", id=id)):
+                for job in map(_status, self._manager.stream("WatchJob", id=_job_id(id))):
                     away_since = None
                     yield job
                     if job.ended:
@@ -176,20 +178,28 @@ class Client:
         return next(job for job in self.watch(id) if job.ended)
 
     def resize(self, id: int, min: int, max: int) -> JobStatus:
-        return _status(self._manager.call("ResizeJob", id=id, sizes=_fields.sizes(min, max)))
+        return _status(
+            self._manager.call("ResizeJob", id=_job_id(id), sizes=_fields.sizes(min, max))
+        )
 
     def cancel(self, id: int) -> JobStatus:
-        return _status(self._manager.call("CancelJob", id=id))
+        return _status(self._manager.call("CancelJob", id=_job_id(id)))
 
     def logs(self, id: int) -> str:
         """What all the job's workers have written so far."""
-        chunks = self._manager.stream("ReadLogs", id=id)
+        chunks = self._manager.stream("ReadLogs", id=_job_id(id))
         return b"".join(chunk.text for chunk in chunks).decode(errors="replace")
 
     def _wait_or_raise(self, error: ManagerAwayError, away_since: float) -> None:
         if time.monotonic() - away_since >= self._patience:
             raise error
         time.sleep(_RETRY_S)
+
+
+def _job_id(id: int) -> int:
+    if isinstance(id, str):
+        raise TypeError(f"{id!r} is no job's number; `jobs()` gives the `id` for each name")
+    return id
 
 
 def _length(length: timedelta | None) -> dict[str, int] | None:

@@ -95,6 +95,21 @@ pub enum Cause {
 }
 
 impl Cause {
+    /// Whether the remedy is one of the [`Options`](crate::Options), which the message calls by its flag.
+    pub fn names_an_option(&self) -> bool {
+        matches!(
+            self,
+            Self::SeveralSeries(_)
+                | Self::NoSuchSeries { .. }
+                | Self::OnlyOnRequest(_)
+                | Self::RivalSeries
+                | Self::NoUnit(_)
+                | Self::CurrencyMismatch { .. }
+                | Self::NoZone
+                | Self::AmbiguousDate(_)
+        )
+    }
+
     pub(crate) fn at(self, line: usize) -> ReadError {
         ReadError { line: Some(line), cause: self }
     }

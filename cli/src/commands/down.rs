@@ -19,21 +19,21 @@ const FAREWELL: Duration = Duration::from_secs(10);
 pub struct Args {}
 
 pub fn run(_: Args, global: &Global) -> anyhow::Result<ExitCode> {
-    let paused = client::block_on(async {
+    let unfinished = client::block_on(async {
         let answer = global.control().await?.shutdown(ShutdownRequest {}).await?;
         // The manager withdraws its address once its agents have left.
         let (address, began) = (global.state_dir()?.address(), Instant::now());
         while address.exists() && began.elapsed() < FAREWELL {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
-        Ok(answer.into_inner().paused)
+        Ok(answer.into_inner().unfinished)
     })?;
     if global.json {
-        output::json(&json!({ "paused": paused }))?;
-    } else if paused == 0 {
-        output::print("Stopped. No job was running.")?;
+        output::json(&json!({ "unfinished": unfinished }))?;
+    } else if unfinished == 0 {
+        output::print("Stopped. No job is left.")?;
     } else {
-        let jobs = output::count(paused, "job");
+        let jobs = output::count(unfinished, "job");
         output::print(format_args!("Stopped. {jobs} will go on after the next `ebbtide up`."))?;
     }
     Ok(ExitCode::SUCCESS)

@@ -73,6 +73,7 @@ fn facts(job: &Job) -> Facts {
         "Deadline",
         joined([job.deadline.map(job::moment), job::promise(job).map(Into::into)]),
     );
+    facts.add("Doubt", &job.promise_doubt);
     facts.add_some("Failures", (job.failures > 0).then_some(job.failures));
     facts.add("Checkpoints", &job.checkpoint_dir);
     facts

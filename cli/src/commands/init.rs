@@ -103,7 +103,8 @@ fn write(name: &str, text: &str) -> anyhow::Result<()> {
 fn advice(script: &BatchScript) -> String {
     format!(
         "Wrote {CONFIG}, and {SCRIPT} for {} with {} each in the partition {}, for {}.\n\n\
-         Next:\n  sbatch {SCRIPT}\n  ebbtide doctor\n  ebbtide signal add PRICES.csv",
+         Next:\n  sbatch {SCRIPT}\n\n\
+         Once `squeue` shows it running:\n  ebbtide doctor\n  ebbtide signal add PRICES.csv",
         output::count(script.nodes, "node"),
         output::count(script.gpus_per_node, "GPU"),
         script.partition,

@@ -16,6 +16,7 @@ use crate::job::Selector;
 /// Print what a job's workers wrote
 ///
 /// On a terminal each line begins with its worker's number. In a pipe the bytes are unchanged.
+/// Without a manager, read the files in logs/JOB in the state folder.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  ebbtide logs 7\n  ebbtide logs -f last")]
 pub struct Args {

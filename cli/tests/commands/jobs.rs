@@ -65,7 +65,7 @@ fn a_deadline_is_promised_or_declined_with_the_earliest_that_could_be() {
     let earliest: jiff::Timestamp = declined["earliest_promise"].as_str().unwrap().parse().unwrap();
     let later = earliest + jiff::SignedDuration::from_mins(5);
     let asked = ebbtide.ok(&format!("submit --duration 10h --deadline {later} --dry-run -- true"));
-    assert!(asked.contains("Promised by") && asked.contains(" CE"), "{asked}");
+    assert!(asked.contains("Provisionally promised by") && asked.contains(" CE"), "{asked}");
     assert_eq!(ebbtide.json("jobs"), json!([]));
 
     assert_eq!(

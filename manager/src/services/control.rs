@@ -3,7 +3,7 @@
 use ebbtide_proto::v1::control_server::Control;
 use ebbtide_proto::v1::*;
 use ebbtide_scheduler::JobId;
-use ebbtide_scheduler::cluster::{self, JobState};
+use ebbtide_scheduler::cluster;
 use tonic::{Request, Response};
 
 use super::{Replies, Reply, Services};
@@ -164,11 +164,11 @@ impl Control for Services {
     async fn shutdown(&self, request: Request<ShutdownRequest>) -> Reply<ShutdownResponse> {
         require(Administer, request)?;
         let count = |state: &mut State| {
-            Ok(state.cluster.jobs().filter(|job| job.state() == JobState::Running).count() as u32)
+            Ok(state.cluster.jobs().filter(|job| job.ended.is_none()).count() as u32)
         };
-        let paused = self.handle.ask(count).await?;
+        let unfinished = self.handle.ask(count).await?;
         self.stop.cancel();
         self.handle.wait_until(State::is_quiet).await?;
-        Ok(Response::new(ShutdownResponse { paused }))
+        Ok(Response::new(ShutdownResponse { unfinished }))
     }
 }

@@ -111,8 +111,11 @@ impl State {
             expected_finish: self.cluster.expected_finish(job).and_then(timestamp),
             ..wire::job(job, program, &self.around.home, self.now)
         };
-        if described.promise() == v1::Promise::Firm && self.cluster.is_provisional(job) {
+        if matches!(described.promise(), v1::Promise::Firm | v1::Promise::Provisional)
+            && let Some(doubt) = self.cluster.doubt(job)
+        {
             described.set_promise(v1::Promise::Provisional);
+            described.promise_doubt = doubt.to_string();
         }
         described
     }

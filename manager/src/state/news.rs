@@ -17,6 +17,8 @@ pub(super) struct News {
     /// These two wait for the commit.
     pub submitted: Vec<JobId>,
     announced: Vec<(Kind, String)>,
+    /// Until the nodes have come, every promise looks broken.
+    assembled: bool,
     /// Conditions that last are told of when they begin and end.
     promised: BTreeSet<JobId>,
     at_risk: BTreeSet<JobId>,
@@ -75,10 +77,21 @@ impl State {
         }
     }
 
+    /// The allocation's agents have attached, or have been waited for long enough.
+    pub fn assembled(&mut self) {
+        self.news.assembled = true;
+        for id in self.cluster.jobs().map(|job| job.id).collect::<Vec<_>>() {
+            self.notice_promise(id);
+        }
+    }
+
     fn notice_promise(&mut self, id: JobId) {
         let Some(job) = self.cluster.job(id).filter(|job| job.ended.is_none()) else { return };
         if job.promise == Some(Promise::Made) {
             self.news.promised.insert(id);
+        }
+        if !self.news.assembled || self.cluster.is_closing() {
+            return;
         }
         let is_forfeit = job.promise == Some(Promise::NotMade) && self.news.promised.contains(&id);
         if is_forfeit && self.news.at_risk.insert(id) {

@@ -127,7 +127,9 @@ fn program(spec: v1::JobSpec, idempotency_key: String) -> Result<Program, Status
         "the checkpoint interval must be more than nothing",
     )?;
     require(spec.checkpoints_kept != Some(0), "at least one checkpoint must be kept")?;
-    let program = argv[0].rsplit('/').next().unwrap_or_default();
+    // Nearly every job's program is `python`.
+    let script = argv.iter().find(|word| word.ends_with(".py") && !word.contains([' ', '=']));
+    let program = script.unwrap_or(&argv[0]).rsplit('/').next().unwrap_or_default();
     let program_name = || program.chars().filter(|c| !c.is_control()).take(64).collect();
     Ok(Program {
         name: name("the name", spec.name)?.unwrap_or_else(program_name),

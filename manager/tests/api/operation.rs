@@ -1,5 +1,7 @@
 //! Events, the hook and reloading.
 
+use std::time::{Duration, SystemTime};
+
 use ebbtide_proto::v1;
 
 use crate::rig::{Manager, eventually, spec, write_config};
@@ -52,4 +54,27 @@ async fn a_reload_takes_a_good_config_refuses_a_bad_one_and_stops_no_job() {
     );
     assert!(manager.submit(spec()).await.unwrap_err().message().contains("queue_limit"));
     assert_eq!(past().await, running);
+}
+
+#[tokio::test]
+async fn a_provisional_promise_names_its_doubt_and_a_restart_raises_no_alarm() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut manager = Manager::start(folder.path(), "").await;
+    let deadline = Some((SystemTime::now() + Duration::from_hours(48)).into());
+    let unknown = manager.submit(v1::JobSpec { deadline, ..spec() }).await.unwrap();
+    assert!(unknown.promise_doubt.contains("--duration"), "{unknown:?}");
+    let duration = Duration::from_hours(1).try_into().ok();
+    let guessed = manager.submit(v1::JobSpec { deadline, duration, ..spec() }).await.unwrap();
+    assert!(guessed.promise_doubt.contains("estimate"), "{guessed:?}");
+    manager.stop().await;
+
+    let mut manager = Manager::start(folder.path(), "").await;
+    let last = manager.submit(spec()).await.unwrap().id;
+    let watch = manager.admin.watch_events(v1::WatchEventsRequest { follow: true });
+    let mut events = watch.await.unwrap().into_inner();
+    while let Some(event) = events.message().await.unwrap().filter(|it| it.job != Some(last)) {
+        assert_ne!(event.kind, "promise_at_risk");
+    }
+    let stopped = manager.admin.shutdown(v1::ShutdownRequest {}).await.unwrap().into_inner();
+    assert_eq!(stopped.unfinished, 3);
 }

@@ -48,6 +48,8 @@ async fn a_bad_file_or_another_currency_leaves_the_last_good_signal_in_force() {
     assert_eq!(manager.refusal_of("good.csv").await, "");
     manager.drop_file("bad.csv", &prices("EUR", "80").replacen(",80", ",eighty", 1));
     manager.drop_file("crowns.csv", &prices("SEK", "900"));
+    manager.drop_file("unitless.csv", "time,price\n2026-01-01T00:00Z,1\n2026-01-01T01:00Z,2\n");
+    assert!(manager.refusal_of("unitless.csv").await.contains("under [signals]"));
     assert!(manager.refusal_of("bad.csv").await.contains("line 2"));
     assert!(manager.refusal_of("crowns.csv").await.contains("one currency"));
     assert_eq!(manager.price().await, Some(80.0));

@@ -104,3 +104,15 @@ async fn an_agent_of_another_protocol_is_told_to_match_the_release() {
     assert_eq!(refusal.code(), Code::FailedPrecondition);
     assert!(refusal.message().contains("same release"));
 }
+
+#[tokio::test]
+async fn a_job_without_a_name_takes_that_of_its_script() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut manager = Manager::start(folder.path(), "").await;
+    for (line, name) in [("/bin/python -u src/train.py", "train.py"), ("./run --like=a.py", "run")]
+    {
+        let mut spec = spec();
+        spec.command.as_mut().unwrap().argv = line.split(' ').map(Into::into).collect();
+        assert_eq!(manager.submit(spec).await.unwrap().name, name);
+    }
+}

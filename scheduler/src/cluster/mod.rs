@@ -35,7 +35,7 @@ pub use job::{Job, JobSpec, JobState, Outcome, Promise};
 pub use leasing::{Lease, LeaseMove, LeasePool, Supply, Terms};
 pub use node::{Device, Exit, Inventory, Node, NodeReport, NodeState, Reading, WorkerReport};
 pub use settings::{Liveness, Rating, Settings};
-pub use view::{DeviceView, NodeView, Why};
+pub use view::{DeviceView, Doubt, NodeView, Why};
 pub use worker::{Position, Worker, WorkerId};
 
 use crate::energy::{Ledger, Outlook, Restriction, Signals};

@@ -26,6 +26,16 @@ pub enum Why {
     Planned(Reason),
 }
 
+/// Why a promise is provisional.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Doubt {
+    UnknownLength,
+    GuessedLength,
+    NodesNotHeld,
+    /// The plan does not see how shares, CPUs and RAM lie on the nodes.
+    Packing,
+}
+
 pub struct NodeView<'a> {
     pub node: &'a Node,
     pub host: &'a Host,
@@ -127,14 +137,22 @@ impl Cluster {
         self.plan.finish(job.id).filter(|_| is_known)
     }
 
-    /// Whether the job's promise rests on a guess, on nodes that are not held yet, or on what the
-    /// plan does not see: how shares, CPUs and RAM lie on the nodes.
-    pub fn is_provisional(&self, job: &Job) -> bool {
-        let is_guess = job.promise == Some(Promise::Pending) || job.workload.is_guess();
+    /// What keeps the job's promise provisional, if anything.
+    pub fn doubt(&self, job: &Job) -> Option<Doubt> {
         let Demand { gpu, cpus, memory, .. } = job.spec.demand;
-        let needs_packing =
-            gpu != GpuNeed::Whole || cpus != Cpus::default() || memory != Mib::default();
-        job.ended.is_none() && (is_guess || needs_packing || self.counts_on_prospects(job))
+        if job.ended.is_some() {
+            None
+        } else if job.workload.fraction_done(job.submitted).is_none() {
+            Some(Doubt::UnknownLength)
+        } else if job.promise == Some(Promise::Pending) || self.counts_on_prospects(job) {
+            Some(Doubt::NodesNotHeld)
+        } else if job.workload.is_guess() {
+            Some(Doubt::GuessedLength)
+        } else {
+            let whole =
+                gpu == GpuNeed::Whole && cpus == Cpus::default() && memory == Mib::default();
+            (!whole).then_some(Doubt::Packing)
+        }
     }
 
     /// The start of the next restriction for which the plan takes something from this job.
@@ -211,5 +229,19 @@ impl fmt::Display for Why {
             }
             Self::Planned(reason) => reason.fmt(f),
         }
+    }
+}
+
+impl fmt::Display for Doubt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::UnknownLength => {
+                "its length is unknown, so the deadline is unchecked and the job runs as soon as it \
+                 can; give --duration, or let the script report its steps"
+            }
+            Self::GuessedLength => "its length is an estimate that its own steps have not borne out",
+            Self::NodesNotHeld => "it counts on nodes that are not held yet",
+            Self::Packing => "it counts on a share of a GPU, CPUs or RAM being free on one node",
+        })
     }
 }

@@ -22,7 +22,7 @@ pub enum Refusal {
     Cpus { asked: Cpus, largest: Cpus },
     #[error("it needs {asked} of RAM on one node, but no node with enough CPUs has over {largest}")]
     Memory { asked: Mib, largest: Mib },
-    #[error("even when idle, the cluster has {}", shortage(*.asked, *.most))]
+    #[error("even when idle, the cluster has {} on devices of one type", shortage(*.asked, *.most))]
     TooManyRanks { asked: u32, most: u32 },
     /// The only refusal that waiting can cure.
     #[error("the cluster now has {}", shortage(*.asked, *.room))]

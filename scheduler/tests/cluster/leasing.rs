@@ -1,7 +1,7 @@
 //! Nodes that are not held yet.
 
 use ebbtide_scheduler::cluster::{
-    Admission, Event, Exit, JobSpec, Lease, LeaseMove, LeasePool, Supply, Terms,
+    Admission, Doubt, Event, Exit, JobSpec, Lease, LeaseMove, LeasePool, Supply, Terms,
 };
 use ebbtide_scheduler::planning::Allotment;
 use ebbtide_scheduler::profile::{Declared, Row, TablePhase};
@@ -72,10 +72,10 @@ fn a_promise_allows_for_the_queue_wait_and_is_provisional_until_the_node_is_held
     let too_soon = exact(1.0, rig.now + Span::from_mins(90));
     assert!(matches!(rig.try_submit(too_soon), Ok(Admission::Declined(_))));
     let id = rig.submit(exact(1.0, rig.now + Span::from_hours(3)));
-    assert!(rig.cluster.is_provisional(rig.job(id)));
+    assert_eq!(rig.cluster.doubt(rig.job(id)), Some(Doubt::NodesNotHeld));
     offer(&mut rig, &["7"]);
     attach(&mut rig, "7");
-    assert!(rig.size(id) == 2 && !rig.cluster.is_provisional(rig.job(id)));
+    assert_eq!((rig.size(id), rig.cluster.doubt(rig.job(id))), (2, None));
 }
 
 #[test]
@@ -104,5 +104,5 @@ fn a_deadline_beyond_the_allocation_is_promised_only_with_a_successor() {
     let successor = Some(Terms { wait: WAIT, time_limit: Some(Span::from_hours(2)) });
     rig.send(Event::Supply(Supply { successor, ..own_allocation() }));
     let id = rig.submit(long);
-    assert!(rig.cluster.is_provisional(rig.job(id)));
+    assert_eq!(rig.cluster.doubt(rig.job(id)), Some(Doubt::NodesNotHeld));
 }

@@ -7,7 +7,7 @@ use itertools::{Itertools, chain};
 use jiff::Timestamp;
 
 use super::amounts::{UNKNOWN, decimals};
-use super::{Amounts, Report};
+use super::{Amounts, JobState, Report};
 
 const AMOUNT_FIELDS: [&str; 9] = [
     "gpu_hours",
@@ -56,6 +56,7 @@ impl Report {
             let deadline = match job.deadline_met {
                 Some(true) => "met",
                 Some(false) => "missed",
+                None if job.state == JobState::Cancelled => "",
                 None if job.deadline.is_some_and(|deadline| deadline >= self.until) => "open",
                 None => "",
             };

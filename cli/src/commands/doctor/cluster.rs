@@ -8,6 +8,7 @@ use ebbtide_proto::v1::{
 use ebbtide_scheduler::Span;
 use ebbtide_slurm::JobId;
 use itertools::Itertools;
+use tonic::{Code, Status};
 
 use super::{Check, Finding, probe};
 use crate::commands::Global;
@@ -29,6 +30,10 @@ pub async fn examine(global: &Global) -> anyhow::Result<Vec<Finding>> {
         Err(error) if matches!(error.downcast_ref(), Some(ConnectError::NotRunning(_))) => {
             let remedy = "start one, and run this again to check nodes, clocks, GPUs and signals";
             return Ok(vec![check.warning("none is running", remedy)]);
+        }
+        Err(error) if error.downcast_ref().map(Status::code) == Some(Code::PermissionDenied) => {
+            let remedy = "the other checks need an admin's, a submitter's or a viewer's token";
+            return Ok(vec![check.warning("it answers, but this token may not see nodes", remedy)]);
         }
         Err(error) => {
             let remedy = "the output of `ebbtide up` may say more";

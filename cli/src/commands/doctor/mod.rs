@@ -59,7 +59,10 @@ pub fn run(_: Args, global: &Global) -> anyhow::Result<ExitCode> {
     let dir = global.state_dir()?;
     let findings = client::block_on(async {
         let mut findings = vec![site::slurm().await];
-        findings.extend(site::state_folder(dir.path()));
+        // Whoever brings a token is a guest, and may have been given only the published folder.
+        if global.token_file.is_none() {
+            findings.extend(site::state_folder(dir.path()));
+        }
         findings.extend(cluster::examine(global).await?);
         Ok(findings)
     })?;

@@ -10,7 +10,7 @@ use std::io::{self, Read};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use ebbtide_signals::{Cause, DateOrder, Limit, MAX_BYTES, Options, Unit, Zone};
 
 use super::Global;
@@ -99,6 +99,14 @@ impl Source {
             let too_large = Cause::TooLarge(Limit::Bytes);
             return Err(too_large).context(self.name());
         }
+        ensure!(
+            !bytes
+                .split(|&byte| byte == b'\n')
+                .any(|line| line.trim_ascii() == b"[[restrictions]]"),
+            "{} holds restrictions, not a signal; put it in the watched folder, and see with \
+             `ebbtide signal list` whether it was accepted",
+            self.name()
+        );
         Ok(bytes)
     }
 }

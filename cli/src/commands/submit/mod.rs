@@ -132,10 +132,9 @@ fn answer(job: &Job, earliest: Time) -> String {
     if let Some(deadline) = job.deadline.map(job::moment) {
         lines.push(match job.promise() {
             Promise::Firm => format!("Promised by {deadline}."),
-            Promise::Provisional => format!(
-                "Promised by {deadline}, provisionally: the plan rests on a guess at its length, on \
-                 nodes not yet held, or on shared devices, CPUs or RAM being free."
-            ),
+            Promise::Provisional => {
+                format!("Provisionally promised by {deadline}:\n{}.", job.promise_doubt)
+            }
             _ => format!("Not promised by {deadline}: it will be as little late as possible."),
         });
     }

@@ -28,7 +28,7 @@ pub struct Options {
     /// How it changes size [default: in-place for a range]
     #[arg(long, value_name = "HOW")]
     pub resize: Option<Resize>,
-    /// A name that other commands accept for it [default: the program's]
+    /// A name that other commands accept for it [default: the Python script's, or the program's]
     #[arg(long)]
     #[serde(deserialize_with = "as_typed")]
     pub name: Option<String>,

@@ -1,5 +1,6 @@
 //! Keeping one agent running on each node.
 
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ebbtide_manager::Config;
@@ -15,6 +16,7 @@ use super::process::{self, BackOff};
 
 /// After a clean stop the agents have no workers, so only one on a dead node takes this long.
 const STOP_TIMEOUT: Duration = Duration::from_secs(45);
+const ADDRESS_POLL: Duration = Duration::from_secs(1);
 
 pub struct Agents {
     tasks: JoinSet<()>,
@@ -22,7 +24,12 @@ pub struct Agents {
 }
 
 impl Agents {
-    pub fn start(myself: &Myself, config: &Config, allocation: Option<&Allocation>) -> Self {
+    pub fn start(
+        myself: &Myself,
+        config: &Config,
+        allocation: Option<&Allocation>,
+        address: &Path,
+    ) -> Self {
         let Myself { program, mut arguments } = myself.supervised("agent");
         arguments.extend(config.agent.cpu_slots.map(|slots| format!("--cpu-slots={slots}").into()));
         arguments.extend(config.agent.set_power_limits.then(|| "--set-power-limits".into()));
@@ -49,7 +56,7 @@ impl Agents {
         let stop = CancellationToken::new();
         let keep_running = |mut agent: Agent| {
             agent.command.args(&arguments);
-            agent.keep_running(stop.clone())
+            agent.keep_running(address.into(), stop.clone())
         };
         Self { tasks: agents.into_iter().map(keep_running).collect(), stop }
     }
@@ -69,7 +76,7 @@ struct Agent {
 }
 
 impl Agent {
-    async fn keep_running(mut self, stop: CancellationToken) {
+    async fn keep_running(mut self, address: PathBuf, stop: CancellationToken) {
         let mut back_off = BackOff::default();
         loop {
             let started = Instant::now();
@@ -79,9 +86,12 @@ impl Agent {
                     format!("could not start ({:?}: {error})", self.command.as_std().get_program())
                 }
             };
-            // Agents that the manager has dismissed end just before it does, so the delay comes first.
+            // A manager that has dismissed its agents withdraws its address next, and then ends.
             let still_held = stop.run_until_cancelled(async {
                 sleep(back_off.delay(started)).await;
+                while !address.exists() {
+                    sleep(ADDRESS_POLL).await;
+                }
                 self.node_is_held().await
             });
             match still_held.await {

@@ -97,7 +97,7 @@ async fn supervise(
         code = &mut manager => return code,
         () = address.rewritten() => {}
     }
-    let agents = Agents::start(&myself, &config, allocation.as_ref());
+    let agents = Agents::start(&myself, &config, allocation.as_ref(), address.path());
     let code = manager.await;
     agents.stop().await;
     info!("stopped");

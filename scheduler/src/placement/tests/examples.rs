@@ -131,7 +131,10 @@ fn a_refusal_says_what_the_cluster_offers() {
             much_ram,
             "it needs 200000 MiB of RAM on one node, but no node with enough CPUs has over 131072 MiB",
         ),
-        (whole(5), "even when idle, the cluster has room for 4 of its 5 ranks"),
+        (
+            whole(5),
+            "even when idle, the cluster has room for 4 of its 5 ranks on devices of one type",
+        ),
         (whole(4), "the cluster now has room for 3 of its 4 ranks"),
     ] {
         assert_eq!(start(&mut pack(), &mut cluster, &request).unwrap_err().to_string(), expected);
