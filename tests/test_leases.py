@@ -75,7 +75,7 @@ def test_dear_hours_leave_a_leased_node_idle_and_cheap_hours_bring_it_back(site)
 
 @pytest.mark.full
 def test_a_manager_without_gpus_finds_its_leases_again_after_a_crash(site):
-    site.configure(pool("a100", 2, "--exclusive"))
+    site.configure(pool("a100", 2))
     site.sbatch("--gpus-per-node=0", "--cpus-per-task=1", nodes=1)
     digits = Digits(site, "--gpus=2", "--resize=in-place", "--deadline=20h", "--duration=10m")
     assert digits.submitted["promise"] == "provisional"
@@ -86,7 +86,7 @@ def test_a_manager_without_gpus_finds_its_leases_again_after_a_crash(site):
     assert other_jobs(site) == leases
     digits.finish()
     wait_for("the leases to be given back", lambda: not other_jobs(site))
-    assert site.output().count("submitted") == len(leases) == 2
+    assert site.output().count("submitted slurm_job=") == len(leases) == 2
 
 
 @pytest.mark.full
