@@ -8,8 +8,8 @@ use itertools::Itertools;
 use super::draft::Draft;
 use super::pricing::{Price, Pricing};
 use super::vacancy::Vacancy;
-use super::{Layout, Request, Seat};
-use crate::{GpuType, Gpus};
+use super::{Device, Layout, Request, Seat};
+use crate::{GpuNeed, GpuType, Gpus};
 
 /// Seats on one or more hosts. Less is better, so ties go to the first host.
 #[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -126,15 +126,19 @@ impl<'a> Greedy<'a> {
         gpu_type: &GpuType,
         count: usize,
     ) -> Option<Vec<Seat>> {
-        let mut seats = Vec::with_capacity(vacancy.host.devices.len());
-        seats.extend(vacancy.devices(gpu_type).map(|(index, _)| vacancy.seat(Some(index))));
         let need = vacancy.request.demand.gpu;
-        seats.sort_by_key(|seat| {
-            let device = &vacancy.host.devices[seat.device?];
+        let misfit = |(_, device): &(usize, &Device)| {
             let waste = self.waste_added(device.free(), device.share_for(need));
-            Some(((waste * 1e9) as Price, device.free()))
-        });
-        seats.truncate(count);
+            ((waste * 1e9) as Price, device.free())
+        };
+        let seat = |(index, _)| vacancy.seat(Some(index));
+        let devices = vacancy.devices(gpu_type);
+        // Most offers need no sorting: free devices are all alike, and most shares have one rank.
+        let seats: Vec<_> = match (need, count) {
+            (GpuNeed::Whole, _) => devices.take(count).map(seat).collect(),
+            (_, 1) => vec![seat(devices.min_by_key(misfit)?)],
+            _ => devices.sorted_by_key(misfit).take(count).map(seat).collect(),
+        };
         (seats.len() == count).then_some(seats)
     }
 
