@@ -63,34 +63,30 @@ impl Interceptor for Bearer {
 
 /// Connects to the manager whose address `dir` holds at this moment.
 pub async fn connect(dir: &StateDir, token: &Token) -> Result<Connection, ConnectError> {
-    let address = read(&dir.address()).map_err(|error| match error {
-        ConnectError::Unreadable { cause, .. } if cause.kind() == io::ErrorKind::NotFound => {
-            ConnectError::NotRunning(dir.path().into())
-        }
-        other => other,
+    let address = read(&dir.address()).map_err(|cause| match cause.kind() {
+        io::ErrorKind::NotFound => ConnectError::NotRunning(dir.path().into()),
+        _ => ConnectError::Unreadable { path: dir.address(), cause },
     })?;
     let secret = match token {
-        Token::File(path) => read(path).map_err(|error| match error {
-            ConnectError::Unreadable { path, cause } => ConnectError::NoToken { path, cause },
-            other => other,
-        })?,
+        Token::File(path) => {
+            read(path).map_err(|cause| ConnectError::NoToken { path: path.clone(), cause })?
+        }
         Token::Secret(secret) => secret.clone(),
     };
     let mut bearer = AsciiMetadataValue::try_from(format!("Bearer {secret}"))
         .map_err(|_| ConnectError::MalformedToken)?;
     bearer.set_sensitive(true);
-    let certificate = Certificate::from_pem(read(&dir.certificate())?);
+    let certificate = read(&dir.certificate())
+        .map(Certificate::from_pem)
+        .map_err(|cause| ConnectError::Unreadable { path: dir.certificate(), cause })?;
     let channel = dial(&address, certificate)
         .await
         .map_err(|error| ConnectError::Unreachable { address, cause: root_cause(&error) })?;
     Ok(InterceptedService::new(channel, Bearer(bearer)))
 }
 
-fn read(path: &Path) -> Result<String, ConnectError> {
-    match fs::read_to_string(path) {
-        Ok(text) => Ok(text.trim().into()),
-        Err(cause) => Err(ConnectError::Unreadable { path: path.into(), cause }),
-    }
+fn read(path: &Path) -> io::Result<String> {
+    Ok(fs::read_to_string(path)?.trim().into())
 }
 
 async fn dial(address: &str, certificate: Certificate) -> Result<Channel, tonic::transport::Error> {
