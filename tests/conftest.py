@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 import tempfile
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -32,20 +32,30 @@ def programs():
 
 
 @pytest.fixture
-def testbed():
-    """A fresh Slurm cluster, so that no test inherits another's crashed node."""
+def make_site(programs):
+    """Starts a fresh Slurm cluster with the testbed's options, and returns an ordinary user on it."""
     obstacle = slurm.obstacle()
     require(not obstacle, obstacle)
-    with closing(slurm.Testbed()) as cluster:
-        cluster("up")
-        yield cluster
+    with ExitStack() as stack:
+
+        def make(**options):
+            cluster = stack.enter_context(closing(slurm.Testbed(**options)))
+            cluster("up")
+            return stack.enter_context(closing(SlurmInstance(cluster, programs)))
+
+        yield make
 
 
 @pytest.fixture
-def site(testbed, programs):
-    """An ordinary user on the testbed. `site.sbatch()` starts Ebbtide."""
-    with closing(SlurmInstance(testbed, programs)) as instance:
-        yield instance
+def site(make_site):
+    """Four GPU nodes in one partition. `site.sbatch()` starts Ebbtide."""
+    return make_site()
+
+
+@pytest.fixture
+def centre(make_site):
+    """Like a university's cluster, without accounting, cgroups or power saving."""
+    return make_site(SITE=1)
 
 
 @pytest.fixture

@@ -125,7 +125,7 @@ class Instance:
             with suppress(ProcessLookupError):
                 process.signal(signal.SIGKILL)
         print(self.output())
-        for log in sorted(self.state_dir.rglob("*.log")):
+        for log in sorted([*self.state_dir.rglob("*.log"), *self.state_dir.glob("leases/*")]):
             print(f"--- {log.relative_to(self.state_dir)}\n{log.read_text()[-2000:]}")
 
 
@@ -167,6 +167,13 @@ class SlurmInstance(Instance):
         self.testbed = testbed
         self.python = testbed.python
         self.allocation = None
+        self.environment["PATH"] = f"{testbed.folder / 'bin'}:{self.environment['PATH']}"
+
+    def wrap(self, tool, script):
+        """Puts a shell script in the place of a Slurm command, which it can call as `$real`."""
+        wrapper = self.testbed.folder / "bin" / tool
+        wrapper.write_text(f"#!/bin/sh\nreal=/usr/bin/{tool}\n{script}\n")
+        wrapper.chmod(0o755)
 
     def command_line(self, argv):
         return self.testbed.as_user(argv)

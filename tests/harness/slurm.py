@@ -1,7 +1,6 @@
-"""The four-node Slurm cluster of `tests/testbed`."""
+"""The Slurm cluster of `tests/testbed`."""
 
 import os
-import pwd
 import shutil
 import subprocess
 import sys
@@ -9,8 +8,7 @@ import tempfile
 from pathlib import Path
 
 SCRIPT = Path(__file__).parents[1] / "testbed"
-USER = pwd.getpwnam("nobody")
-NEEDED = ("slurmctld", "slurmd", "sbatch", "munged", "tini", "ip")
+NEEDED = ("slurmctld", "slurmd", "sbatch", "munged", "tini", "ip", "slurmdbd", "mariadbd")
 
 
 def obstacle():
@@ -24,25 +22,31 @@ def obstacle():
 class Testbed:
     __test__ = False
 
-    def __init__(self):
+    def __init__(self, **options):
+        """`options` are the variables that the script's header lists."""
+        self.options = {name: str(value) for name, value in options.items()}
         # Not under pytest's folder: that is private, and too long for Slurm's sockets.
         self.folder = Path(tempfile.mkdtemp(prefix="ebbtide-slurm-", dir="/tmp"))
-        self.home = self.folder / "home"
-        self.home.mkdir()
-        self.give_to_user(self.home)
+        self.home = self.folder / "home/alice"
         self.python = self._reachable_python()
 
     def __call__(self, verb, *arguments):
         """One of the script's verbs, as in `testbed("crash", "n3")`."""
-        subprocess.run([SCRIPT, verb, self.folder, *arguments], check=True)
+        subprocess.run([SCRIPT, verb, self.folder, *arguments], env=os.environ | self.options, check=True)
 
-    def as_user(self, argv):
-        """The command line that runs `argv` on the login host, as the ordinary user."""
-        user = [f"--reuid={USER.pw_uid}", f"--regid={USER.pw_gid}", "--clear-groups"]
-        return [SCRIPT, "login", self.folder, "setpriv", *user, *argv]
+    def as_user(self, argv, user="alice"):
+        """The command line that runs `argv` on the login host, as an ordinary user."""
+        return [SCRIPT, "as", self.folder, user, *argv]
+
+    def shell(self, script, user=None):
+        """Runs a script on the login host, by default as root, and returns its output."""
+        argv = ["sh", "-ec", script]
+        line = self.as_user(argv, user) if user else [SCRIPT, "login", self.folder, *argv]
+        return subprocess.run(line, stdout=subprocess.PIPE, text=True, check=True).stdout
 
     def give_to_user(self, path):
-        os.chown(path, USER.pw_uid, USER.pw_gid)
+        owner = self.home.stat()
+        os.chown(path, owner.st_uid, owner.st_gid)
 
     def close(self):
         self("down")
