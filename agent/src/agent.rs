@@ -11,27 +11,34 @@ use tracing::{info, warn};
 
 use crate::Options;
 use crate::devices::Devices;
-use crate::link::Link;
+use crate::lease::Lease;
+use crate::link::{Link, Outage};
 use crate::terms::Terms;
 use crate::workforce::Workforce;
 
 /// How late the agent may be in stopping workers by itself, however seldom it reports.
 const CLOCK_CHECK: Duration = Duration::from_millis(500);
 
+/// The agent of a lease has found no manager, for this reason.
+#[derive(Debug, thiserror::Error)]
+#[error("ending the lease: {0}")]
+pub struct GaveUp(String);
+
 /// Serves the manager until it says to leave, a newer agent of the same name attaches, or `stop` is
 /// cancelled. Returns once no worker is left.
 ///
-/// A missing manager is waited for. Dropping the future kills the workers.
-pub async fn run(options: Options, stop: CancellationToken) {
+/// A missing manager is waited for, on a lease only for a while. Dropping the future kills the workers.
+pub async fn run(options: Options, stop: CancellationToken) -> Result<(), GaveUp> {
     let devices = tokio::select! {
         devices = Devices::open(&options) => devices,
-        () = stop.cancelled() => return,
+        () = stop.cancelled() => return Ok(()),
     };
     let mut agent = Agent::new(options, devices);
     let mut link = Link::open(agent.options.dir.clone(), agent.report().await);
     let mut next_report = Instant::now() + agent.terms.interval;
+    let mut fault = None;
 
-    while agent.phase == Phase::Serving || agent.workforce.any_running() {
+    while fault.is_none() && (agent.phase == Phase::Serving || agent.workforce.any_running()) {
         let worth_reporting = tokio::select! {
             orders = link.orders() => match orders {
                 Some(orders) => agent.obey(orders),
@@ -48,7 +55,7 @@ pub async fn run(options: Options, stop: CancellationToken) {
                 true
             }
         };
-        agent.act_if_alone();
+        fault = agent.act_if_alone(&link.outage());
         if worth_reporting {
             link.send(agent.report().await);
             next_report = Instant::now() + agent.terms.interval;
@@ -56,8 +63,19 @@ pub async fn run(options: Options, stop: CancellationToken) {
         next_report = next_report.min(Instant::now() + agent.terms.interval);
     }
     agent.workforce.kill_all().await;
+    let last_report = agent.report().await;
     link.close().await;
+    if let Some(lease) = &agent.lease
+        && let Err(error) = lease.bid_farewell(
+            &agent.options.dir,
+            last_report,
+            fault.as_deref().unwrap_or_default(),
+        )
+    {
+        warn!("cannot write in {}: {error}", agent.options.dir.farewells().display());
+    }
     agent.devices.close().await;
+    fault.map_or(Ok(()), |fault| Err(GaveUp(fault)))
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -74,6 +92,7 @@ struct Agent {
     devices: Devices,
     workforce: Workforce,
     terms: Terms,
+    lease: Option<Lease>,
     phase: Phase,
     incarnation: u64,
 }
@@ -82,6 +101,7 @@ impl Agent {
     fn new(options: Options, devices: Devices) -> Self {
         Self {
             workforce: Workforce::new(&options, devices.cuda_names()),
+            lease: options.allocation.as_ref().filter(|job| job.is_lease).map(|_| Lease::begin()),
             options,
             devices,
             terms: Terms::new(),
@@ -96,6 +116,7 @@ impl Agent {
         if !self.terms.accept(&orders) {
             return false;
         }
+        self.lease.iter_mut().for_each(Lease::note_orders);
         if orders.leave && self.phase == Phase::Serving {
             info!("dismissed by the manager");
             self.phase = Phase::Dismissed;
@@ -104,7 +125,11 @@ impl Agent {
         self.workforce.obey(orders.workers) || new_limits
     }
 
-    fn act_if_alone(&mut self) {
+    /// Returns why it gives up, if it does.
+    fn act_if_alone(&mut self, outage: &Outage) -> Option<String> {
+        if let (Some(_), &Outage::Handover { seen_at }) = (&self.lease, outage) {
+            self.terms.note_handover(seen_at);
+        }
         if self.terms.grace_is_over() && self.workforce.stop_all() {
             warn!("the grace period is over without orders: stopping the workers");
         }
@@ -112,9 +137,11 @@ impl Agent {
         if alone {
             self.workforce.stop_ahead_of_restrictions(SystemTime::now());
         }
+        let is_abandoned = alone && !self.workforce.any_running();
         if let Some(allocation) = &self.options.allocation {
-            allocation.abandoned.send_replace(alone && !self.workforce.any_running());
+            allocation.abandoned.send_replace(is_abandoned);
         }
+        self.lease.as_mut()?.reason_to_give_up(is_abandoned, outage)
     }
 
     async fn report(&mut self) -> NodeReport {
@@ -139,6 +166,7 @@ impl Agent {
             workers: self.workforce.reports(),
             allocation: allocation.map(|job| job.id.clone()).unwrap_or_default(),
             ends_at: allocation.and_then(|job| *job.ends_at.borrow()).map(Into::into),
+            stopping: self.phase == Phase::Withdrawing,
         }
     }
 }

@@ -8,6 +8,7 @@ mod agent;
 mod devices;
 mod environment;
 mod keeper;
+mod lease;
 mod link;
 mod options;
 mod process_tree;
@@ -15,7 +16,7 @@ mod terms;
 mod worker;
 mod workforce;
 
-pub use agent::run;
+pub use agent::{GaveUp, run};
 pub use devices::{DeviceSource, GrantedGpu, Hardware, SimulatedGpus};
 pub use keeper::keep;
 pub use options::{Allocation, Options};

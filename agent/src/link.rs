@@ -7,7 +7,7 @@ use ebbtide_proto::v1::{NodeReport, Orders};
 use ebbtide_proto::{ConnectError, StateDir, Token, connect};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_stream::wrappers::WatchStream;
 use tonic::Code;
 use tracing::{Instrument, info, warn};
@@ -17,7 +17,17 @@ const SLOWEST_RETRY: Duration = Duration::from_secs(1);
 const DIAL_TIMEOUT: Duration = Duration::from_secs(15);
 const FAREWELL_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// Why there is no stream.
+#[derive(Clone, PartialEq)]
+pub enum Outage {
+    None,
+    NoManager,
+    Handover { seen_at: Instant },
+    Unreachable(String),
+}
+
 pub struct Link {
+    outage: watch::Receiver<Outage>,
     reports: watch::Sender<NodeReport>,
     orders: mpsc::UnboundedReceiver<Orders>,
     dialler: JoinSet<()>,
@@ -28,9 +38,15 @@ impl Link {
         let (reports, outbox) = watch::channel(first);
         let (inbox, orders) = mpsc::unbounded_channel();
         let mut dialler = JoinSet::new();
-        let dialling = Dialler { dir, outbox, inbox, retry: FIRST_RETRY, complaint: None }.run();
+        let (outages, outage) = watch::channel(Outage::None);
+        let dialling =
+            Dialler { dir, outbox, inbox, outages, retry: FIRST_RETRY, complaint: None }.run();
         dialler.spawn(dialling.in_current_span());
-        Self { reports, orders, dialler }
+        Self { outage, reports, orders, dialler }
+    }
+
+    pub fn outage(&self) -> Outage {
+        self.outage.borrow().clone()
     }
 
     /// Replaces any report that has not left yet.
@@ -64,6 +80,7 @@ struct Dialler {
     dir: StateDir,
     outbox: watch::Receiver<NodeReport>,
     inbox: mpsc::UnboundedSender<Orders>,
+    outages: watch::Sender<Outage>,
     retry: Duration,
     /// The last failure that was logged, so that a long wait logs one line.
     complaint: Option<String>,
@@ -81,7 +98,10 @@ impl Dialler {
                 Err(Break::Stream(status)) if status.code() == Code::Aborted => {
                     return warn!("{}", status.message());
                 }
-                Err(cause) => self.complain(&cause),
+                Err(cause) => {
+                    self.complain(&cause);
+                    self.outages.send_replace(self.outage(cause).await);
+                }
             }
             sleep(self.retry).await;
             self.retry = SLOWEST_RETRY.min(self.retry * 2);
@@ -102,11 +122,31 @@ impl Dialler {
         while let Some(orders) = stream.message().await? {
             if !greeted {
                 info!("attached to the manager");
+                self.outages.send_replace(Outage::None);
                 (greeted, self.retry, self.complaint) = (true, FIRST_RETRY, None);
             }
             self.inbox.send(orders).ok();
         }
         Ok(())
+    }
+
+    async fn outage(&self, cause: Break) -> Outage {
+        let seen_at = Instant::now();
+        // NFS answers an `open` from the server, never from a cache, so a node that is cut off
+        // cannot mistake an old handover for one that goes on.
+        if tokio::fs::File::open(self.dir.handover()).await.is_ok() {
+            return Outage::Handover { seen_at };
+        }
+        match cause {
+            Break::Connect(ConnectError::NotRunning(_)) => Outage::NoManager,
+            Break::Connect(ConnectError::Unreachable { address, cause }) => {
+                Outage::Unreachable(format!(
+                    "it cannot reach the manager at {address} ({cause}); in the config's [network] \
+                     table, choose an interface and ports that the nodes can reach"
+                ))
+            }
+            other => Outage::Unreachable(other.to_string()),
+        }
     }
 
     fn complain(&mut self, cause: &Break) {

@@ -29,6 +29,8 @@ pub struct Options {
 /// The batch job that holds the node.
 pub struct Allocation {
     pub id: String,
+    /// The manager has submitted it, and it ends with this agent.
+    pub is_lease: bool,
     /// A time limit can be changed while the job runs.
     pub ends_at: watch::Receiver<Option<SystemTime>>,
     /// The agent sets this while it has neither a manager nor a running worker.

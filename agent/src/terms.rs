@@ -21,6 +21,8 @@ pub struct Terms {
     /// When the last report that the manager is known to have was made. Orders can be held up on
     /// their way, so their own arrival proves no contact.
     last_contact: Instant,
+    /// When a handover was last seen to be under way. No grace runs out during one.
+    last_handover: Option<Instant>,
     reports: u64,
     /// When the latest reports were made, newest first.
     report_times: VecDeque<Instant>,
@@ -34,6 +36,7 @@ impl Terms {
             interval: DEFAULT_INTERVAL,
             power_limits: BTreeMap::new(),
             last_contact: Instant::now(),
+            last_handover: None,
             reports: 0,
             report_times: VecDeque::new(),
         }
@@ -66,8 +69,13 @@ impl Terms {
         !self.grace_is_over()
     }
 
+    pub fn note_handover(&mut self, seen_at: Instant) {
+        self.last_handover = Some(seen_at);
+    }
+
     pub fn grace_is_over(&self) -> bool {
-        self.last_contact.elapsed() >= self.grace
+        let since = self.last_handover.map_or(self.last_contact, |at| at.max(self.last_contact));
+        since.elapsed() >= self.grace
     }
 
     pub fn orders_have_ceased(&self) -> bool {

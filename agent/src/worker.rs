@@ -3,12 +3,13 @@
 use std::io;
 use std::path::Path;
 use std::process::Stdio;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use ebbtide_proto::v1::{Launch, WorkerExit};
 use nix::unistd::Pid;
 use prost::Message;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, ChildStdin, Command};
 use tokio::sync::watch;
 
@@ -32,7 +33,8 @@ enum Wish {
 
 /// Dropping it kills the worker.
 pub struct Worker {
-    keeper: Pid,
+    /// Once it has told it.
+    keeper: Arc<OnceLock<Pid>>,
     wish: watch::Sender<Wish>,
     devices: Vec<String>,
     share: Option<f64>,
@@ -47,18 +49,19 @@ impl Worker {
     /// Also returns the future that drives the keeper, and ends when no process of the worker lives.
     pub fn start(
         keeper_program: &Path,
+        detach: bool,
         launch: Launch,
     ) -> Result<(Self, impl Future<Output = WorkerExit> + use<>), StartError> {
         let child = Command::new(keeper_program)
             .arg0("ebbtide")
             .arg("keeper")
+            .envs(detach.then_some((keeper::DETACH, "1")))
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()?;
-        let id = child.id().ok_or_else(|| io::Error::other("the keeper vanished"))?;
         let (wish, wishes) = watch::channel(Wish::Run);
         let worker = Self {
-            keeper: Pid::from_raw(id.cast_signed()),
+            keeper: Arc::default(),
             wish,
             devices: launch.own_devices.clone(),
             share: launch.gpu_share,
@@ -67,7 +70,7 @@ impl Worker {
             restricted_from: None,
             gpu_memory_mib: None,
         };
-        let exit = attend(child, worker.keeper, launch, wishes);
+        let exit = attend(child, worker.keeper.clone(), launch, wishes);
         Ok((worker, exit))
     }
 
@@ -101,9 +104,10 @@ impl Worker {
 
     /// Notes the GPU memory that it holds, and kills it if that is more than it booked.
     pub fn police_gpu_memory(&mut self, survey: &Survey) {
+        let Some(&keeper) = self.keeper.get() else { return };
         let mut total = None;
         for device in &self.devices {
-            let Some(held) = survey.memory_held_under(self.keeper, device) else { continue };
+            let Some(held) = survey.memory_held_under(keeper, device) else { continue };
             *total.get_or_insert(0) += held;
             let booked = self.share.zip(survey.memory_total_mib(device));
             let booked = booked.map(|(share, mib)| (share * mib as f64).ceil() as u64);
@@ -131,22 +135,29 @@ impl Worker {
 
 async fn attend(
     mut child: Child,
-    keeper: Pid,
+    keeper: Arc<OnceLock<Pid>>,
     launch: Launch,
     wishes: watch::Receiver<Wish>,
 ) -> WorkerExit {
     let input = child.stdin.take();
-    let output = child.wait_with_output();
+    let output = async {
+        let (mut pipe, mut exit) = (child.stdout.take()?, Vec::new());
+        keeper.set(Pid::from_raw(pipe.read_i32().await.ok()?)).ok();
+        // A keeper that has detached is no child, so the end of its output is all that tells.
+        let (read, _) = tokio::join!(pipe.read_to_end(&mut exit), child.wait());
+        read.ok().and_then(|_| WorkerExit::decode_length_delimited(&*exit).ok())
+    };
     tokio::pin!(output);
     let output = tokio::select! {
         output = &mut output => output,
         _ = instruct(input, launch, wishes) => output.await,
     };
-    let output = output.ok().filter(|output| output.status.success());
-    match output.and_then(|output| WorkerExit::decode(&*output.stdout).ok()) {
+    match output {
         Some(exit) => exit,
         None => {
-            process_tree::kill_session(keeper).await;
+            if let Some(&keeper) = keeper.get() {
+                process_tree::kill_session(keeper).await;
+            }
             WorkerExit { fault: "its keeper process was killed".into(), ..WorkerExit::default() }
         }
     }

@@ -22,6 +22,7 @@ enum State {
 pub struct Workforce {
     dir: StateDir,
     keeper: PathBuf,
+    is_under_slurm: bool,
     cuda_names: CudaNames,
     workers: BTreeMap<u64, State>,
     exits: JoinSet<(u64, WorkerExit)>,
@@ -33,6 +34,7 @@ impl Workforce {
         Self {
             dir: options.dir.clone(),
             keeper: options.keeper.clone(),
+            is_under_slurm: options.allocation.is_some(),
             cuda_names,
             workers: BTreeMap::new(),
             exits: JoinSet::new(),
@@ -72,7 +74,7 @@ impl Workforce {
         };
         let id = order.id;
         let started = environment::complete(launch.clone(), &self.dir, &self.cuda_names)
-            .and_then(|launch| Worker::start(&self.keeper, launch));
+            .and_then(|launch| Worker::start(&self.keeper, self.is_under_slurm, launch));
         match started {
             Ok((worker, exit)) => {
                 let devices = launch.own_devices.join(",");

@@ -1,7 +1,7 @@
 //! The manager's time.
 
 use std::sync::LazyLock;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use ebbtide_scheduler::{Instant, Span};
 
@@ -11,6 +11,10 @@ static START: LazyLock<(Instant, std::time::Instant)> =
 
 pub fn now() -> Instant {
     START.0 + Span::from(START.1.elapsed())
+}
+
+pub fn instant(time: SystemTime) -> Instant {
+    Instant::EPOCH + Span::from(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
 }
 
 pub async fn sleep_until(when: Instant) {

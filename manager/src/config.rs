@@ -216,6 +216,7 @@ impl Config {
     pub(crate) fn awaiting_restart(&self, running: &Self) -> Vec<String> {
         let differences = [
             ("network", self.network != running.network),
+            ("pools", self.is_on_a_login_node() != running.is_on_a_login_node()),
             ("dashboard", self.dashboard != running.dashboard),
             ("slurm", self.slurm != running.slurm),
             ("agent.cpu_slots", self.agent.cpu_slots != running.agent.cpu_slots),
@@ -225,6 +226,15 @@ impl Config {
             ),
         ];
         differences.into_iter().filter(|&(_, differs)| differs).map(|(key, _)| key.into()).collect()
+    }
+
+    pub(crate) fn uses_the_queue(&self) -> bool {
+        !self.pools.is_empty() || self.successor.is_some()
+    }
+
+    /// With pools and outside any Slurm job, it runs on a machine that is not ours to load.
+    pub fn is_on_a_login_node(&self) -> bool {
+        !self.pools.is_empty() && ebbtide_slurm::JobId::current().is_none()
     }
 
     pub(crate) fn day(&self) -> Span {

@@ -5,8 +5,10 @@ use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use ebbtide_proto::v1::Farewell;
 use ebbtide_proto::{SERVER_NAME, StateDir};
 use ebbtide_scheduler::JobId;
+use prost::Message;
 use tonic::transport::Identity;
 
 use crate::access::new_secret;
@@ -64,6 +66,28 @@ impl Home {
     /// Where Slurm writes what the agents of leased nodes print.
     pub fn lease_logs(&self) -> PathBuf {
         self.path().join("leases")
+    }
+
+    /// Each with its file. An agent renames the file into place, so it is whole or not there.
+    pub fn farewells(&self) -> Vec<(PathBuf, Farewell)> {
+        let files = fs::read_dir(self.dir.farewells()).into_iter().flatten().flatten();
+        let files =
+            files.map(|file| file.path()).filter(|it| it.extension() == Some("pb".as_ref()));
+        files
+            .filter_map(|file| Some((file.clone(), Farewell::decode(&*fs::read(file).ok()?).ok()?)))
+            .collect()
+    }
+
+    pub fn begin_handover(&self) -> Result<(), FileError> {
+        replace(&self.dir.handover(), "", PRIVATE)
+    }
+
+    /// From now on, the grace of an agent that does not find the manager runs out.
+    pub fn end_handover(&self) -> Result<(), FileError> {
+        match fs::remove_file(self.dir.handover()) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => removed.map_err(at(&self.dir.handover())),
+        }
     }
 
     pub fn default_checkpoint_dir(&self, job: JobId) -> PathBuf {

@@ -25,6 +25,8 @@ pub enum Kind {
     RestrictionLifted,
     NodeAttached,
     NodeSilent,
+    LeaseChanged,
+    LeaseFailed,
     ConfigReloaded,
 }
 
@@ -37,7 +39,11 @@ impl Kind {
     fn is_trouble(self) -> bool {
         matches!(
             self,
-            Self::PromiseAtRisk | Self::SignalStale | Self::FileRefused | Self::NodeSilent
+            Self::PromiseAtRisk
+                | Self::SignalStale
+                | Self::FileRefused
+                | Self::NodeSilent
+                | Self::LeaseFailed
         )
     }
 }

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use itertools::Itertools;
 use tokio::net::TcpListener;
 
-use crate::config::Network;
+use crate::Config;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ListenError {
@@ -18,13 +18,16 @@ pub enum ListenError {
 
 /// Returns the listener and the `host:port` that reaches it.
 pub async fn listen(
-    network: &Network,
+    config: &Config,
     host: &str,
     last_port: Option<u16>,
 ) -> Result<(TcpListener, String), ListenError> {
+    let network = &config.network;
+    let has_remote_agents =
+        ebbtide_slurm::JobId::current().is_some() || config.is_on_a_login_node();
     let ip = match &network.interface {
         Some(interface) => address_of(interface)?,
-        None if ebbtide_slurm::JobId::current().is_some() => Ipv4Addr::UNSPECIFIED.into(),
+        None if has_remote_agents => Ipv4Addr::UNSPECIFIED.into(),
         None => Ipv4Addr::LOCALHOST.into(),
     };
     let allowed = network.ports.as_ref().map(|ports| ports.0.clone());

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ebbtide_proto::StateDir;
-use ebbtide_scheduler::cluster::{Event, Node, NodeState};
+use ebbtide_scheduler::cluster::{Closing, Event, Node, NodeState};
 use ebbtide_slurm::Allocation;
 use tokio::sync::watch;
 use tokio::task::{JoinError, JoinSet, spawn_blocking};
@@ -18,7 +18,7 @@ use crate::access::{Gate, Role, digest};
 use crate::event_loop::{EventLoop, Handle};
 use crate::home::{self, FileError, Home};
 use crate::journal::Journal;
-use crate::leases::Leases;
+use crate::leases::{Driver, SUCCESSOR};
 use crate::listener::{ListenError, listen};
 use crate::ownership::{Ownership, OwnershipError};
 use crate::rendezvous::Rendezvous;
@@ -31,6 +31,7 @@ use crate::{Config, clock, dashboard, hook, intake};
 const ASSEMBLY_PATIENCE: Duration = Duration::from_secs(20);
 /// How long dismissed agents, and then open calls, have to end.
 const FAREWELL: Duration = Duration::from_secs(3);
+const CLAIM_INTERVAL: Duration = Duration::from_secs(1);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
 const PING_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -74,9 +75,9 @@ pub async fn serve(
 ) -> Result<(), ServeError> {
     let home = Home::open(&dir)?;
     let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
-    let (folder, claimant) = (home.path().to_owned(), host.clone());
-    let claim = spawn_blocking(move || Ownership::claim(&folder, &claimant, Ownership::PATIENCE));
-    let ownership = Arc::new(claim.await??);
+    let Some(ownership) = claim(&home, &host, &stop).await? else { return Ok(()) };
+    let ownership = Arc::new(ownership);
+    home.end_handover()?;
     let mut keeper = JoinSet::new();
     keeper.spawn(keep_claim(ownership.clone()));
 
@@ -125,6 +126,25 @@ pub async fn serve(
     Ok(ownership.release()?)
 }
 
+/// A successor may start early, and then waits for its predecessor to hand over, or for `stop`.
+async fn claim(
+    home: &Home,
+    host: &str,
+    stop: &CancellationToken,
+) -> Result<Option<Ownership>, ServeError> {
+    let is_successor = ebbtide_slurm::job_name().is_some_and(|name| name.ends_with(SUCCESSOR));
+    loop {
+        let (folder, host) = (home.path().to_owned(), host.to_owned());
+        match spawn_blocking(move || Ownership::claim(&folder, &host, Ownership::PATIENCE)).await? {
+            Err(OwnershipError::Taken { .. }) if is_successor => {}
+            claimed => return Ok(Some(claimed?)),
+        }
+        if stop.run_until_cancelled(tokio::time::sleep(CLAIM_INTERVAL)).await.is_none() {
+            return Ok(None);
+        }
+    }
+}
+
 async fn gate(home: &Home, store: &Store) -> Result<Gate, ServeError> {
     let gate = Gate::new(&home.job_key()?);
     gate.admit(digest(&home.admin_token()?), Role::Admin);
@@ -156,8 +176,8 @@ async fn answer_calls(
 ) -> Result<(), ServeError> {
     let Services { handle, around, stop, assembled, .. } = services.clone();
     let (home, config) = (&around.home, &around.config());
-    let mut leases = Leases::load(&around, &services.store, handle.clone()).await?;
-    let (listener, address) = listen(&config.network, host, home.last_port()).await?;
+    let mut leases = Driver::new(&around, handle.clone());
+    let (listener, address) = listen(config, host, home.last_port()).await?;
     let tls = ServerTlsConfig::new().identity(home.identity()?).timeout(HANDSHAKE_TIMEOUT);
     let closed = CancellationToken::new();
     let server = Server::builder()
@@ -177,43 +197,58 @@ async fn answer_calls(
     tracing::info!(address, state = %home.path().display(), signals = %folder.display(), "the manager is up");
     helpers.spawn(intake::watch(around.clone(), handle.clone()));
     helpers.spawn(hook::follow(around.clone()));
-    helpers.spawn(await_assembly(handle.clone(), assembled));
+    helpers.spawn(await_assembly(handle.clone(), config.is_on_a_login_node(), assembled));
     // Workers that outlived the last manager must find their generations when they call.
     handle.ask(|_| Ok(())).await?;
     home.announce(&address, config.network.publish.as_deref())?;
 
-    leases.keep_up(&stop).await;
-    let paused = shut_down(&handle).await;
-    leases.release_all(!signal.is_cancelled()).await;
+    let is_relieved = stop.run_until_cancelled(leases.keep_up()).await.is_some();
+    let is_for_good = !is_relieved && !signal.is_cancelled();
+    let closing = if is_for_good { Closing::Shutdown } else { leases.closing().await? };
+    let closed_down = handle.change(move |state| state.handle(Event::Close(closing))).await;
+    let releasing = async {
+        match closing {
+            Closing::Shutdown => Ok::<_, ServeError>(leases.release_all(is_for_good).await?),
+            Closing::Handover if closed_down.is_ok() => Ok(home.begin_handover()?),
+            Closing::Handover => Ok(()),
+        }
+    };
+    let (released, paused) = tokio::join!(releasing, async {
+        closed_down.clone()?;
+        shut_down(&handle, closing).await
+    });
     paused?;
+    released?;
     home.withdraw(config.network.publish.as_deref());
     closed.cancel();
     timeout(FAREWELL, serving.join_next()).await.ok();
     Ok(())
 }
 
-async fn await_assembly(handle: Handle, assembled: CancellationToken) {
+async fn await_assembly(handle: Handle, is_on_a_login_node: bool, assembled: CancellationToken) {
     let assembly = async {
         let nodes = match ebbtide_slurm::JobId::current() {
             Some(job) => {
                 Allocation::query(job).await.map_or(1, |allocation| allocation.nodes.len())
             }
-            None => 1,
+            None => usize::from(!is_on_a_login_node),
         };
         // The nodes of an allocation that crashed are still on record.
-        let is_up = |node: &&Node| node.state == NodeState::Up;
-        handle
-            .wait_until(move |state| state.cluster.nodes().iter().filter(is_up).count() >= nodes)
-            .await
+        let is_up = |node: &&Node| node.state == NodeState::Up && !node.is_leased;
+        let has_come =
+            move |state: &State| state.cluster.nodes().iter().filter(is_up).count() >= nodes;
+        handle.wait_until(move |state| has_come(state) && state.leases.is_ready()).await
     };
     timeout(ASSEMBLY_PATIENCE, assembly).await.ok();
     handle.apply(State::assembled).await.ok();
     assembled.cancel();
 }
 
-async fn shut_down(handle: &Handle) -> Result<(), Status> {
-    tracing::info!("pausing every job");
-    handle.change(|state| state.handle(Event::Close)).await?;
+async fn shut_down(handle: &Handle, closing: Closing) -> Result<(), Status> {
+    match closing {
+        Closing::Shutdown => tracing::info!("pausing every job"),
+        Closing::Handover => tracing::info!("handing over: only the jobs on leased nodes run on"),
+    }
     handle.wait_until(State::is_quiet).await?;
     let links = handle.change(|state| Ok(state.dismiss_agents())).await?;
     let departures = async {
@@ -223,9 +258,11 @@ async fn shut_down(handle: &Handle) -> Result<(), Status> {
     };
     timeout(FAREWELL, departures).await.ok();
     handle
-        .apply(|state| {
-            state.forget_empty_nodes(|_, _| true);
-            state.end_replay();
+        .apply(move |state| {
+            state.forget_dismissed_nodes();
+            if closing == Closing::Shutdown {
+                state.end_replay();
+            }
             state.save_usage();
         })
         .await

@@ -25,6 +25,17 @@ impl StateDir {
         self.0.join("certificate.pem")
     }
 
+    /// It is there from when a manager hands over until the next one begins. For so long, nobody
+    /// starts the leases' work elsewhere, and so their agents let it run.
+    pub fn handover(&self) -> PathBuf {
+        self.0.join("handover")
+    }
+
+    /// A folder with a [`Farewell`](crate::v1::Farewell) from each agent of a lease that has ended.
+    pub fn farewells(&self) -> PathBuf {
+        self.0.join("farewells")
+    }
+
     pub fn admin_token(&self) -> PathBuf {
         self.0.join("admin.token")
     }

@@ -4,7 +4,11 @@
 
 use std::time::{Duration, SystemTime};
 
-use crate::{JobId, SlurmError, host_list, tool};
+use crate::tool::{self, field};
+use crate::{JobId, SlurmError, host_list, option_value};
+
+/// Slurm sends a job's `--signal` up to this much early. It is also the lead if none is given.
+const SIGNAL_EARLINESS: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Allocation {
@@ -42,8 +46,19 @@ impl Allocation {
             .map_err(|text| SlurmError::Unexpected { tool: "scontrol", text: text.into() })
     }
 
+    /// Tries again for most of a minute.
+    pub async fn query_at_start(id: JobId) -> Result<Self, SlurmError> {
+        tool::retried(|| Self::query(id)).await
+    }
+
     pub async fn cancel(&self) -> Result<(), SlurmError> {
-        crate::cancel(&[self.id]).await
+        tool::call("scancel", &["--quiet", &self.id.to_string()]).await.map(drop)
+    }
+
+    /// How long before the time limit the script's `--signal` may come, if it has one.
+    pub async fn signal_lead(id: JobId) -> Result<Option<Duration>, SlurmError> {
+        let arguments = ["write", "batch_script", &id.to_string(), "-"];
+        Ok(signal_lead(&tool::call("scontrol", &arguments).await?))
     }
 
     pub fn grant_on(&self, node: &str) -> Option<&Grant> {
@@ -59,9 +74,10 @@ impl Allocation {
     fn parse(id: JobId, text: &str) -> Result<Self, &str> {
         // Asked for an array's first id, scontrol shows all its jobs.
         let head = format!("JobId={id} ");
-        let record = text.split("\n\n").find(|record| record.trim_start().starts_with(&head));
+        let mut lines = text.lines().skip_while(|line| !line.starts_with(&head));
         // The first line ends in the job's name, which is free text.
-        let lines = record.ok_or(text)?.trim_start().lines().skip(1);
+        lines.next().ok_or(text)?;
+        let lines = lines.take_while(|line| !line.starts_with("JobId="));
         let find = |key| lines.clone().find_map(|line| field(line, key));
 
         let held = find("NodeList").filter(|&list| list != "(null)").unwrap_or_default();
@@ -74,20 +90,25 @@ impl Allocation {
 
         // For a job without a limit, Slurm shows an end a year ahead.
         let end = find("EndTime").filter(|_| find("TimeLimit") != Some("UNLIMITED"));
-        let end = end.and_then(|seconds| seconds.parse().ok()).map(Duration::from_secs);
         Ok(Self {
             id,
             nodes,
             batch_host: find("BatchHost")
                 .filter(|_| find("BatchFlag") != Some("0"))
                 .map(Into::into),
-            ends_at: end.and_then(|end| SystemTime::UNIX_EPOCH.checked_add(end)),
+            ends_at: end.and_then(tool::time),
         })
     }
 }
 
-fn field<'a>(line: &'a str, key: &str) -> Option<&'a str> {
-    line.split_whitespace().find_map(|word| word.strip_prefix(key)?.strip_prefix('='))
+fn signal_lead(script: &str) -> Option<Duration> {
+    let options = script.lines().filter_map(|line| line.strip_prefix("#SBATCH"));
+    let words: Vec<_> = options.flat_map(str::split_whitespace).map(String::from).collect();
+    let lead = match option_value(&words, "--signal", None)?.split_once('@') {
+        Some((_, seconds)) => Duration::from_secs(seconds.parse::<u16>().ok()?.into()),
+        None => SIGNAL_EARLINESS,
+    };
+    Some(lead + SIGNAL_EARLINESS)
 }
 
 /// Reads a line such as `Nodes=n[1-2] CPU_IDs=0-3 Mem=4000 GRES=gpu:v100:2(IDX:0-1)`.
@@ -208,6 +229,20 @@ JobId=7 JobName=a name with BatchHost=x NodeList=y
     fn the_right_job_of_an_array_is_picked() {
         let sibling = JOB.replace("JobId=7", "JobId=71").replace("n[1-3]", "n3");
         assert_eq!(parse(&format!("{sibling}\n{JOB}")), parse(JOB));
+    }
+
+    #[test]
+    fn a_wrappers_banner_changes_nothing() {
+        assert_eq!(parse(&format!("Welcome to the cluster\n{JOB}Goodbye\n")), parse(JOB));
+    }
+
+    #[test]
+    fn a_scripts_signal_may_come_a_minute_before_its_time() {
+        let lead =
+            |line| signal_lead(&format!("#!/bin/sh\n{line}\nexec true")).map(|l| l.as_secs());
+        assert_eq!(lead("#SBATCH --signal=B:USR1@300"), Some(360));
+        assert_eq!(lead("#SBATCH -N1 --signal B:USR1"), Some(120));
+        assert_eq!(lead("##SBATCH --signal=B:USR1@300"), None);
     }
 
     #[test]

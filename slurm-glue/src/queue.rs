@@ -1,72 +1,123 @@
-//! Submitting, listing and cancelling the user's batch jobs.
+//! Submitting, listing, changing and cancelling the user's batch jobs.
 
-use std::env;
-use std::ffi::OsString;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use itertools::Itertools;
-use tokio::process::Command;
+use itertools::{Itertools, chain};
 
-use crate::{JobId, SlurmError, site, tool};
+use crate::{JobId, SlurmError, host_list, tool};
 
-/// A job that has not ended.
+/// The first field tells these lines from a wrapper's. Those of `--json` change between releases.
+const FORMAT: &str = "--format=job|%A|%T|%V|%S|%e|%l|%D|%N|%r|%j";
+
+/// Stands for the state of a job that has ended and that Slurm has forgotten.
+pub const UNLISTED: &str = "UNLISTED";
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct QueuedJob {
     pub id: JobId,
     pub name: String,
+    /// As Slurm spells it, such as `PENDING`.
+    pub state: String,
+    pub reason: Option<String>,
+    pub submitted: Option<SystemTime>,
+    /// For a pending job these are estimates, if Slurm has made any.
+    pub start: Option<SystemTime>,
+    pub end: Option<SystemTime>,
     pub time_limit: Option<Duration>,
+    pub node_count: u32,
+    /// Empty until it has started.
+    pub nodes: Vec<String>,
 }
 
-/// One call for all of the user's jobs. The fields of `--json` change between releases; these do not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Pending,
+    /// It has its nodes, which are being powered up.
+    Booting,
+    Running,
+    /// Slurm is ending its processes.
+    Completing,
+    Ended,
+}
+
+impl Phase {
+    pub fn of(state: &str) -> Self {
+        match state {
+            "CONFIGURING" => Self::Booting,
+            "RUNNING" | "RESIZING" | "SIGNALING" | "STOPPED" | "SUSPENDED" => Self::Running,
+            "COMPLETING" | "STAGE_OUT" => Self::Completing,
+            "BOOT_FAIL" | "CANCELLED" | "COMPLETED" | "DEADLINE" | "FAILED" | "NODE_FAIL"
+            | "OUT_OF_MEMORY" | "PREEMPTED" | "REVOKED" | "TIMEOUT" | UNLISTED => Self::Ended,
+            _ => Self::Pending,
+        }
+    }
+}
+
+/// One call for all of the user's jobs. Slurm lists those that have ended for some five minutes.
 pub async fn queue() -> Result<Vec<QueuedJob>, SlurmError> {
-    let mut squeue = outside_the_job("squeue");
-    squeue.args(["--me", "--all", "--noheader", "--format=%A|%T|%l|%j"]);
-    Ok(tool::run("squeue", squeue).await?.lines().filter_map(queued_job).collect())
+    let arguments = ["--me", "--all", "--states=all", "--noheader", FORMAT];
+    Ok(tool::call("squeue", &arguments).await?.lines().filter_map(queued_job).collect())
 }
 
-/// A name is free text, so a line that makes no sense is the rest of someone's name.
 fn queued_job(line: &str) -> Option<QueuedJob> {
-    let (id, state, limit, name) = line.splitn(4, '|').collect_tuple()?;
-    (state != "COMPLETING").then_some(QueuedJob {
+    let (id, state, submitted, start, end, limit, count, nodes, reason, name) =
+        line.strip_prefix("job|")?.splitn(10, '|').collect_tuple()?;
+    Some(QueuedJob {
         id: JobId(id.parse().ok()?),
         name: name.into(),
-        time_limit: site::time_limit(limit),
+        state: state.into(),
+        reason: Some(reason.into()).filter(|reason| reason != "None"),
+        submitted: tool::time(submitted),
+        start: tool::time(start),
+        // For a job without a limit, Slurm shows an end a year ahead.
+        end: tool::time(end).filter(|_| limit != "UNLIMITED" || Phase::of(state) == Phase::Ended),
+        time_limit: tool::time_limit(limit),
+        node_count: count.parse().unwrap_or(1),
+        nodes: host_list::names(nodes).unwrap_or_default(),
     })
 }
 
 /// Calls `sbatch`. After an error the job may have been submitted all the same.
 pub async fn submit(name: &str, arguments: &[String]) -> Result<JobId, SlurmError> {
-    let mut sbatch = outside_the_job("sbatch");
-    sbatch.arg("--parsable").arg(format!("--job-name={name}")).args(arguments);
-    let text = tool::run("sbatch", sbatch).await?;
-    // In a federation, the cluster's name follows.
-    let id = text.lines().last().and_then(|line| line.split(';').next()?.trim().parse().ok());
-    id.map(JobId).ok_or(SlurmError::Unexpected { tool: "sbatch", text })
-}
-
-pub async fn cancel(jobs: &[JobId]) -> Result<(), SlurmError> {
-    let mut scancel = outside_the_job("scancel");
-    // A job that has ended by itself is no error.
-    scancel.arg("--quiet").args(jobs.iter().map(JobId::to_string));
-    tool::run("scancel", scancel).await.map(drop)
-}
-
-/// A job that is submitted from inside another would inherit its shape and its devices, and a
-/// user's defaults for `squeue` and `scancel` would hide jobs.
-fn outside_the_job(tool: &str) -> Command {
-    let mut command = Command::new(tool);
-    for name in env::vars_os().map(|(name, _)| name).filter(is_inherited) {
-        command.env_remove(name);
+    let own = ["--parsable".into(), format!("--job-name={name}")];
+    let text = tool::call("sbatch", &[&own, arguments].concat()).await?;
+    let answer = text.lines().rev().find_map(|line| {
+        let (id, cluster) = line.trim().split_once(';').unwrap_or((line.trim(), ""));
+        Some((JobId(id.parse().ok()?), cluster))
+    });
+    match answer {
+        Some((id, "")) => Ok(id),
+        Some((id, cluster)) => {
+            let job = [format!("--clusters={cluster}"), format!("--name={name}"), id.to_string()];
+            tool::call("scancel", &job).await?;
+            let message = format!(
+                "it sent the job to the cluster {cluster}, so the job was cancelled. Remove \
+                 --clusters, and run the manager on the cluster whose nodes it is to use"
+            );
+            Err(SlurmError::Refused { tool: "sbatch", message })
+        }
+        None => Err(SlurmError::Unexpected { tool: "sbatch", text }),
     }
-    command
 }
 
-fn is_inherited(name: &OsString) -> bool {
-    let name = name.to_string_lossy();
-    let prefixes = ["SLURM_", "SLURMD_", "SRUN_", "SQUEUE_", "SCANCEL_"];
-    prefixes.iter().any(|prefix| name.starts_with(prefix)) && !name.starts_with("SLURM_CONF")
-        || name.ends_with("_VISIBLE_DEVICES")
-        || name == "GPU_DEVICE_ORDINAL"
+/// Asks whether the site would accept a job, without submitting it.
+pub async fn try_out(arguments: &[String]) -> Result<(), SlurmError> {
+    tool::call("sbatch", &[&["--test-only".into()], arguments].concat()).await.map(drop)
+}
+
+/// Spares any job that is not called `name`, whatever its id.
+pub async fn cancel(name: &str, jobs: &[JobId]) -> Result<(), SlurmError> {
+    // A job that has ended by itself is no error.
+    let options = ["--quiet".into(), format!("--name={name}")];
+    let arguments = chain(options, jobs.iter().map(JobId::to_string)).collect_vec();
+    tool::call("scancel", &arguments).await.map(drop)
+}
+
+/// Lets pending jobs start in a gap of this length. They keep their places.
+pub async fn lower_time_min(jobs: &[JobId], time_min: Duration) -> Result<(), SlurmError> {
+    let (jobs, minutes) = (jobs.iter().join(","), time_min.as_secs().div_ceil(60));
+    let arguments = ["update".into(), format!("JobId={jobs}"), format!("TimeMin={minutes}")];
+    tool::call("scontrol", &arguments).await.map(drop)
 }
 
 #[cfg(test)]
@@ -74,10 +125,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_name_may_hold_the_separator_and_an_ending_job_does_not_count() {
-        let job = queued_job("12|PENDING|1-00:00:00|a|b").unwrap();
-        assert_eq!((job.name.as_str(), job.time_limit), ("a|b", Some(Duration::from_secs(86_400))));
-        assert_eq!(queued_job("12|COMPLETING|UNLIMITED|a"), None);
-        assert_eq!(queued_job("the rest of a name"), None);
+    fn a_name_may_hold_the_separator_and_other_lines_are_passed_over() {
+        let job = queued_job("job|12|PENDING|100|N/A|N/A|1-00:00:00|2||Priority|a|b").unwrap();
+        assert_eq!((job.name.as_str(), job.reason.as_deref()), ("a|b", Some("Priority")));
+        assert_eq!((job.start, job.time_limit), (None, Some(Duration::from_hours(24))));
+        assert_eq!(queued_job("Welcome | to | the | cluster"), None);
     }
 }

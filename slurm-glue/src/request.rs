@@ -4,58 +4,114 @@ use std::path::Path;
 use std::time::Duration;
 
 use itertools::{Itertools, chain};
+use serde::{Deserialize, Serialize};
 
-use crate::JobId;
+use crate::step::{STEP_OPTIONS, shielded};
+use crate::{JobId, Settings, option_value};
 
-/// One node, for one command.
-pub struct NodeRequest<'a> {
-    pub partition: Option<&'a str>,
-    pub account: Option<&'a str>,
-    pub gpu_type: &'a str,
-    pub gpus: u32,
-    pub cpus: Option<u32>,
-    pub memory_mib: Option<u64>,
-    pub time_limit: Duration,
-    /// Gets the output, as `JOBID.out`.
-    pub log_folder: &'a Path,
-    /// They come last, so that they win.
-    pub site_arguments: &'a [String],
-    pub command: &'a [String],
+/// How a site names the GPUs that are asked for.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Gres {
+    Typed(String),
+    Untyped,
+    /// Slurm knows of no GPU there, so only a whole node keeps others off them.
+    Unmanaged,
 }
 
-impl NodeRequest<'_> {
-    pub fn arguments(&self) -> Vec<String> {
-        // A node that is preempted is asked for again only if it is still needed.
-        let fixed = ["--nodes=1", "--ntasks=1", "--no-requeue"].map(String::from);
-        let logs = self.log_folder.display().to_string().replace('%', "%%");
-        let given = [
-            Some(format!("--output={logs}/%j.out")),
+/// What comes with the GPUs on one node. `None` is unknown, and left to Slurm.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Resources {
+    pub cpus: Option<u32>,
+    pub memory_mib: Option<u64>,
+}
+
+/// Alike nodes, each of which runs one command.
+#[derive(Clone, Debug)]
+pub struct LeaseRequest<'a> {
+    pub partition: Option<&'a str>,
+    pub account: Option<&'a str>,
+    pub nodes: u32,
+    pub gres: Gres,
+    pub constraint: Option<&'a str>,
+    /// These two are for each node.
+    pub gpus: u32,
+    pub resources: Resources,
+    pub time_limit: Duration,
+    /// Slurm's backfill may give no more than this.
+    pub time_min: Option<Duration>,
+    pub avoided_nodes: Vec<String>,
+    /// They come last, so that they win.
+    pub site_arguments: &'a [String],
+}
+
+impl LeaseRequest<'_> {
+    /// What is asked for, without a command.
+    pub fn options(&self) -> Vec<String> {
+        let minutes = |length: Duration| length.as_secs().div_ceil(60);
+        let gpus = match &self.gres {
+            Gres::Typed(gpu_type) => format!("--gres=gpu:{gpu_type}:{}", self.gpus),
+            Gres::Untyped => format!("--gres=gpu:{}", self.gpus),
+            Gres::Unmanaged => "--exclusive".into(),
+        };
+        let time_min = self.time_min.map(minutes).filter(|&min| min < minutes(self.time_limit));
+        let own = [
+            Some(format!("--nodes={}", self.nodes)),
+            Some("--ntasks-per-node=1".into()),
+            Some(gpus),
+            Some(format!("--time={}", minutes(self.time_limit))),
+            time_min.map(|minutes| format!("--time-min={minutes}")),
             self.partition.map(|partition| format!("--partition={partition}")),
             self.account.map(|account| format!("--account={account}")),
-            self.cpus.map(|cpus| format!("--cpus-per-task={cpus}")),
-            self.memory_mib.map(|mib| format!("--mem={mib}M")),
-            Some(format!("--gres=gpu:{}:{}", self.gpu_type, self.gpus)),
-            Some(format!("--time={}", self.time_limit.as_secs().div_ceil(60))),
+            self.constraint.map(|feature| format!("--constraint={feature}")),
+            self.resources.cpus.map(|cpus| format!("--cpus-per-task={cpus}")),
+            self.resources.memory_mib.map(|mib| format!("--mem={mib}M")),
         ];
-        let site = self.site_arguments.iter().cloned();
-        chain!(fixed, given.into_iter().flatten(), site, [wrap(self.command)]).collect()
+        let own = own.into_iter().flatten().filter(|option| !self.is_overruled(option));
+        let excluded = option_value(self.site_arguments, "--exclude", Some("-x"));
+        let excluded = chain(excluded, self.avoided_nodes.iter().map(String::as_str)).join(",");
+        let avoidance = (!self.avoided_nodes.is_empty()).then(|| format!("--exclude={excluded}"));
+        chain!(own, self.site_arguments.iter().cloned(), avoidance).collect()
+    }
+
+    /// sbatch refuses two ways of asking for one thing, so the admin's would not win.
+    fn is_overruled(&self, option: &str) -> bool {
+        let rivals: &[&str] = match option.split('=').next() {
+            Some("--mem") => &["--mem-per-"],
+            Some("--cpus-per-task") => &["--cpus-per-gpu"],
+            Some("--gres") => &["--gpus", "-G"],
+            _ => &[],
+        };
+        self.site_arguments.iter().any(|word| rivals.iter().any(|rival| word.starts_with(rival)))
+    }
+
+    /// All arguments of a job that runs `argv` on each node, and logs to `JOBID.out` in `logs`.
+    ///
+    /// It runs in a step, since only steps are told when a preemption's grace begins.
+    pub fn arguments(&self, argv: &[String], logs: &Path, settings: &Settings) -> Vec<String> {
+        let output = format!("--output={}/%j.out", logs.display().to_string().replace('%', "%%"));
+        let step = chain!(["srun", "--ntasks-per-node=1"], STEP_OPTIONS).map(String::from);
+        let step = chain!(step, settings.srun_args.clone(), argv.to_vec()).collect_vec();
+        let script = format!("--wrap={}", shielded(&quoted(&step)));
+        // A node that is preempted is asked for again only if it is still needed.
+        chain!(["--no-requeue".into(), output], self.options(), [script]).collect()
     }
 }
 
-/// Makes a job of `arguments` that starts when `earlier` has ended, however it ends.
-pub fn following(earlier: JobId, arguments: &[String]) -> Vec<String> {
-    [&[format!("--dependency=afterany:{earlier}")], arguments].concat()
-}
-
-/// Whether `arguments` would override the name that a job is submitted with.
-pub fn renames_job(arguments: &[String]) -> bool {
-    arguments.iter().any(|word| word.starts_with("--job-name") || word.starts_with("-J"))
+/// Makes a job of `arguments` that may start when `earlier` has ended, however it ends, or once
+/// that has run for `overlap_from`.
+pub fn following(
+    earlier: JobId,
+    overlap_from: Option<Duration>,
+    arguments: &[String],
+) -> Vec<String> {
+    let or_sooner = overlap_from.map(|run| format!("?after:{earlier}+{}", run.as_secs() / 60));
+    let dependency = format!("--dependency=afterany:{earlier}{}", or_sooner.unwrap_or_default());
+    [&[dependency], arguments].concat()
 }
 
 /// Each word stays a word.
-fn wrap(argv: &[String]) -> String {
-    let mut quoted = argv.iter().map(|word| format!("'{}'", word.replace('\'', r"'\''")));
-    format!("--wrap=exec {}", quoted.join(" "))
+fn quoted(argv: &[String]) -> String {
+    argv.iter().map(|word| format!("'{}'", word.replace('\'', r"'\''"))).join(" ")
 }
 
 #[cfg(test)]
@@ -63,11 +119,34 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_shell_reads_wrapped_words_back_unchanged() {
+    fn a_shielded_command_keeps_its_words_and_its_exit_code() {
         let awkward = "it's $(not) `a` \"command\"; *";
-        let wrapped = wrap(&["printf".into(), "%s".into(), awkward.into()]);
-        let script = wrapped.strip_prefix("--wrap=").unwrap();
-        let output = std::process::Command::new("sh").args(["-c", script]).output().unwrap();
-        assert_eq!(output.stdout, awkward.as_bytes());
+        let argv = ["sh", "-c", r#"printf %s "$0"; exit 3"#, awkward].map(String::from);
+        let mut shell = std::process::Command::new("sh");
+        let output = shell.args(["-c", &shielded(&quoted(&argv))]).output().unwrap();
+        assert_eq!((output.status.code(), &output.stderr[..]), (Some(3), awkward.as_bytes()));
+    }
+
+    #[test]
+    fn an_admins_options_win_and_the_nodes_that_they_exclude_stay_excluded() {
+        let site_arguments = ["--mem-per-cpu=1G", "-x", "n9"].map(String::from);
+        let request = LeaseRequest {
+            partition: None,
+            account: None,
+            nodes: 2,
+            gres: Gres::Untyped,
+            constraint: None,
+            gpus: 4,
+            resources: Resources { cpus: Some(8), memory_mib: Some(100) },
+            time_limit: Duration::from_hours(1),
+            time_min: Some(Duration::from_secs(3590)),
+            avoided_nodes: vec!["n1".into()],
+            site_arguments: &site_arguments,
+        };
+        assert_eq!(
+            request.options().join(" "),
+            "--nodes=2 --ntasks-per-node=1 --gres=gpu:4 --time=60 --cpus-per-task=8 \
+             --mem-per-cpu=1G -x n9 --exclude=n9,n1"
+        );
     }
 }

@@ -58,7 +58,7 @@ fn parse(text: &str) -> Result<Vec<Partition>, &str> {
             partitions.push(Partition {
                 name: name.into(),
                 is_default: name != marked_name,
-                time_limit: time_limit(limit),
+                time_limit: tool::time_limit(limit),
                 nodes: BTreeMap::new(),
             });
             partitions.len() - 1
@@ -67,13 +67,6 @@ fn parse(text: &str) -> Result<Vec<Partition>, &str> {
         *partitions[index].nodes.entry(gpus(gres)).or_default() += count;
     }
     Ok(partitions)
-}
-
-/// Reads `30:00`, `12:00:00` or `2-00:00:00`.
-pub(crate) fn time_limit(text: &str) -> Option<Duration> {
-    let parts = text.rsplit([':', '-']).zip([1, 60, 3600, 86_400]);
-    let seconds = parts.map(|(part, unit)| Some(unit * u64::from(part.parse::<u32>().ok()?)));
-    seconds.sum::<Option<u64>>().map(Duration::from_secs)
 }
 
 /// Reads `gpu:a100:4(S:0,1),shard:16`. The type may be missing, and so may a count of one.

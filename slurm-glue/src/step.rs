@@ -5,47 +5,56 @@ use std::path::Path;
 
 use tokio::process::Command;
 
-use crate::{Grant, JobId, Settings};
+use crate::{Allocation, Grant, Settings, environment};
 
-/// `sbatch` and `salloc` export the shape of the whole job, and `srun` would ask for it again.
-const SHAPE_VARIABLES: [&str; 10] = [
-    "SLURM_CPUS_PER_",
-    "SLURM_DISTRIBUTION",
-    "SLURM_GPUS",
-    "SLURM_GPU_BIND",
-    "SLURM_MEM_PER_",
-    "SLURM_NPROCS",
-    "SLURM_NTASKS",
-    "SLURM_TRES_",
-    "SRUN_CPUS_PER_TASK",
-    "SRUN_TRES_PER_TASK",
+/// Without `--cpu-bind=none`, some sites pin a step of one task to one CPU.
+pub(crate) const STEP_OPTIONS: [&str; 6] = [
+    "--job-name=ebbtide-agent",
+    "--mpi=none",
+    "--export=ALL",
+    "--whole",
+    "--mem=0",
+    "--cpu-bind=none",
 ];
+
+/// A shell script that runs `srun`, a line of shell, and exits as that does.
+///
+/// Without cgroups, Slurm ends a job by sending TERM to each descendant of its script, and `srun`
+/// answers TERM by killing its step at once. An orphan is no descendant. Where `OOMKillStep` is
+/// set, one worker that runs out of memory would end its agent.
+pub(crate) fn shielded(srun: &str) -> String {
+    format!(
+        "trap '' TERM; exec 3<&0; export SLURM_OOM_KILL_STEP=0; \
+         exit $({{ {srun} <&3 >&2; echo $?; }} &)"
+    )
+}
 
 /// The `srun` that runs `program` once on the grant's node. Add the program's arguments to it.
 ///
 /// Slurm reports success for a step whose node died, so its exit code proves nothing.
-pub fn step_on(job: JobId, grant: &Grant, settings: &Settings, program: &Path) -> Command {
+pub fn step_on(job: &Allocation, grant: &Grant, settings: &Settings, program: &Path) -> Command {
     let gpus = match grant.gpus.len() {
         0 => "--gres=none".into(),
         // For a job that asked for a total, Slurm refuses a count per node above the mean.
-        count if env::var_os("SLURM_GPUS").is_some() => format!("--gpus={count}"),
+        count if count > 1 && env::var_os("SLURM_GPUS").is_some() => format!("--gpus={count}"),
         count => format!("--gres=gpu:{count}"),
     };
-    let mut srun = Command::new("srun");
-    srun.args([format!("--jobid={job}"), format!("--nodelist={}", grant.node)])
-        .args(["--job-name=ebbtide-agent", "--nodes=1", "--ntasks=1", "--mpi=none", "--export=ALL"])
-        .args(["--whole", "--mem=0", &gpus])
-        // A dead agent's step may linger, and users may want a shell on the node.
-        .arg("--overlap")
+    let mut srun = Command::new(if job.batch_host.is_some() { "sh" } else { "srun" });
+    environment::clean(&mut srun).env("SLURM_OOM_KILL_STEP", "0");
+    if job.batch_host.is_some() {
+        srun.args(["-c", &shielded(r#"srun "$@""#), "sh"]);
+    }
+    srun.args([format!("--jobid={}", job.id), format!("--nodelist={}", grant.node)])
+        .args(["--nodes=1", "--ntasks=1", &gpus])
+        .args(STEP_OPTIONS)
+        // Only where it must: a step that overlaps gets no GPU on a socket without the job's cores.
+        .args(is_inside_a_step().then_some("--overlap"))
         .args(&settings.srun_args)
         .arg(program);
-    for (name, _) in env::vars_os() {
-        if SHAPE_VARIABLES
-            .iter()
-            .any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
-        {
-            srun.env_remove(name);
-        }
-    }
     srun
+}
+
+/// As under `srun --pty bash`. The shell of `salloc` has one of the highest ids, and holds nothing.
+fn is_inside_a_step() -> bool {
+    env::var("SLURM_STEP_ID").is_ok_and(|id| id.parse::<i32>().is_ok_and(|id| id >= 0))
 }

@@ -1,20 +1,24 @@
 //! Running one of Slurm's commands.
 
+use std::ffi::OsStr;
 use std::io;
 use std::process::Stdio;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use tokio::process::Command;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
+
+use crate::environment;
 
 /// Slurm's commands retry a silent controller by themselves, for about as long.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
+const RETRY_DELAYS_S: [u64; 5] = [1, 2, 5, 10, 20];
 
 #[derive(Debug, thiserror::Error)]
 pub enum SlurmError {
     #[error("cannot run {tool}: {cause}; put Slurm's commands on the PATH")]
     Missing { tool: &'static str, cause: io::Error },
-    #[error("{tool} did not answer within {} s; check the controller with `scontrol ping`", PATIENCE.as_secs())]
+    #[error("{tool} did not answer within {} s; check the controller with `scontrol ping`", TIMEOUT.as_secs())]
     Silent { tool: &'static str },
     #[error("{tool} failed: {message}")]
     Refused { tool: &'static str, message: String },
@@ -22,18 +26,25 @@ pub enum SlurmError {
     Unexpected { tool: &'static str, text: String },
 }
 
-/// Returns what the command printed.
-pub async fn call(tool: &'static str, arguments: &[&str]) -> Result<String, SlurmError> {
-    let mut command = Command::new(tool);
-    command.args(arguments);
-    run(tool, command).await
+impl SlurmError {
+    /// Whether Slurm itself said no, so that the same call would fail again.
+    pub fn is_verdict(&self) -> bool {
+        let out_of_reach = ["Unable to contact", "timed out", "Zero Bytes", "temporarily"];
+        matches!(self, Self::Refused { message, .. }
+            if !out_of_reach.iter().any(|words| message.contains(words)))
+    }
 }
 
-pub async fn run(tool: &'static str, mut command: Command) -> Result<String, SlurmError> {
-    command.stdin(Stdio::null()).kill_on_drop(true);
+/// Returns what the command printed. A site's wrapper may add lines of its own.
+pub async fn call(
+    tool: &'static str,
+    arguments: &[impl AsRef<OsStr>],
+) -> Result<String, SlurmError> {
+    let mut command = Command::new(tool);
+    environment::clean(command.args(arguments)).stdin(Stdio::null()).kill_on_drop(true);
     // Times are otherwise local and without a zone, in a format that users can change.
     command.env("SLURM_TIME_FORMAT", "%s");
-    let output = timeout(PATIENCE, command.output())
+    let output = timeout(TIMEOUT, command.output())
         .await
         .map_err(|_| SlurmError::Silent { tool })?
         .map_err(|cause| SlurmError::Missing { tool, cause })?;
@@ -42,4 +53,35 @@ pub async fn run(tool: &'static str, mut command: Command) -> Result<String, Slu
         return Err(SlurmError::Refused { tool, message });
     }
     Ok(String::from_utf8_lossy(&output.stdout).into())
+}
+
+/// For a query without whose answer a whole allocation would be lost.
+pub async fn retried<T>(query: impl AsyncFn() -> Result<T, SlurmError>) -> Result<T, SlurmError> {
+    for delay in RETRY_DELAYS_S {
+        match query().await {
+            Err(SlurmError::Refused { message, .. }) if message.contains("Invalid job id") => break,
+            Err(SlurmError::Missing { .. }) => break,
+            Err(error) => tracing::warn!("{error}; trying again in {delay} s"),
+            answer => return answer,
+        }
+        sleep(Duration::from_secs(delay)).await;
+    }
+    query().await
+}
+
+/// The value of `key` in a line of `scontrol show`.
+pub fn field<'a>(line: &'a str, key: &str) -> Option<&'a str> {
+    line.split_whitespace().find_map(|word| word.strip_prefix(key)?.strip_prefix('='))
+}
+
+/// Reads `30:00`, `12:00:00` or `2-00:00:00`. `None` for `UNLIMITED`.
+pub fn time_limit(text: &str) -> Option<Duration> {
+    let parts = text.rsplit([':', '-']).zip([1, 60, 3600, 86_400]);
+    let seconds = parts.map(|(part, unit)| Some(unit * u64::from(part.parse::<u32>().ok()?)));
+    seconds.sum::<Option<u64>>().map(Duration::from_secs)
+}
+
+/// Reads a time as [`call`] has Slurm print it. `None` for `N/A` or `Unknown`.
+pub fn time(text: &str) -> Option<SystemTime> {
+    SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(text.parse::<u32>().ok()?.into()))
 }

@@ -2,7 +2,8 @@
 //!
 //! It adopts every orphan of the worker, so nothing can slip away by daemonising. Its input is a
 //! pipe from the agent: a length and a `Launch`, then perhaps [`STOP`]. When that pipe closes, which
-//! it also does if the agent is killed, the keeper kills them all. Its output is a `WorkerExit`.
+//! it also does if the agent is killed, the keeper kills them all. Its output is its process id,
+//! and at the end a `WorkerExit`.
 
 mod family;
 mod log;
@@ -15,7 +16,7 @@ use std::time::Duration;
 use ebbtide_proto::v1::{Launch, WorkerExit};
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
-use nix::unistd::setsid;
+use nix::unistd::{daemon, setsid};
 use prost::Message;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
@@ -26,6 +27,10 @@ use self::family::Family;
 use self::log::Log;
 
 pub const STOP: u8 = b's';
+/// With this variable set, the keeper makes itself an orphan. Without cgroups, Slurm ends or preempts
+/// a job by sending TERM to each descendant of its tasks, and data loaders would die before the
+/// trainer has saved.
+pub const DETACH: &str = "EBBTIDE_DETACH";
 
 const DEFAULT_STOP_GRACE: Duration = Duration::from_secs(30);
 /// Bounds the wait for a stalled file system, or for a stranger who was handed the pipe.
@@ -47,8 +52,16 @@ enum LaunchError {
 
 /// The whole of a keeper's `main`.
 pub fn keep() -> io::Result<()> {
-    // Out of reach of the terminal's Ctrl-C, and with a session id that marks the worker's processes.
-    setsid()?;
+    // Either way it is out of reach of the terminal's Ctrl-C, and has a session id that marks the
+    // worker's processes.
+    if std::env::var_os(DETACH).is_some() {
+        daemon(true, true)?;
+    } else {
+        setsid()?;
+    }
+    let mut output = io::stdout();
+    output.write_all(&std::process::id().to_be_bytes())?;
+    output.flush()?;
     prctl::set_child_subreaper(true)?;
     prctl::set_name(c"ebbtide-keeper")?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -56,8 +69,7 @@ pub fn keep() -> io::Result<()> {
         .block_on(run_worker())
         .unwrap_or_else(|error| WorkerExit { fault: error.to_string(), ..WorkerExit::default() });
     runtime.shutdown_background();
-    let mut output = io::stdout();
-    match output.write_all(&exit.encode_to_vec()).and_then(|()| output.flush()) {
+    match output.write_all(&exit.encode_length_delimited_to_vec()).and_then(|()| output.flush()) {
         // The agent is dead, and the worker has followed it.
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written,

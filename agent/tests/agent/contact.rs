@@ -118,7 +118,8 @@ async fn an_agent_that_is_stopping_withdraws_its_devices_and_starts_nothing() {
 async fn an_agent_waits_for_its_first_manager_and_says_meanwhile_that_it_is_abandoned() {
     let (ends_at, latest_end) = watch::channel(None);
     let (abandoned, is_abandoned) = watch::channel(false);
-    let allocation = Allocation { id: "41".into(), ends_at: latest_end, abandoned };
+    let allocation =
+        Allocation { id: "41".into(), is_lease: false, ends_at: latest_end, abandoned };
     let mut rig = Rig::without_manager(TempDir::new().unwrap(), |options| {
         options.allocation = Some(allocation)
     });

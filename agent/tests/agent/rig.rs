@@ -62,7 +62,7 @@ pub struct Rig {
     manager: Manager,
     orders: watch::Sender<Orders>,
     pub stop: CancellationToken,
-    pub agent: JoinHandle<()>,
+    pub agent: JoinHandle<Result<(), ebbtide_agent::GaveUp>>,
 }
 
 impl Rig {
@@ -132,7 +132,7 @@ impl Rig {
     }
 
     pub async fn agent_exit(&mut self) {
-        timeout(PATIENCE, &mut self.agent).await.unwrap().unwrap();
+        timeout(PATIENCE, &mut self.agent).await.unwrap().unwrap().unwrap();
     }
 
     pub fn order(&self, change: impl FnOnce(&mut Orders)) {

@@ -1,29 +1,22 @@
 //! What is known of this instance's jobs in Slurm's queue. It makes no call and reads no clock.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::BTreeMap;
 
-use ebbtide_scheduler::cluster::{Lease, LeasePool, Terms};
-use ebbtide_scheduler::{Cpus, GpuType, Instant, Mib, Span};
-use ebbtide_slurm::{JobId, QueuedJob};
+use ebbtide_scheduler::cluster::{Inventory, Node};
+use ebbtide_scheduler::{Instant, JobId, Span};
+use ebbtide_slurm::{Obstacle, Phase, QueuedJob, Resources, Site, SlurmError, UNLISTED};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use super::lease::{Lease, Stage};
+use super::pool::{BackOff, PoolState};
 use super::{Pool, ROUND};
+use crate::clock;
+use crate::journal::Kind;
 
-const SHORTEST_PAUSE: Span = Span::from_secs(15);
-const LONGEST_PAUSE: Span = Span::from_mins(10);
 const REMEMBERED_WAITS: usize = 5;
-/// Stands where a pool's name does, in a job's name. No pool can be called so.
-pub const SUCCESSOR: &str = "+next";
-
-/// What can fail, and then be left alone for a while.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Channel {
-    /// Listing and cancelling.
-    Controller,
-    /// Submitting for a pool, or the successor.
-    Submitting(String),
-}
+/// For how long a lease that has ended is still shown.
+const AFTERLIFE: Span = Span::from_hours(1);
 
 /// The last few queue waits of each pool, latest first.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -34,234 +27,379 @@ pub struct Book {
     /// What the names of this instance's jobs begin with.
     pub prefix: String,
     pub waits: Waits,
-    pub successor: Option<JobId>,
-    /// Of the manager's own job, or of the one that follows it.
-    pub time_limit: Option<Span>,
-    leases: BTreeMap<u32, Entry>,
-    /// Leases that are over, for as long as the cluster may still know their nodes.
-    ended: BTreeSet<u32>,
-    pauses: BTreeMap<Channel, Pause>,
+    pub leases: BTreeMap<u32, Lease>,
+    /// In the order of the config.
+    pub(super) pools: Vec<PoolState>,
+    pub(super) site: Option<Site>,
+    pub(super) successor: BackOff,
+    pub(super) own: Own,
+    /// Why the last query failed. Nothing is submitted until one has worked.
+    pub(super) outage: Option<String>,
+    /// The calls of `sbatch` that made no known job, and the job that each was for.
+    pub(super) refusals: Vec<(Instant, Option<JobId>)>,
+    pub news: Vec<(Kind, String, Option<u32>)>,
 }
 
-struct Entry {
-    pool: String,
-    /// `None` if it was found in the queue, after a restart.
-    asked_at: Option<Instant>,
-    due: Instant,
-    stage: Stage,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Stage {
-    Awaited,
-    Attached,
-    /// Its agent is lost, or its GPUs are not what the pool says.
-    Useless,
-}
-
-struct Pause {
-    failures: i32,
-    until: Instant,
-    cause: String,
+/// The Slurm job that the manager runs in.
+#[derive(Default)]
+pub(super) struct Own {
+    pub id: Option<u32>,
+    pub start: Option<Instant>,
+    pub end: Option<Instant>,
+    pub signal_lead: Span,
 }
 
 impl Book {
-    pub fn new(prefix: String, waits: Waits) -> Self {
-        Self { prefix, waits, ..Self::default() }
+    pub fn new(prefix: String, own: Option<u32>, waits: Waits, leases: Vec<Lease>) -> Self {
+        let leases = leases.into_iter().filter(|lease| Some(lease.id) != own);
+        let leases = leases.map(|lease| (lease.id, lease)).collect();
+        Self { prefix, waits, leases, own: Own { id: own, ..Own::default() }, ..Self::default() }
     }
 
-    pub fn leases(&self) -> impl Iterator<Item = JobId> {
-        self.leases.keys().map(|&id| JobId(id))
-    }
-
-    pub fn ended(&self) -> impl Iterator<Item = JobId> {
-        self.ended.iter().map(|&id| JobId(id))
-    }
-
-    pub fn submitted(&mut self, id: JobId, pool: &Pool, asked_at: Instant) {
-        let (due, pool) = (asked_at + self.wait(pool), pool.name.clone());
-        self.leases
-            .insert(id.0, Entry { pool, asked_at: Some(asked_at), due, stage: Stage::Awaited });
-    }
-
-    pub fn cancelled(&mut self, jobs: &[JobId]) {
-        self.ended.extend(jobs.iter().filter_map(|id| self.leases.remove(&id.0).map(|_| id.0)));
-        self.successor.take_if(|id| jobs.contains(id));
-    }
-
-    /// Takes the queue for the truth.
-    pub fn reconcile(&mut self, now: Instant, queue: &[QueuedJob], own: Option<JobId>) {
-        let mut before = std::mem::take(&mut self.leases);
-        self.successor = None;
-        for job in queue {
-            let (pool, is_own) = (job.name.strip_prefix(&self.prefix), Some(job.id) == own);
-            if is_own || pool == Some(SUCCESSOR) {
-                self.time_limit = job.time_limit.map(Span::from);
-                self.successor = self.successor.or((!is_own).then_some(job.id));
-            } else if let Some(pool) = pool {
-                let found =
-                    Entry { pool: pool.into(), asked_at: None, due: now, stage: Stage::Awaited };
-                self.leases.insert(job.id.0, before.remove(&job.id.0).unwrap_or(found));
+    /// A pool that has changed starts afresh, and so do its leases that Slurm would not start.
+    pub fn configure(&mut self, pools: &[Pool]) {
+        let mut before = std::mem::take(&mut self.pools);
+        for config in pools {
+            let unchanged = before.extract_if(.., |pool| pool.config == *config).next();
+            if unchanged.is_none() {
+                self.site = None;
+            }
+            self.pools.push(unchanged.unwrap_or_else(|| PoolState::new(config.clone())));
+        }
+        for lease in self.leases.values_mut().filter(|it| it.is_wanted() && !it.is_successor()) {
+            let has_changed = before.iter().any(|pool| pool.config.name == lease.pool);
+            let fits = |pool: &Pool| pool.name == lease.pool && pool.gpu_type == lease.gpu_type;
+            if !pools.iter().any(fits) || has_changed && lease.blockage().is_some() {
+                lease.stage = Stage::Unwanted;
             }
         }
-        for (id, lease) in before.iter().filter(|(_, lease)| lease.stage == Stage::Awaited) {
-            let cause = format!(
-                "Slurm job {id} ended before its agent attached; see leases/{id}.out in the state folder"
-            );
-            self.fail(now, Channel::Submitting(lease.pool.clone()), cause);
-        }
-        self.ended.extend(before.into_keys());
     }
 
-    /// `attached` has the type of GPU that each allocation's agent reports.
-    pub fn observe(&mut self, now: Instant, attached: &HashMap<String, GpuType>, pools: &[Pool]) {
-        self.ended.retain(|id| attached.contains_key(&id.to_string()));
-        self.pauses.retain(|channel, _| match channel {
-            Channel::Submitting(name) => name == SUCCESSOR || pools.iter().any(|p| p.name == *name),
-            Channel::Controller => true,
-        });
-        let mut misfits = Vec::new();
-        for (id, lease) in &mut self.leases {
-            let expected = pools.iter().find(|pool| pool.name == lease.pool);
-            match (lease.stage, expected, attached.get(&id.to_string())) {
-                (Stage::Useless, ..) => {}
-                (_, None, _) | (Stage::Attached, _, None) => lease.stage = Stage::Useless,
-                (_, Some(pool), Some(found)) if found.as_str() != pool.gpu_type => {
-                    lease.stage = Stage::Useless;
-                    misfits.push((pool, found));
-                }
-                (Stage::Awaited, _, Some(_)) => {
-                    lease.stage = Stage::Attached;
-                    let waits = self.waits.0.entry(lease.pool.clone()).or_default();
-                    waits.splice(..0, lease.asked_at.map(|asked_at| now - asked_at));
-                    waits.truncate(REMEMBERED_WAITS);
-                    self.pauses.remove(&Channel::Submitting(lease.pool.clone()));
-                }
-                // The longer it has waited, the longer it is likely to.
-                (Stage::Awaited, Some(pool), None) if lease.due < now + ROUND * 1.5 => {
-                    let waited = lease.asked_at.map_or(pool.queue_wait, |asked_at| now - asked_at);
-                    lease.due = now + (waited * 0.5).max(ROUND * 3.0);
-                }
-                _ => {}
-            }
-        }
-        for (Pool { name, .. }, found) in misfits {
-            let cause = format!("pool {name} got GPUs of type {found}; set its `gpu_type` to that");
-            self.fail(now, Channel::Submitting(name.clone()), cause);
-        }
+    pub fn needs_survey(&self) -> bool {
+        self.site.is_none() && !self.pools.is_empty()
     }
 
-    pub fn useless(&self) -> impl Iterator<Item = JobId> {
-        self.leases
-            .iter()
-            .filter(|(_, lease)| lease.stage == Stage::Useless)
-            .map(|(&id, _)| JobId(id))
+    pub fn take_survey(&mut self, site: Site) {
+        self.pools.iter_mut().for_each(|pool| pool.take_survey(&site));
+        self.site = Some(site);
     }
 
-    pub fn lease_pool(&self, pool: &Pool) -> LeasePool {
-        let leases = self.leases.iter().filter(|(_, lease)| lease.pool == pool.name);
-        let lease =
-            |(id, lease): (&u32, &Entry)| Lease { allocation: id.to_string(), due: lease.due };
-        let channels = [Channel::Controller, Channel::Submitting(pool.name.clone())];
-        let pauses = channels.iter().filter_map(|channel| self.pauses.get(channel));
-        LeasePool {
-            gpu_type: pool.gpu_type.as_str().into(),
-            gpus: pool.gpus,
-            gpu_memory: pool.gpu_memory_mib.map(Mib),
-            cpus: pool.cpus.map(Cpus::whole),
-            memory: pool.memory_mib.map(Mib),
-            most_nodes: pool.most_nodes,
-            terms: Terms { wait: self.wait(pool), time_limit: Some(pool.time_limit) },
-            linger: pool.linger,
-            paused_until: pauses.map(|pause| pause.until).max().unwrap_or_default(),
-            leases: leases.map(lease).collect(),
-        }
+    pub fn lease_of(&self, allocation: &str) -> Option<&Lease> {
+        self.leases.get(&allocation.parse().ok()?).filter(|lease| !lease.is_successor())
+    }
+
+    pub fn successor(&self) -> Option<&Lease> {
+        self.leases.values().find(|lease| lease.is_successor() && lease.is_wanted())
+    }
+
+    pub(super) fn pool(&self, name: &str) -> Option<&PoolState> {
+        self.pools.iter().find(|pool| pool.config.name == name)
+    }
+
+    fn pool_mut(&mut self, name: &str) -> Option<&mut PoolState> {
+        self.pools.iter_mut().find(|pool| pool.config.name == name)
     }
 
     /// The longest of the last few, and the time until the round that asks.
-    fn wait(&self, pool: &Pool) -> Span {
+    pub(super) fn wait(&self, pool: &Pool) -> Span {
         let seen = self.waits.0.get(&pool.name).and_then(|waits| waits.iter().max().copied());
         seen.unwrap_or(pool.queue_wait) + ROUND
     }
 
-    /// Each failure in a row doubles the pause.
-    pub fn fail(&mut self, now: Instant, channel: Channel, cause: String) {
-        let failures = self.pauses.get(&channel).map_or(0, |pause| pause.failures);
-        let length = (SHORTEST_PAUSE * 2f64.powi(failures.min(16))).min(LONGEST_PAUSE);
-        tracing::warn!("{cause}; trying again in {length}");
-        self.pauses.insert(channel, Pause { failures: failures + 1, until: now + length, cause });
+    pub fn submitted(&mut self, mut lease: Lease) {
+        let wait = self.pool(&lease.pool).map_or(Span::ZERO, |pool| self.wait(&pool.config));
+        lease.due = lease.asked_at + wait;
+        match self.pool_mut(&lease.pool) {
+            Some(pool) if pool.is_in_doubt => {}
+            Some(pool) => pool.back_off.cause = None,
+            None => self.successor.cause = None,
+        }
+        let asked = match lease.job {
+            Some(job) => format!("{} {} for job {job}", lease.total_gpus(), lease.gpu_type),
+            None => "the successor".into(),
+        };
+        let message = format!("Slurm job {} was submitted, as {asked}", lease.id);
+        self.news.push((Kind::LeaseChanged, message, Some(lease.id)));
+        self.leases.insert(lease.id, lease);
     }
 
-    pub fn recover(&mut self, channel: &Channel) {
-        self.pauses.remove(channel);
+    pub fn refused(&mut self, now: Instant, asked: &Lease, error: &SlurmError) {
+        self.refusals.push((now, asked.job));
+        let cause = error.to_string();
+        let pool = self.pool_mut(&asked.pool).filter(|pool| !pool.limits.refuses_time_min);
+        if let Some(pool) = pool.filter(|_| cause.contains("time-min")) {
+            // A site that cuts the time limit below it. The next lease shows to what.
+            pool.learn(now, None).refuses_time_min = true;
+        } else if !(error.is_verdict() && self.learn_from_unusual(now, asked, &cause)) {
+            self.fail(now, asked, format!("{cause}; `ebbtide doctor` tests the config"));
+        }
     }
 
-    pub fn has_failed(&self, channel: &Channel) -> bool {
-        self.pauses.contains_key(channel)
+    /// If Slurm has turned down more than the pool's usual node, the pool asks for that no more.
+    fn learn_from_unusual(&mut self, now: Instant, lease: &Lease, why: &str) -> bool {
+        let Some(pool) = self.pool_mut(&lease.pool) else { return false };
+        let usual = pool.usual();
+        if lease.resources != usual {
+            let note = format!("Slurm refuses more CPUs or RAM than the GPUs' share ({why})");
+            pool.learn(now, Some(note)).resources = usual;
+        } else if lease.nodes > 1 {
+            let note = format!("Slurm refuses several nodes in one lease ({why})");
+            pool.learn(now, Some(note)).refuses_gangs = true;
+        }
+        lease.resources != usual || lease.nodes > 1
     }
 
-    pub fn is_paused(&self, now: Instant, channel: &Channel) -> bool {
-        self.pauses.get(channel).is_some_and(|pause| now < pause.until)
+    fn fail(&mut self, now: Instant, lease: &Lease, cause: String) {
+        let whose = if lease.is_successor() { "" } else { "pool " };
+        let name = if lease.is_successor() { "the successor" } else { &lease.pool };
+        let cause = format!("{whose}{name}: {cause}");
+        self.news.push((Kind::LeaseFailed, cause.clone(), Some(lease.id)));
+        match self.pool_mut(&lease.pool) {
+            Some(pool) => pool.back_off.fail(now, cause),
+            None if lease.is_successor() => self.successor.fail(now, cause),
+            None => {}
+        }
     }
 
-    pub fn trouble(&self) -> Option<String> {
-        (!self.pauses.is_empty()).then(|| self.pauses.values().map(|pause| &pause.cause).join("; "))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const T0: Instant = Instant::from_secs(1000);
-
-    fn pool() -> Pool {
-        let text = "name = 'p'\ngpu_type = 'a100'\ngpus = 2\ntime_limit = '1h'\nmost_nodes = 2";
-        toml::from_str(text).unwrap()
-    }
-
-    fn queued(id: u32, name: &str) -> QueuedJob {
-        QueuedJob { id: JobId(id), name: name.into(), time_limit: None }
-    }
-
-    fn attached(gpu_type: &str) -> HashMap<String, GpuType> {
-        [("7".into(), gpu_type.into())].into()
+    /// A lease that was still wanted is ending. If it never worked, `culprits` are avoided.
+    pub fn lose(&mut self, now: Instant, id: u32, cause: String, culprits: Vec<String>) {
+        let Some(lease) = self.leases.get_mut(&id).filter(|it| it.is_wanted()) else { return };
+        let (has_worked, cause) = (lease.stage == Stage::Held, format!("Slurm job {id} {cause}"));
+        (lease.stage, lease.fault) = (Stage::Unwanted, Some(cause.clone()));
+        let lease = lease.clone();
+        match self.pool_mut(&lease.pool) {
+            Some(pool) if has_worked => {
+                pool.back_off.lose(now);
+                return self.news.push((Kind::LeaseFailed, cause, Some(id)));
+            }
+            Some(pool) => {
+                pool.is_in_doubt |= !culprits.is_empty();
+                pool.avoid(now, culprits);
+            }
+            None => {}
+        }
+        self.fail(now, &lease, cause);
     }
 
-    #[test]
-    fn jobs_that_were_never_recorded_are_found_by_their_names() {
-        let mut book = Book::new("us-".into(), Waits::default());
-        let queue =
-            [queued(5, "us-+next"), queued(6, "us-+next"), queued(7, "us-p"), queued(8, "them-p")];
-        book.reconcile(T0, &queue, Some(JobId(5)));
-        assert_eq!((book.leases().collect_vec(), book.successor), (vec![JobId(7)], Some(JobId(6))));
+    /// Takes the queue for the truth. Returns the leases that have now ended.
+    pub fn reconcile(&mut self, now: Instant, queue: &[QueuedJob]) -> Vec<u32> {
+        if let Some(own) = queue.iter().find(|job| Some(job.id.0) == self.own.id) {
+            (self.own.start, self.own.end) =
+                (own.start.map(clock::instant), own.end.map(clock::instant));
+        }
+        let ours = queue.iter().filter(|job| Some(job.id.0) != self.own.id);
+        let ours =
+            ours.filter_map(|job| Some((job.id.0, (job.name.strip_prefix(&self.prefix)?, job))));
+        let ours: BTreeMap<_, _> = ours.collect();
+        for &(pool, job) in ours.values() {
+            self.adopt(now, pool, job);
+        }
+        let live = self.leases.values().filter(|lease| !lease.has_ended());
+        let mut ended = Vec::new();
+        for id in live.map(|lease| lease.id).collect_vec() {
+            if self.take_listing(now, id, ours.get(&id).map(|&(_, job)| job)) {
+                ended.push(id);
+            }
+        }
+        self.revise_dues(now, |_| true);
+        ended
     }
 
-    #[test]
-    fn the_wait_that_was_seen_replaces_the_one_that_was_assumed() {
-        let mut book = Book::default();
-        book.submitted(JobId(7), &pool(), T0);
-        book.observe(T0 + Span::from_secs(40), &attached("a100"), &[pool()]);
-        assert_eq!(book.lease_pool(&pool()).terms.wait, Span::from_secs(40) + ROUND);
+    /// A crash, or an `sbatch` that gave no answer, may have left a job without a record.
+    fn adopt(&mut self, now: Instant, pool: &str, job: &QueuedJob) {
+        let asked_at = job.submitted.map_or(now, clock::instant);
+        let time_limit = job.time_limit.map(Span::from).unwrap_or_default();
+        let mut lease = Lease {
+            id: job.id.0,
+            pool: pool.into(),
+            asked_at,
+            nodes: job.node_count,
+            time_limit,
+            time_min: time_limit,
+            least_time: time_limit,
+            was_obstructed: true,
+            ..Lease::default()
+        };
+        lease.take_listing(now, job);
+        // A predecessor has a successor's name.
+        let is_past =
+            lease.is_successor() && lease.started().is_some() && Some(asked_at) <= self.own.start
+                || matches!(lease.phase(), Phase::Completing | Phase::Ended);
+        if is_past || self.leases.contains_key(&lease.id) {
+            return;
+        }
+        match self.pool(pool) {
+            Some(pool) => {
+                (lease.gpu_type, lease.gpus) = (pool.config.gpu_type.clone(), pool.config.gpus);
+                lease.resources = pool.usual();
+            }
+            None if lease.is_successor() => {}
+            None => lease.stage = Stage::Unwanted,
+        }
+        // Its agent's reports may have been booked.
+        lease.metered = lease.billed(now).secs() * f64::from(lease.total_gpus());
+        self.leases.insert(lease.id, lease);
     }
 
-    #[test]
-    fn leases_that_die_unseen_are_asked_for_less_and_less_often() {
-        let mut book = Book::default();
-        let pauses = [7, 8, 9].map(|id| {
-            book.submitted(JobId(id), &pool(), T0);
-            book.reconcile(T0, &[], None);
-            (book.lease_pool(&pool()).paused_until - T0).secs()
+    /// Returns whether the lease has ended.
+    fn take_listing(&mut self, now: Instant, id: u32, job: Option<&QueuedJob>) -> bool {
+        let Some(lease) = self.leases.get_mut(&id) else { return false };
+        let before = lease.clone();
+        match job {
+            Some(job) => lease.take_listing(now, job),
+            None => (lease.state, lease.end) = (UNLISTED.into(), Some(lease.last_seen)),
+        }
+        if lease.is_successor() {
+            lease.time_limit =
+                job.and_then(|job| job.time_limit).map(Span::from).unwrap_or_default();
+        }
+        let lease = lease.clone();
+        if job.is_some() && (&before.state, &before.reason) != (&lease.state, &lease.reason) {
+            let kind =
+                if lease.blockage().is_some() { Kind::LeaseFailed } else { Kind::LeaseChanged };
+            self.news.push((kind, lease.status(), Some(id)));
+        }
+        if let Some(granted) =
+            job.and_then(|job| job.time_limit).filter(|_| before.state.is_empty())
+        {
+            self.learn_time_limit(now, &lease, granted.into());
+        }
+        let why = lease.reason.as_deref().unwrap_or_default();
+        if lease.obstacle() == Some(Obstacle::Size) && self.learn_from_unusual(now, &lease, why) {
+            self.leases.entry(id).and_modify(|lease| lease.stage = Stage::Unwanted);
+        }
+        let has_ended = job.is_none() || lease.phase() == Phase::Ended;
+        if has_ended || lease.phase() == Phase::Completing {
+            let state = &lease.state;
+            let cause = match lease.started() {
+                _ if lease.is_successor() => format!("ended as {state}; its output says why"),
+                Some(_) if !lease.has_attached => format!(
+                    "ended on {} before its agent attached; see leases/{id}.out in the state folder, \
+                     which the node must share",
+                    lease.node_names.join(",")
+                ),
+                _ => format!("was ended by Slurm or by a user ({state})"),
+            };
+            self.lose(now, id, cause, lease.node_names.clone());
+        }
+        if has_ended {
+            self.leases.entry(id).and_modify(|lease| lease.stage = Stage::Ended { at: now });
+        }
+        has_ended
+    }
+
+    /// Backfill shortens a job only as it starts it, and never below its minimum.
+    fn learn_time_limit(&mut self, now: Instant, lease: &Lease, granted: Span) {
+        let least = if lease.phase() == Phase::Pending { lease.time_limit } else { lease.time_min };
+        if let Some(pool) = self.pool_mut(&lease.pool).filter(|_| granted < least) {
+            let note = format!("Slurm grants a time limit of {granted}, not {}", lease.time_limit);
+            pool.learn(now, Some(note)).time_limit = Some(granted);
+            self.leases.entry(lease.id).and_modify(|it| it.time_min = it.time_min.min(granted));
+        }
+    }
+
+    fn revise_dues(&mut self, now: Instant, is_meant: impl Fn(&Lease) -> bool) {
+        let held = self.leases.values().filter(|lease| lease.stage == Stage::Held);
+        let next_end = held.filter_map(|lease| lease.end).min();
+        let awaited = self.leases.values().filter(|it| it.stage == Stage::Awaited && is_meant(it));
+        let dues = awaited.filter_map(|lease| {
+            let wait = self.wait(&self.pool(&lease.pool)?.config);
+            Some((lease.id, lease.estimate_due(now, wait, next_end)))
         });
-        assert_eq!(pauses, [15.0, 30.0, 60.0]);
+        for (id, due) in dues.collect_vec() {
+            self.leases.entry(id).and_modify(|lease| lease.due = due);
+        }
     }
 
-    #[test]
-    fn a_node_of_another_type_is_given_back_with_the_remedy() {
-        let mut book = Book::default();
-        book.submitted(JobId(7), &pool(), T0);
-        book.observe(T0, &attached("nvidia_a100"), &[pool()]);
-        assert_eq!(book.useless().collect_vec(), [JobId(7)]);
-        assert!(book.trouble().unwrap().contains("type nvidia_a100"));
+    /// Brings the leases in line with the nodes whose agents have attached, and with the time.
+    pub fn observe(&mut self, now: Instant, nodes: &[Node]) {
+        let attached = nodes.iter().filter_map(|node| {
+            Some((self.lease_of(node.inventory.allocation.as_ref()?)?.id, node))
+        });
+        for (id, nodes) in attached.into_group_map().into_iter().sorted_by_key(|(id, _)| *id) {
+            let Some(lease) = self.leases.get_mut(&id) else { continue };
+            lease.has_attached = true;
+            lease.has_run_work |= nodes.iter().any(|node| node.workers().next().is_some());
+            lease.last_seen = nodes.iter().map(|node| node.read_at).fold(lease.last_seen, Ord::max);
+            if lease.stage == Stage::Awaited && nodes.len() >= lease.nodes as usize {
+                self.attached(now, id, &nodes[0].inventory);
+            }
+        }
+        self.revise_dues(now, |lease| lease.due < now + ROUND * 1.5);
+        self.pools.iter_mut().for_each(|pool| pool.forget_the_outdated(now));
+        self.refusals.retain(|&(at, _)| now < at + AFTERLIFE);
+        self.leases
+            .retain(|_, it| !matches!(it.stage, Stage::Ended { at } if at + AFTERLIFE <= now));
+    }
+
+    fn attached(&mut self, now: Instant, id: u32, granted: &Inventory) {
+        let Some(lease) = self.leases.get_mut(&id) else { return };
+        let found = granted.devices.iter().map(|device| device.gpu_type.as_str()).counts();
+        let is_it = |name: &str| name == lease.gpu_type;
+        if !found.iter().any(|(name, &count)| is_it(name) && count >= lease.gpus as usize) {
+            let found =
+                found.iter().map(|(name, count)| format!("{count} of type {name}")).join(", ");
+            let cause =
+                format!("got {found}; set the pool's `gpu_type` and `gpus` to what it gets");
+            return self.lose(now, id, cause, Vec::new());
+        }
+        lease.stage = Stage::Held;
+        let lease = lease.clone();
+        if !lease.was_obstructed {
+            let waits = self.waits.0.entry(lease.pool.clone()).or_default();
+            waits.insert(0, now - lease.asked_at);
+            waits.truncate(REMEMBERED_WAITS);
+        }
+        let Some(pool) = self.pool_mut(&lease.pool) else { return };
+        (pool.is_in_doubt, pool.back_off.cause) = (false, None);
+        let (cpus, mib) = (granted.cpus.as_f64() as u32, granted.memory.0);
+        let Resources { cpus: asked_cpus, memory_mib: asked_mib } = lease.resources;
+        if let Some(asked) = asked_cpus.filter(|&asked| cpus < asked) {
+            let note = format!("Slurm grants {cpus} of the {asked} CPUs that are asked for");
+            pool.learn(now, Some(note)).resources.cpus = Some(cpus);
+        }
+        if let Some(asked) = asked_mib.filter(|&asked| mib < asked) {
+            let note = format!("Slurm grants {mib} of the {asked} MiB of RAM that are asked for");
+            pool.learn(now, Some(note)).resources.memory_mib = Some(mib);
+        }
+    }
+
+    /// Whether a lease has come, gone or moved on. Lesser changes can wait for the next write.
+    pub fn differs_from(&self, stored: &BTreeMap<u32, Lease>) -> bool {
+        let outline = |lease: &Lease| (lease.id, lease.stage, lease.time_min);
+        !self.leases.values().map(outline).eq(stored.values().map(outline))
+    }
+
+    /// Adds GPU seconds that have been booked, by allocation.
+    pub fn credit(&mut self, metered: BTreeMap<String, f64>) {
+        for (allocation, gpu_seconds) in metered {
+            if let Some(lease) = allocation.parse().ok().and_then(|id| self.leases.get_mut(&id)) {
+                lease.metered += gpu_seconds;
+            }
+        }
+    }
+
+    /// What an admin should know.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = self.outage.iter().chain(&self.successor.cause).cloned().collect_vec();
+        warnings.extend(
+            self.successor().and_then(Lease::blockage).map(|why| format!("the successor: {why}")),
+        );
+        for pool in &self.pools {
+            let notes = pool.limits.notes.iter();
+            warnings.extend(self.fault_of(pool));
+            warnings.extend(notes.map(|note| format!("pool {}: {note}", pool.config.name)));
+        }
+        warnings
+    }
+
+    pub(super) fn blockage_of(&self, pool: &PoolState) -> Option<String> {
+        let name = &pool.config.name;
+        let why = self.leases.values().filter(|it| it.pool == *name).find_map(Lease::blockage)?;
+        Some(format!("pool {name}: {why}"))
+    }
+
+    pub(super) fn fault_of(&self, pool: &PoolState) -> Option<String> {
+        self.blockage_of(pool).or_else(|| pool.back_off.cause.clone())
     }
 }

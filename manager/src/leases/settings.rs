@@ -1,15 +1,11 @@
 //! The `[[pools]]` and `[successor]` tables of `ebbtide.toml`.
 
-use std::path::Path;
-
 use ebbtide_scheduler::Span;
-use ebbtide_slurm::{NodeRequest, renames_job};
+use ebbtide_slurm::{Gres, LeaseRequest, Offer, Resources, Site, forbidden_option, option_value};
 use serde::Deserialize;
 
-const UNNAMED: &str = "without --job-name, since Ebbtide finds its Slurm jobs by their names";
-
-/// Nodes of one kind, each leased as its own Slurm job.
-#[derive(Clone, Debug, PartialEq, Deserialize)]
+/// Nodes of one kind, leased as Slurm jobs of their own.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Pool {
     pub name: String,
@@ -57,31 +53,58 @@ impl Pool {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
         if self.name.is_empty() || !self.name.chars().all(is_plain) {
             Err(("name", "made of letters, digits, - and _"))
+        } else if self.gpu_type.is_empty() || self.gpu_type.contains([':', ',', ' ']) {
+            Err(("gpu_type", "one type, as in --gres=gpu:TYPE:COUNT"))
+        } else if self.cpus == Some(0) || self.memory_mib == Some(0) {
+            Err(("cpus", "above 0, and `memory_mib` too; leave them out for the GPUs' share"))
         } else if !(1..=64).contains(&self.gpus) {
             Err(("gpus", "from 1 to 64"))
         } else if self.most_nodes > 4096 {
             Err(("most_nodes", "4096 or less"))
         } else if self.time_limit <= lead {
             Err(("time_limit", "longer than `jobs.time_limit_lead`"))
-        } else if renames_job(&self.sbatch_args) {
-            Err(("sbatch_args", UNNAMED))
         } else {
-            Ok(())
+            forbidden_option(&self.sbatch_args)
+                .map_or(Ok(()), |must_be| Err(("sbatch_args", must_be)))
         }
     }
 
-    pub(super) fn request<'a>(&'a self, command: &'a [String], logs: &'a Path) -> NodeRequest<'a> {
-        NodeRequest {
+    /// `None` if the site has no such node, as far as can be told.
+    pub fn offer(&self, site: &Site) -> Option<Offer> {
+        let partition = option_value(&self.sbatch_args, "--partition", Some("-p"));
+        site.offer(partition.or(self.partition.as_deref()), &self.gpu_type, self.gpus)
+    }
+
+    /// What the config says, and otherwise `offered`.
+    pub(super) fn resources(&self, offered: Option<Resources>) -> Resources {
+        let Resources { cpus, memory_mib } = offered.unwrap_or_default();
+        Resources { cpus: self.cpus.or(cpus), memory_mib: self.memory_mib.or(memory_mib) }
+    }
+
+    /// No longer than the partition allows.
+    pub fn time_limit_in(&self, offer: Option<&Offer>) -> Span {
+        let allowed = offer.and_then(|offer| offer.time_limit);
+        allowed.map_or(self.time_limit, |allowed| self.time_limit.min(allowed.into()))
+    }
+
+    pub(super) fn names_its_nodes(&self) -> bool {
+        option_value(&self.sbatch_args, "--nodelist", Some("-w")).is_some()
+    }
+
+    /// The usual lease of one node. Without an offer, sbatch gets to say what is wrong with it.
+    pub fn request<'a>(&'a self, offer: Option<&'a Offer>) -> LeaseRequest<'a> {
+        LeaseRequest {
             partition: self.partition.as_deref(),
             account: self.account.as_deref(),
-            gpu_type: &self.gpu_type,
+            nodes: 1,
+            gres: offer.map_or_else(|| Gres::Typed(self.gpu_type.clone()), |it| it.gres.clone()),
+            constraint: offer.and_then(|offer| offer.constraint.as_deref()),
             gpus: self.gpus,
-            cpus: self.cpus,
-            memory_mib: self.memory_mib,
-            time_limit: self.time_limit.into(),
-            log_folder: logs,
+            resources: self.resources(offer.map(|offer| offer.share)),
+            time_limit: self.time_limit_in(offer).into(),
+            time_min: None,
+            avoided_nodes: Vec::new(),
             site_arguments: &self.sbatch_args,
-            command,
         }
     }
 }
@@ -91,10 +114,8 @@ impl Successor {
     pub(crate) fn validate(&self) -> Result<(), &'static str> {
         if self.sbatch_args.is_empty() {
             Err("what you give sbatch, the script included")
-        } else if renames_job(&self.sbatch_args) {
-            Err(UNNAMED)
         } else {
-            Ok(())
+            forbidden_option(&self.sbatch_args).map_or(Ok(()), Err)
         }
     }
 }

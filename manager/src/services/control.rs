@@ -86,8 +86,9 @@ impl Control for Services {
 
     async fn list_nodes(&self, request: Request<ListNodesRequest>) -> Reply<ListNodesResponse> {
         require(SeeJobs, request)?;
-        let nodes = self.handle.ask(|state| Ok(state.nodes())).await?;
-        Ok(Response::new(ListNodesResponse { nodes }))
+        let (nodes, leases) =
+            self.handle.ask(|state| Ok((state.nodes(), state.shown_leases()))).await?;
+        Ok(Response::new(ListNodesResponse { nodes, leases }))
     }
 
     async fn drain_node(&self, request: Request<DrainNodeRequest>) -> Reply<DrainNodeResponse> {

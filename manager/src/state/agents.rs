@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 
 use ebbtide_proto::v1;
-use ebbtide_scheduler::cluster::{Event, Node, NodeState};
+use ebbtide_scheduler::cluster::{Closing, Event, Node, NodeState};
 use ebbtide_scheduler::{NodeName, Span};
 use tokio::sync::watch;
 use tonic::Status;
 
 use super::State;
 use crate::journal::Kind;
+use crate::leases::Stage;
 use crate::wire::{self, duration, timestamp};
 
 /// Under a power limit, a job that draws more than expected must be noticed soon.
@@ -25,16 +26,31 @@ pub(super) struct Agents {
     dismissed: bool,
 }
 
+impl Agents {
+    pub fn is_connected(&self, node: &NodeName) -> bool {
+        self.by_node.get(node).is_some_and(|agent| !agent.link.is_closed())
+    }
+
+    pub fn is_stopping(&self, node: &NodeName) -> bool {
+        self.by_node.get(node).is_some_and(|agent| agent.is_stopping)
+    }
+
+    pub fn forget(&mut self, node: &NodeName) {
+        self.by_node.remove(node);
+    }
+}
+
 struct Agent {
     link: Link,
     incarnation: u64,
+    is_stopping: bool,
     /// As last reported, with what only people need: models, utilization, reasons.
     devices: Vec<v1::Device>,
 }
 
 impl State {
     pub fn take_report(&mut self, report: v1::NodeReport, link: Link) -> Result<(), Status> {
-        let parsed = wire::node_report(&report)?;
+        let mut parsed = wire::node_report(&report)?;
         let name = parsed.name.clone();
         let known = self.agents.by_node.get(&name);
         // Taking this one would write off the workers of an agent that is plainly alive.
@@ -46,8 +62,10 @@ impl State {
                 format!("node {name} has attached, with {} devices", report.devices.len());
             self.announce(Kind::NodeAttached, message);
         }
+        parsed.inventory.ends_at = self.take_lease_news(&report).or(parsed.inventory.ends_at);
         self.handle(Event::Report(parsed.into()))?;
-        let agent = Agent { link, incarnation: report.incarnation, devices: report.devices };
+        let v1::NodeReport { incarnation, stopping: is_stopping, devices, .. } = report;
+        let agent = Agent { link, incarnation, is_stopping, devices };
         self.agents.by_node.insert(name, agent);
         Ok(())
     }
@@ -89,7 +107,8 @@ impl State {
             grace: duration(config.grace),
             report_interval: duration(report_interval),
             power_limits: power_limits.map(|(id, limit)| (id.to_string(), limit.0)).collect(),
-            leave: self.agents.dismissed,
+            leave: self.agents.dismissed && !self.outlasts_manager(node)
+                || self.lease_of(node).is_some_and(|it| matches!(it.stage, Stage::Released { .. })),
             last_report: node.sequence,
         }
     }
@@ -98,9 +117,17 @@ impl State {
         self.effects.orders.extend(self.cluster.nodes().iter().map(|node| node.name.clone()));
     }
 
+    fn outlasts_manager(&self, node: &Node) -> bool {
+        node.is_leased && self.cluster.closing() == Some(Closing::Handover)
+    }
+
+    fn nodes_that_end(&self) -> impl Iterator<Item = &Node> {
+        self.cluster.nodes().iter().filter(|node| !self.outlasts_manager(node))
+    }
+
     /// Whether no worker is left that the manager could wait for.
     pub fn is_quiet(&self) -> bool {
-        let mut nodes = self.cluster.nodes().iter();
+        let mut nodes = self.nodes_that_end();
         nodes.all(|node| node.state == NodeState::Silent || node.workers().next().is_none())
     }
 
@@ -108,18 +135,15 @@ impl State {
     pub fn dismiss_agents(&mut self) -> Vec<Link> {
         self.agents.dismissed = true;
         self.renew_orders();
-        self.agents.by_node.values().map(|agent| agent.link.clone()).collect()
+        let agents = self.nodes_that_end().filter_map(|node| self.agents.by_node.get(&node.name));
+        agents.map(|agent| agent.link.clone()).collect()
     }
 
-    /// For nodes that are known to have gone, so that nothing waits for them.
-    /// `has_gone` is also told whether the node's agent is still connected.
-    pub fn forget_empty_nodes(&mut self, has_gone: impl Fn(&Node, bool) -> bool) {
-        let agent = |node: &Node| self.agents.by_node.get(&node.name);
-        let is_connected = |node| agent(node).is_some_and(|agent| !agent.link.is_closed());
-        let gone = self.cluster.nodes().iter().filter(|&node| has_gone(node, is_connected(node)));
-        let empty = gone.filter(|node| node.workers().next().is_none());
+    /// So that the next manager does not wait for them.
+    pub fn forget_dismissed_nodes(&mut self) {
+        let empty = self.nodes_that_end().filter(|node| node.workers().next().is_none());
         for name in empty.map(|node| node.name.clone()).collect::<Vec<_>>() {
-            self.agents.by_node.remove(&name);
+            self.agents.forget(&name);
             self.notify(Event::NodeGone(name));
         }
     }

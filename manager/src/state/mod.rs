@@ -3,6 +3,7 @@
 mod agents;
 mod jobs;
 mod launch;
+mod leases;
 mod news;
 mod overview;
 mod restrictions;
@@ -27,6 +28,7 @@ pub use signals::FileRecord;
 use crate::access::Gate;
 use crate::home::Home;
 use crate::journal::{Journal, Kind};
+use crate::leases::{Book, Lease};
 use crate::program::Program;
 use crate::rendezvous::Rendezvous;
 use crate::store::{Document, Store, StoreError, Write};
@@ -57,6 +59,11 @@ impl Surroundings {
         self.configs.borrow().clone()
     }
 
+    /// What the names of this instance's Slurm jobs begin with.
+    pub fn job_name_prefix(&self) -> String {
+        format!("ebbtide-{}-", self.gate.instance_id())
+    }
+
     pub fn signal_folder(&self) -> PathBuf {
         self.config().signals.folder.clone().unwrap_or_else(|| self.home.default_signal_folder())
     }
@@ -66,6 +73,9 @@ pub struct State {
     /// The same for a whole batch of requests.
     pub now: Instant,
     pub cluster: Cluster,
+    pub leases: Book,
+    /// As last written.
+    stored_leases: BTreeMap<u32, Lease>,
     around: Surroundings,
     policy: Arc<dyn Policy>,
     programs: HashMap<JobId, Arc<Program>>,
@@ -92,8 +102,17 @@ impl State {
         let nodes = store.document(Document::Nodes).await?;
         let saved = Saved { jobs, nodes, arrivals: store.recent_arrivals().await? };
         let policy: Arc<dyn Policy> = Arc::new(CostSearch::new(config.scheduler.clone()));
+        let mut leases = Book::new(
+            around.job_name_prefix(),
+            ebbtide_slurm::JobId::current().map(|id| id.0),
+            store.document(Document::QueueWaits).await?,
+            store.document(Document::Leases).await?,
+        );
+        leases.configure(&config.pools);
         let mut state = Self {
             now,
+            stored_leases: leases.leases.clone(),
+            leases,
             cluster: Cluster::new(now, config.cluster_settings(), policy.clone(), saved),
             around,
             policy,
@@ -113,17 +132,27 @@ impl State {
         state.begin_replay();
         state.apply_signals();
         state.apply_restrictions();
+        state.tell_supply();
         Ok(state)
     }
 
     /// Forgets all that was not committed.
     pub async fn reload(&mut self, store: &Store, cause: &str) -> Result<(), StoreError> {
-        let (agents, was_closing) = (mem::take(&mut self.agents), self.cluster.is_closing());
+        let (agents, closing) = (mem::take(&mut self.agents), self.cluster.closing());
+        // What Slurm has done is not undone by a failed commit.
+        let leases = mem::take(&mut self.leases);
         let (troubles, news) = (mem::take(&mut self.troubles), mem::take(&mut self.news).lasting());
-        *self = Self { agents, troubles, news, ..Self::load(store, self.around.clone()).await? };
+        *self = Self {
+            agents,
+            leases,
+            troubles,
+            news,
+            ..Self::load(store, self.around.clone()).await?
+        };
         self.set_trouble("store", Some(cause.into()));
-        if was_closing {
-            self.notify(Event::Close);
+        self.tell_supply();
+        if let Some(closing) = closing {
+            self.notify(Event::Close(closing));
         }
         Ok(())
     }
@@ -132,7 +161,9 @@ impl State {
     pub fn reconfigure(&mut self, config: Config) {
         self.policy = Arc::new(CostSearch::new(config.scheduler.clone()));
         self.cluster.reconfigure(self.now, config.cluster_settings(), self.policy.clone());
+        self.leases.configure(&config.pools);
         self.around.configs.send_replace(config.into());
+        self.tell_supply();
         self.begin_replay();
         self.apply_signals();
         self.renew_orders();
@@ -201,10 +232,18 @@ impl State {
         }
         writes.extend(self.effects.size_changes.iter().cloned().map(Write::SizeChange));
         // The nodes' last readings and the usage up to them must be of one instant.
-        if self.effects.nodes_changed || self.now >= self.save_usage_at {
+        let leases_changed = self.leases.differs_from(&self.stored_leases);
+        if self.effects.nodes_changed || leases_changed || self.now >= self.save_usage_at {
             self.save_usage_at = self.now + USAGE_SAVE_INTERVAL;
             writes.push(Write::document(Document::Nodes, &self.cluster.nodes()));
             writes.extend(self.cluster.take_usage().into_iter().map(Write::Usage));
+            self.leases.credit(self.cluster.take_metered());
+            if self.leases.leases != self.stored_leases {
+                self.stored_leases = self.leases.leases.clone();
+                let leases: Vec<_> = self.stored_leases.values().collect();
+                writes.push(Write::document(Document::Leases, &leases));
+                writes.push(Write::document(Document::QueueWaits, &self.leases.waits));
+            }
         }
         writes
     }

@@ -46,6 +46,11 @@ impl State {
         for (kind, message) in mem::take(&mut self.news.announced) {
             self.record(kind, v1::Event { message, ..v1::Event::default() });
         }
+        for (kind, message, id) in mem::take(&mut self.leases.news) {
+            let lease = id.and_then(|id| self.leases.leases.get(&id));
+            let lease = lease.map(|lease| wire::lease(lease, self.now));
+            self.record(kind, v1::Event { message, lease, ..v1::Event::default() });
+        }
         let submitted = mem::take(&mut self.news.submitted);
         let job = |id| self.cluster.job(id).or(effects.retired.iter().find(|job| job.id == id));
         for job in submitted.into_iter().filter_map(job) {
@@ -90,7 +95,7 @@ impl State {
         if job.promise == Some(Promise::Made) {
             self.news.promised.insert(id);
         }
-        if !self.news.assembled || self.cluster.is_closing() {
+        if !self.news.assembled || self.cluster.closing().is_some() {
             return;
         }
         let is_forfeit = job.promise == Some(Promise::NotMade) && self.news.promised.contains(&id);

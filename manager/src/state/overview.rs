@@ -43,10 +43,12 @@ impl State {
             paused: count(JobState::Paused),
             signals: self.signal_statuses(),
             warnings: self.warnings(),
+            leases: self.shown_leases(),
             ..v1::Status::default()
         };
         let mut in_use = Gpus::ZERO;
-        for device in self.cluster.node_views().flat_map(|node| node.devices) {
+        let devices = self.cluster.node_views().flat_map(|node| node.devices);
+        for device in devices.filter(|device| device.counts_as_gpu) {
             in_use += device.booked;
             match device.measured {
                 Some(watts) => status.measured_watts += watts.0,
@@ -61,6 +63,7 @@ impl State {
     fn warnings(&self) -> Vec<String> {
         let outlook = self.cluster.outlook();
         let mut warnings = self.troubles.values().chain(&outlook.warnings).cloned().collect_vec();
+        warnings.extend(self.leases.warnings());
         for kind in [SignalKind::Price, SignalKind::Carbon] {
             if let status @ (Freshness::Estimated | Freshness::Stale { .. }) = outlook.status(kind)
             {

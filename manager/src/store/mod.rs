@@ -48,6 +48,7 @@ pub enum Document {
     Restrictions,
     Replay,
     QueueWaits,
+    Leases,
 }
 
 impl Document {
@@ -59,6 +60,7 @@ impl Document {
             Self::Restrictions => "restrictions",
             Self::Replay => "replay",
             Self::QueueWaits => "queue_waits",
+            Self::Leases => "leases",
         }
     }
 }

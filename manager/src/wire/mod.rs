@@ -1,6 +1,7 @@
 //! Between the gRPC messages and the scheduler's types. All that comes in is checked here.
 
 mod job;
+mod lease;
 mod node;
 mod restriction;
 mod submission;
@@ -13,6 +14,7 @@ use prost_types::{Duration, Timestamp};
 use tonic::{Code, Status};
 
 pub use job::{checkpoint_dir, job, job_state};
+pub use lease::lease;
 pub use node::{node_report, pack};
 pub use restriction::{parse_restriction, restriction};
 pub use submission::submission;

@@ -65,7 +65,7 @@ impl Cluster {
         now: Instant,
         submission: Submission,
     ) -> Result<(Job, Admission, Option<Plan>), Refusal> {
-        if self.closing {
+        if self.closing.is_some() {
             return Err(Refusal::Closing);
         } else if self.jobs.contains_key(&submission.id) {
             return Err(Refusal::DuplicateJob(submission.id));
@@ -75,6 +75,7 @@ impl Cluster {
         self.check_shape(&submission.spec, submission.spec.sizes)?;
         let mut job = Job::new(now, submission);
         let forecast = self.forecast(&mut job);
+        self.within_time_limits(now, &job, forecast.clone())?;
         if !has_ways(&forecast) && !self.fleet.is_unknown() {
             return Err(Refusal::NoUsableSize);
         } else if job.promise.is_none() || !can_be_judged(&forecast) {
@@ -105,7 +106,7 @@ impl Cluster {
     }
 
     /// With no node yet, nothing can be said against any size.
-    fn check_shape(&mut self, spec: &JobSpec, sizes: Sizes) -> Result<(), Refusal> {
+    pub(super) fn check_shape(&mut self, spec: &JobSpec, sizes: Sizes) -> Result<(), Refusal> {
         if spec.resize == Resize::Never && sizes.min() != sizes.max() {
             return Err(Refusal::RigidRange(sizes));
         } else if spec.resize == Resize::InPlace && spec.per_node {

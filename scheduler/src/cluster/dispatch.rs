@@ -5,10 +5,10 @@ use itertools::Itertools;
 use super::replan::Staleness;
 use super::throttle::hungriest_way;
 use super::tick::outlives;
-use super::{Cluster, Job, Node, ON_TIME, Worker};
+use super::{Closing, Cluster, Job, Node, ON_TIME, Worker};
 use crate::placement::{self, Request, Seat};
 use crate::planning::{Allotment, Stretch};
-use crate::{GpuNeed, Gpus, Instant, JobId, Resize, Span};
+use crate::{GpuNeed, GpuType, Gpus, Instant, JobId, Resize, Span};
 
 /// How long others may use the turn of a job that found no seats, unless a worker ends first.
 const RESEAT_DELAY: Span = Span::from_secs(30);
@@ -34,13 +34,18 @@ impl Cluster {
     }
 
     fn target<'a>(&'a self, now: Instant, job: &'a Job) -> Option<&'a Allotment> {
-        if self.closing {
-            None
+        if self.closing.is_some() {
+            job.held.as_ref().filter(|_| self.outlasts_manager(job))
         } else if outlives(job.id, &self.plan, now) {
             job.held.as_ref()
         } else {
             self.plan.allotment_at(job.id, now)
         }
+    }
+
+    fn outlasts_manager(&self, job: &Job) -> bool {
+        let is_leased = |worker: &Worker| self.fleet.get(&worker.node).is_some_and(|n| n.is_leased);
+        self.closing == Some(Closing::Handover) && job.crew.wanted().all(is_leased)
     }
 
     pub(super) fn is_restricted(&self, now: Instant) -> bool {
@@ -78,8 +83,9 @@ impl Cluster {
             false => self.fleet.should_vacate(worker),
         };
         let (moving, staying): (Vec<_>, Vec<_>) = job.crew.wanted().partition(moves);
-        let can_wait = job.join_deadline().is_some() && !self.closing && !self.is_restricted(now)
-            || job.finish_deadline().is_some_and(|deadline| now < deadline);
+        let can_wait =
+            job.join_deadline().is_some() && self.closing.is_none() && !self.is_restricted(now)
+                || job.finish_deadline().is_some_and(|deadline| now < deadline);
         if moving.is_empty() && (target == Some(held) || can_wait) {
             return;
         }
@@ -90,8 +96,15 @@ impl Cluster {
             let surplus = self.surplus(job, &staying, target.size);
             moving.iter().map(|worker| worker.id.serial).chain(surplus).collect_vec()
         });
+        let nodes = moving.iter().filter_map(|worker| self.fleet.get(&worker.node));
+        let timed_out = nodes.filter(|node| node.is_leased).find(|node| node.ending);
+        let timed_out = timed_out.map(|node| format!("{} reached its time limit", node.name));
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let was_pinned = job.is_pinned();
+        // It starts from nothing, so a job that is longer than any lease would do so for ever.
+        if let Some(cause) = timed_out.filter(|_| was_pinned && !job.crew.finishing) {
+            job.fail(now, format!("{cause}, and the job cannot pause"), None);
+        }
         match leaving {
             Some(leaving) if leaving.is_empty() => return,
             Some(leaving) => leaving.into_iter().for_each(|serial| job.crew.dismiss(now, serial)),
@@ -139,8 +152,11 @@ impl Cluster {
                 continue;
             }
             match self.lasting_seats(id, &request) {
-                Some(seats) => self.seat(now, id, target, &seats),
-                None => batch.extend([(hire, request)]),
+                Some(Ok(seats)) => self.seat(now, id, target, &seats),
+                Some(Err(refusal)) if self.can_lease(&target.gpu_type) => {
+                    self.put_off(now, id, refusal);
+                }
+                _ => batch.extend([(hire, request)]),
             }
         }
         let (hires, requests) = batch;
@@ -149,25 +165,36 @@ impl Cluster {
             match answer {
                 Ok(seats) => self.seat(now, id, target, &seats),
                 Err(_) if room_is_coming => {}
-                Err(refusal) => {
-                    self.unseated.insert(id, (now + RESEAT_DELAY, refusal));
-                    self.unsettle(now, Staleness::Disturbed);
-                }
+                Err(refusal) => self.put_off(now, id, refusal),
             }
         }
     }
 
+    fn put_off(&mut self, now: Instant, id: JobId, refusal: placement::Refusal) {
+        self.unseated.insert(id, (now + RESEAT_DELAY, refusal));
+        self.unsettle(now, Staleness::Disturbed);
+    }
+
+    fn can_lease(&self, gpu_type: &GpuType) -> bool {
+        self.supply.pools.iter().any(|pool| pool.gpu_type == *gpu_type)
+    }
+
     /// A rigid job loses its work with its node, so it avoids nodes that end before it does.
-    fn lasting_seats(&mut self, id: JobId, request: &Request) -> Option<Vec<Seat>> {
+    /// `None` if no node does.
+    fn lasting_seats(
+        &mut self,
+        id: JobId,
+        request: &Request,
+    ) -> Option<Result<Vec<Seat>, placement::Refusal>> {
         self.jobs.get(&id).filter(|job| job.spec.resize == Resize::Never)?;
-        let needed_until = self.plan.finish(id)? + self.settings.time_limit_lead;
-        let ends_early = |node: &Node| node.inventory.ends_at.is_some_and(|end| end < needed_until);
+        let finish = self.plan.finish(id)?;
+        let ends_early = |node: &Node| self.usable_until(node) < finish;
         self.fleet.nodes().iter().find(|node| ends_early(node))?;
         let mut hosts = self.fleet.hosts().to_vec();
         for (host, node) in hosts.iter_mut().zip(self.fleet.nodes()) {
             host.open &= !ends_early(node);
         }
-        self.placer.place(&hosts, std::slice::from_ref(request)).pop()?.ok()
+        self.placer.place(&hosts, std::slice::from_ref(request)).pop()
     }
 
     /// Whether a job holds more than the plan gives it, which does not last.

@@ -7,7 +7,7 @@ use crate::energy::{Restriction, Signals};
 use crate::placement;
 use crate::planning::{Allotment, Plan, Snapshot};
 use crate::profile::{Profile, Progress};
-use crate::{Gpus, Instant, JobId, NodeName, Sizes, Span};
+use crate::{GpuType, Gpus, Instant, JobId, NodeName, Sizes, Span};
 
 #[derive(Clone, Debug)]
 pub enum Event {
@@ -25,6 +25,18 @@ pub enum Event {
     Supply(Supply),
     /// From an agent. Its first makes the node known.
     Report(Box<NodeReport>),
+    /// What an agent left behind when it ended, which may have been while no manager ran.
+    LastReport {
+        report: Box<NodeReport>,
+        at: Instant,
+    },
+    /// Slurm billed these GPUs while no agent read them, as before a lease's agent attached.
+    Unmetered {
+        gpu_type: GpuType,
+        gpus: u32,
+        from: Instant,
+        until: Instant,
+    },
     /// The node's workers are known to be dead. Mere silence is noticed without an event.
     NodeGone(NodeName),
     Drain {
@@ -45,9 +57,17 @@ pub enum Event {
     },
     /// The answer to [`Effects::search`].
     Planned(Plan),
-    /// Pause every job for good, ahead of the manager's exit.
-    Close,
+    /// The manager is about to exit.
+    Close(Closing),
     Tick,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Closing {
+    /// Every job is paused.
+    Shutdown,
+    /// Another manager follows, so the jobs that run on leased nodes alone carry on.
+    Handover,
 }
 
 #[derive(Clone, Debug)]
@@ -125,6 +145,12 @@ pub enum Refusal {
     NeverFits(placement::Refusal),
     #[error("the job can never run on this cluster: its profile has no size that the nodes offer")]
     NoUsableSize,
+    #[error(
+        "the job is rigid and takes {}, but its nodes have a time limit of {}, which leaves it \
+         {}; let it pause with --resize restart or in-place, or ask the admin for a longer limit",
+        whole_minutes(*.length), whole_minutes(*.time_limit), whole_minutes(*.usable)
+    )]
+    TooLong { length: Span, time_limit: Span, usable: Span },
     #[error("a job that is never resized needs one size, not {0}; or choose a way to resize it")]
     RigidRange(Sizes),
     #[error("job {0} is rigid and already runs; submit it with a range, or with --resize restart")]
@@ -143,4 +169,8 @@ pub enum Refusal {
     Superseded(NodeName),
     #[error("the manager is shutting down; try again once it is up")]
     Closing,
+}
+
+fn whole_minutes(span: Span) -> Span {
+    Span::from_mins((span.secs() / 60.0).round() as i64)
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::crew::Spot;
 use super::node::{Node, NodeState, Tenant};
-use super::{Settings, Worker};
+use super::{Device, Settings, Supply, Worker};
 use crate::placement::{self, Host, Request, Seat};
 use crate::planning::Allotment;
 use crate::profile::Offer;
@@ -19,6 +19,8 @@ pub(super) struct Fleet {
     index: BTreeMap<NodeName, usize>,
     /// Nodes that are not held but could be. They count towards what a job may ask for.
     reserve: Vec<Node>,
+    /// It stays set when they are lost, so that their jobs do not move to CPU slots.
+    has_gpus: bool,
     offers: HashMap<Demand, Arc<[Offer]>>,
 }
 
@@ -136,9 +138,24 @@ impl Fleet {
     }
 
     /// Call it when a node has come, gone or changed its inventory.
-    pub fn take_stock(&mut self, reserve: Vec<Node>) {
+    pub fn take_stock(&mut self, reserve: Vec<Node>, supply: &Supply) {
         self.reserve = reserve;
         self.offers.clear();
+        for node in &mut self.nodes {
+            node.is_leased = supply.is_leased(node);
+        }
+        self.has_gpus |= !supply.pools.is_empty() || self.nodes.iter().any(has_gpus);
+    }
+
+    /// Whether the device counts as a GPU. CPU slots stand in for them only where there are none.
+    pub fn counts(&self, device: &Device) -> bool {
+        !(self.has_gpus && device.gpu_type.is_cpu_slot())
+    }
+
+    /// The devices that count, of the nodes that are held or in reserve.
+    pub fn gpus(&self) -> impl Iterator<Item = &Device> {
+        let devices = self.held_or_in_reserve().flat_map(|node| &node.inventory.devices);
+        devices.filter(|device| self.counts(device))
     }
 
     /// What the nodes could give a job of this demand if they were all idle.
@@ -151,6 +168,7 @@ impl Fleet {
             for alike in node.inventory.devices.chunk_by(|a, b| a.gpu_type == b.gpu_type) {
                 let (device, room) = (&alike[0], host.room_for(demand, &alike[0].gpu_type));
                 let Some(share) = demand.gpu.share_of(device.memory) else { continue };
+                let share = if self.counts(device) { share } else { Gpus::ZERO };
                 let offer = offers.entry(device.gpu_type.clone()).or_insert_with(|| Offer {
                     gpu_type: device.gpu_type.clone(),
                     most_ranks: 0,
@@ -173,20 +191,24 @@ impl Fleet {
 
     /// Where there are GPUs, a job that needs a device gets CPU slots only by naming them.
     fn suitable(&self, demand: &Demand) -> impl Iterator<Item = (&Node, Host)> {
-        let has_gpus =
-            |node: &Node| node.inventory.devices.iter().any(|d| !d.gpu_type.is_cpu_slot());
-        let any_node = demand.gpu == crate::GpuNeed::None
-            || !demand.gpu_types.is_empty()
-            || !self.held_or_in_reserve().any(has_gpus);
+        let any_node =
+            demand.gpu == crate::GpuNeed::None || !demand.gpu_types.is_empty() || !self.has_gpus;
         let nodes = self.held_or_in_reserve().filter(move |node| any_node || has_gpus(node));
         nodes.map(|node| (node, node.empty_host()))
     }
 
     pub fn gpus_taken(&self, demand: &Demand, allotment: &Allotment) -> Gpus {
+        if self.has_gpus && allotment.gpu_type.is_cpu_slot() {
+            return Gpus::ZERO;
+        }
         let mut devices = self.held_or_in_reserve().flat_map(|node| &node.inventory.devices);
         let share = demand.gpu.share_of(None).or_else(|| {
             demand.gpu.share_of(devices.find(|d| d.gpu_type == allotment.gpu_type)?.memory)
         });
         share.unwrap_or(Gpus::ONE) * allotment.size
     }
+}
+
+fn has_gpus(node: &Node) -> bool {
+    node.inventory.devices.iter().any(|device| !device.gpu_type.is_cpu_slot())
 }

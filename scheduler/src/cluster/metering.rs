@@ -1,11 +1,13 @@
 //! From devices' readings to the ledger and to what each job is known to draw.
 
+use std::collections::BTreeMap;
+
 use itertools::Itertools;
 
 use super::replan::Staleness;
 use super::{Cluster, Device, Job, Node, Reading};
 use crate::energy::{Draw, Sample, UsageRow};
-use crate::{Gpus, Instant, JobId, NodeName, Span, Watts};
+use crate::{GpuType, Gpus, Instant, JobId, NodeName, Span, Watts};
 
 /// Two power readings further apart than this say little about the time between them.
 const LONGEST_INTEGRATION: Span = Span::from_mins(1);
@@ -18,11 +20,30 @@ impl Cluster {
         self.ledger.drain()
     }
 
+    /// The GPU seconds of each allocation since the last call. Store them with the usage.
+    pub fn take_metered(&mut self) -> BTreeMap<String, f64> {
+        std::mem::take(&mut self.metered)
+    }
+
+    pub(super) fn book_unmetered(
+        &mut self,
+        gpu_type: GpuType,
+        gpus: u32,
+        from: Instant,
+        until: Instant,
+    ) {
+        let each = self.settings.idle_watts(&Device::new("".into(), gpu_type));
+        let draw = Draw::Estimated(each * f64::from(gpus));
+        let sample = Sample { gpus: Gpus::whole(gpus), draw, jobs: &[] };
+        self.ledger.record(from, until, [sample], &self.signals, &self.settings.budget);
+    }
+
     /// Books the time since the node's last report, to the workers that ran at that report.
     pub(super) fn meter(&mut self, now: Instant, name: &NodeName, readings: &[Reading]) {
         let Some(node) = self.fleet.get(name).filter(|node| node.read_at < now) else { return };
         let devices = node.inventory.devices.iter().enumerate();
         let uses = devices
+            .filter(|(_, device)| self.fleet.counts(device))
             .map(|(index, device)| {
                 let jobs = node.occupants(device);
                 let reading = readings.get(index).copied().unwrap_or_default();
@@ -33,6 +54,10 @@ impl Cluster {
                 (draw, jobs)
             })
             .collect_vec();
+        if let Some(allocation) = &node.inventory.allocation {
+            let gpu_seconds = (now - node.read_at).secs() * uses.len() as f64;
+            *self.metered.entry(allocation.clone()).or_default() += gpu_seconds;
+        }
         let samples = uses.iter().map(|(draw, jobs)| Sample { gpus: Gpus::ONE, draw: *draw, jobs });
         self.ledger.record(node.read_at, now, samples, &self.signals, &self.settings.budget);
     }
@@ -98,7 +123,8 @@ impl Cluster {
     /// What the cluster is taken to draw without any work.
     pub fn idle_watts(&self) -> Watts {
         let devices = self.fleet.nodes().iter().flat_map(|node| &node.inventory.devices);
-        devices.map(|device| self.settings.idle_watts(device)).sum()
+        let gpus = devices.filter(|device| self.fleet.counts(device));
+        gpus.map(|device| self.settings.idle_watts(device)).sum()
     }
 }
 

@@ -18,8 +18,10 @@ mod replan;
 mod reports;
 mod settings;
 mod snapshot;
+mod supply;
 mod throttle;
 mod tick;
+mod time_limits;
 mod training;
 mod view;
 mod worker;
@@ -30,11 +32,12 @@ use std::sync::Arc;
 
 pub use admission::{Admission, Quote};
 pub use crew::Generation;
-pub use event::{Effects, Event, Refusal, SizeChange, Submission, TrainingReport};
+pub use event::{Closing, Effects, Event, Refusal, SizeChange, Submission, TrainingReport};
 pub use job::{Job, JobSpec, JobState, Outcome, Promise};
-pub use leasing::{Lease, LeaseMove, LeasePool, Supply, Terms};
+pub use leasing::{LeaseMove, LeaseNeed};
 pub use node::{Device, Exit, Inventory, Node, NodeReport, NodeState, Reading, WorkerReport};
 pub use settings::{Liveness, Rating, Settings};
+pub use supply::{Lease, LeasePool, LeaseStage, Resources, Supply, Terms};
 pub use view::{DeviceView, Doubt, NodeView, Why};
 pub use worker::{Position, Worker, WorkerId};
 
@@ -61,6 +64,8 @@ pub struct Cluster {
     last_deadline: Option<Instant>,
     arrivals: Arc<Vec<Arrival>>,
     ledger: Ledger,
+    /// The GPU seconds in `ledger`, by allocation.
+    metered: BTreeMap<String, f64>,
     supply: Supply,
 
     outlook: Outlook,
@@ -72,7 +77,7 @@ pub struct Cluster {
     /// Jobs that the plan starts but that found no seats, and when to try again.
     unseated: BTreeMap<JobId, (Instant, placement::Refusal)>,
     caps: throttle::Caps,
-    closing: bool,
+    closing: Option<Closing>,
     wake_at: Instant,
     effects: Effects,
 }
@@ -110,6 +115,7 @@ impl Cluster {
             restrictions: Vec::new(),
             arrivals: Arc::new(saved.arrivals),
             ledger: Ledger::default(),
+            metered: BTreeMap::new(),
             supply: Supply::default(),
             shortfalls: BTreeMap::new(),
             outlook: Outlook::default(),
@@ -118,7 +124,7 @@ impl Cluster {
             replanning: Replanning::default(),
             unseated: BTreeMap::new(),
             caps: throttle::Caps::default(),
-            closing: false,
+            closing: None,
             wake_at: now,
             effects,
         }
@@ -141,6 +147,10 @@ impl Cluster {
             }
             Event::Supply(supply) => self.take_supply(now, supply),
             Event::Report(report) => self.take_report(now, *report)?,
+            Event::LastReport { report, at } => self.take_last_report(now, *report, at),
+            Event::Unmetered { gpu_type, gpus, from, until } => {
+                self.book_unmetered(gpu_type, gpus, from, until);
+            }
             Event::NodeGone(node) => self.lose_node(now, &node),
             Event::Drain { node, drained } => self.drain(now, &node, drained)?,
             Event::Join { worker, most_ranks } => self.join(now, worker, most_ranks)?,
@@ -149,8 +159,8 @@ impl Cluster {
                 self.regroup(now, worker, generation, patience)?;
             }
             Event::Planned(plan) => self.take_search_result(now, plan),
-            Event::Close => {
-                self.closing = true;
+            Event::Close(closing) => {
+                self.closing = Some(closing);
                 self.wake(now);
             }
             Event::Tick => self.tick(now),

@@ -117,6 +117,9 @@ pub struct Node {
     /// Its allocation is about to end.
     #[serde(skip)]
     pub ending: bool,
+    /// It belongs to a lease, not to the manager's own allocation.
+    #[serde(skip)]
+    pub is_leased: bool,
     /// It still runs workers that the cluster has written off.
     #[serde(skip)]
     pub(super) has_strays: bool,
@@ -152,6 +155,7 @@ impl Node {
             state: NodeState::Awaited,
             last_heard: now,
             ending: false,
+            is_leased: false,
             has_strays: false,
             tenants: BTreeMap::new(),
             vacant_since: BTreeMap::new(),
@@ -161,6 +165,11 @@ impl Node {
     /// Whether plans may count on it.
     pub fn is_available(&self) -> bool {
         self.state != NodeState::Silent && !self.drained && !self.ending
+    }
+
+    /// An agent that has been told to stop reports all of its devices as faulty.
+    pub(super) fn takes_work(&self) -> bool {
+        self.is_available() && self.inventory.devices.iter().any(|device| !device.faulty)
     }
 
     /// Its workers, and whether the agent has yet reported each.

@@ -61,7 +61,7 @@ impl Cluster {
 
     /// A node has come, gone, or changed in what it offers.
     pub(super) fn capacity_changed(&mut self, now: Instant) {
-        self.fleet.take_stock(self.reserve());
+        self.fleet.take_stock(self.reserve(), &self.supply);
         for job in self.jobs.values_mut() {
             job.forecast = None;
         }

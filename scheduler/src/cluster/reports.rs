@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::replan::Staleness;
-use super::{Cluster, Exit, Node, NodeReport, NodeState, ON_TIME, Refusal, WorkerId};
+use super::{Closing, Cluster, Exit, Node, NodeReport, NodeState, ON_TIME, Refusal, WorkerId};
 use crate::{Instant, NodeName, Resize, Span};
 
 const REMEMBERED_INCARNATIONS: usize = 8;
@@ -61,6 +61,23 @@ impl Cluster {
         self.learn_draws(now, &name);
         self.effects.orders.insert(name);
         Ok(())
+    }
+
+    pub(super) fn take_last_report(&mut self, now: Instant, report: NodeReport, at: Instant) {
+        let NodeReport { name, incarnation, readings, workers, .. } = report;
+        if self.fleet.get(&name).is_none_or(|node| node.incarnation != incarnation) {
+            return;
+        }
+        self.meter(at.min(now), &name, &readings);
+        for worker in &workers {
+            self.take_exit(
+                now,
+                &name,
+                worker.id,
+                worker.exit.as_ref().unwrap_or(&Exit::Interrupted),
+            );
+        }
+        self.lose_node(now, &name);
     }
 
     fn take_exit(&mut self, now: Instant, node: &NodeName, id: WorkerId, exit: &Exit) {
@@ -156,7 +173,7 @@ impl Cluster {
                 self.lose_node(now, &name);
                 continue;
             }
-            let (ending, silent) = (has_come(self.ending_at(node)), has_come(self.silent_at(node)));
+            let (ending, silent) = (self.usable_until(node) <= now, has_come(self.silent_at(node)));
             self.fleet.update(&name, |node| {
                 node.ending = ending;
                 node.state = if silent { NodeState::Silent } else { node.state };
@@ -189,12 +206,8 @@ impl Cluster {
     pub(super) fn next_node_timeout(&self, node: &Node) -> Instant {
         let contact =
             if node.state == NodeState::Silent { self.lost_at(node) } else { self.silent_at(node) };
-        let ending = self.ending_at(node).filter(|_| !node.ending);
+        let ending = Some(self.usable_until(node)).filter(|_| !node.ending);
         contact.into_iter().chain(ending).fold(Instant::NEVER, Instant::min)
-    }
-
-    fn ending_at(&self, node: &Node) -> Option<Instant> {
-        Some(node.inventory.ends_at? - self.settings.time_limit_lead)
     }
 
     fn silent_at(&self, node: &Node) -> Option<Instant> {
@@ -202,11 +215,12 @@ impl Cluster {
     }
 
     /// When its agent, if it lives, must have killed the last worker. It gets no orders once it is
-    /// silent, so its grace begins by then.
+    /// silent, so its grace begins by then. At a handover it may go on, and the next manager decides.
     pub(super) fn lost_at(&self, node: &Node) -> Option<Instant> {
         let jobs = node.tenants.keys().filter_map(|id| self.jobs.get(&id.job));
         let stop_grace = jobs.map(|job| job.spec.stop_grace).max().unwrap_or_default();
-        let grace = self.settings.liveness?.grace.max(node.grace);
+        let liveness = self.settings.liveness.filter(|_| self.closing != Some(Closing::Handover));
+        let grace = liveness?.grace.max(node.grace);
         Some(self.silent_at(node)? + grace + stop_grace + KILL_MARGIN)
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::fleet::Fleet;
 use super::{Cluster, Job, Node, NodeState, Promise, Settings, Worker};
 use crate::energy::{self, Outlook};
-use crate::planning::{Forecast, Pool, Running, Snapshot, Task};
+use crate::planning::{Forecast, Phase, Pool, Running, Snapshot, Task};
 use crate::{GpuType, Gpus, Instant, Resize, Sizes, Span, Steps, Watts};
 
 /// Recurring restrictions are spelled out until the last deadline, within these bounds.
@@ -67,8 +67,7 @@ impl Cluster {
         if self.replanning.outlook_is_current && now < self.outlook.refresh_at {
             return;
         }
-        let nodes = || self.fleet.held_or_in_reserve();
-        let devices = || nodes().flat_map(|node| &node.inventory.devices);
+        let devices = || self.fleet.gpus();
         let fleet = energy::Fleet {
             gpus: Gpus::whole(devices().count() as u32),
             idle: devices().map(|device| self.settings.idle_watts(device)).sum(),
@@ -88,6 +87,11 @@ impl Cluster {
             let nodes = nodes.filter_map(|worker| self.fleet.get(&worker.node));
             not_before = nodes.filter_map(|node| self.lost_at(node)).fold(not_before, Instant::max);
         }
+        let forecast = job.forecast.clone()?;
+        let forecast = self.within_time_limits(now, job, forecast.clone()).unwrap_or_else(|_| {
+            let phases = forecast.phases.iter().map(|it| Phase { steps: it.steps, ways: vec![] });
+            Arc::new(Forecast { phases: phases.collect(), ..*forecast })
+        });
         Some(Task {
             id: job.id,
             submitted: job.submitted,
@@ -98,7 +102,7 @@ impl Cluster {
                 || job.never_joined
                 || job.is_pinned()
                 || has_silent && is_stranded(job, &self.fleet),
-            forecast: job.forecast.clone()?,
+            forecast,
             steps_done: job.workload.steps_done(now),
             not_before,
             slack: self.slack(job, job.spec.deadline),
@@ -124,9 +128,13 @@ impl Cluster {
         let mut tallies = BTreeMap::<&GpuType, Tally>::new();
         for node in self.fleet.held_or_in_reserve() {
             for (index, device) in node.inventory.devices.iter().enumerate() {
+                let tally = tallies.entry(&device.gpu_type).or_default();
+                if !self.fleet.counts(device) {
+                    continue;
+                }
                 let assumed = self.settings.idle_watts(device);
                 let measured = node.idle_draw(index).filter(|&measured| measured > assumed);
-                tallies.entry(&device.gpu_type).or_default().idle += measured.unwrap_or(assumed);
+                tally.idle += measured.unwrap_or(assumed);
             }
         }
         for (gpu_type, until, gpus) in self.held_capacity(now) {
@@ -153,8 +161,7 @@ impl Cluster {
         now: Instant,
     ) -> impl Iterator<Item = (&GpuType, Instant, Gpus)> {
         self.fleet.nodes().iter().flat_map(move |node| {
-            let lead = self.settings.time_limit_lead;
-            let until = node.inventory.ends_at.map_or(Instant::NEVER, |end| end - lead);
+            let until = self.usable_until(node);
             let devices = node.inventory.devices.iter().enumerate();
             devices.map(move |(index, device)| {
                 (&device.gpu_type, until, self.capacity(now, node, index))
@@ -166,7 +173,7 @@ impl Cluster {
     fn capacity(&self, now: Instant, node: &Node, index: usize) -> Gpus {
         let device = &node.inventory.devices[index];
         let stays_unclean = node.unclean_since(index).is_some_and(|t| t + CLEANUP_PATIENCE <= now);
-        if device.faulty || stays_unclean || node.ending {
+        if device.faulty || stays_unclean || node.ending || !self.fleet.counts(device) {
             return Gpus::ZERO;
         } else if node.is_available() {
             return Gpus::ONE;

@@ -19,7 +19,7 @@ impl Cluster {
         self.replanning.hold_until.take_if(|until| *until <= now);
         self.wake_at = Instant::NEVER;
         let may_act = !awaits_nodes || self.is_restricted(now);
-        if self.closing || may_act && self.replanning.hold_until.is_none() {
+        if self.closing.is_some() || may_act && self.replanning.hold_until.is_none() {
             self.dispatch(now);
         }
         self.replanning.review_at = self.next_review(now);

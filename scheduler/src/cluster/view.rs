@@ -3,10 +3,10 @@
 use std::fmt;
 
 use super::snapshot::is_stranded;
-use super::{Cluster, Device, Job, Node, Outcome, Promise};
+use super::{Closing, Cluster, Device, Job, Node, Outcome, Promise, Refusal};
 use crate::energy::{Outlook, Signals};
 use crate::placement::{self, Host};
-use crate::planning::{self, Allotment, Limits, Plan, Reason, Violation};
+use crate::planning::{self, Allotment, Limits, Obstacle, Plan, Reason, Violation};
 use crate::{Cpus, Demand, GpuNeed, Gpus, Instant, JobId, Mib, NodeName, Steps, Watts};
 
 /// Why a job has the size that it has.
@@ -20,9 +20,18 @@ pub enum Why {
     AwaitingJoin,
     Stranded,
     Unseated(placement::Refusal),
-    AwaitingNewcomers { size: u32 },
+    AwaitingNewcomers {
+        size: u32,
+    },
     WindingDown,
     Throttled(Watts),
+    /// It was accepted, but Slurm has since turned out to grant less.
+    Unfit(Refusal),
+    /// With what Slurm says.
+    AwaitingLease {
+        status: String,
+        running: bool,
+    },
     Planned(Reason),
 }
 
@@ -44,6 +53,8 @@ pub struct NodeView<'a> {
 
 pub struct DeviceView<'a> {
     pub device: &'a Device,
+    /// False for a CPU slot in a cluster that has GPUs.
+    pub counts_as_gpu: bool,
     pub booked: Gpus,
     pub jobs: Vec<JobId>,
     pub measured: Option<Watts>,
@@ -76,6 +87,7 @@ impl Cluster {
                 let occupants = node.occupants(device);
                 DeviceView {
                     device,
+                    counts_as_gpu: self.fleet.counts(device),
                     booked: host.devices[index].booked(),
                     jobs: occupants.iter().map(|&(job, _)| job).collect(),
                     measured: node.reading(index).watts,
@@ -109,7 +121,7 @@ impl Cluster {
         self.replanning.rejection.as_ref()
     }
 
-    pub fn is_closing(&self) -> bool {
+    pub fn closing(&self) -> Option<Closing> {
         self.closing
     }
 
@@ -168,12 +180,14 @@ impl Cluster {
     }
 
     pub fn why(&mut self, now: Instant, id: JobId) -> Option<Why> {
+        let unfit = self.unfit(now, id);
         let job = self.jobs.get(&id)?;
+        let (lease, running) = (self.awaited_lease(job), job.held.is_some());
         let size = |allotment: &Option<Allotment>| allotment.as_ref().map_or(0, |a| a.size);
         let is_due = self.plan.allotment_at(id, now).is_some();
         Some(if let Some((_, outcome)) = &job.ended {
             Why::Ended(outcome.clone())
-        } else if self.closing {
+        } else if self.closing.is_some() {
             Why::Closing
         } else if self.fleet.is_unknown() {
             Why::NoNodes
@@ -187,15 +201,40 @@ impl Cluster {
             Why::NeverJoined
         } else if job.join_deadline().is_some() {
             Why::AwaitingJoin
+        } else if let Some(refusal) = unfit {
+            Why::Unfit(refusal)
         } else if let Some((_, refusal)) = self.unseated.get(&id) {
-            Why::Unseated(refusal.clone())
+            let awaiting = |(status, _)| Why::AwaitingLease { status, running };
+            lease.map_or_else(|| Why::Unseated(refusal.clone()), awaiting)
         } else if size(&job.held) > size(&job.working) {
             Why::AwaitingNewcomers { size: size(&job.held) }
         } else if is_due && job.held.is_none() && job.crew.is_winding_down() {
             Why::WindingDown
         } else {
-            Why::Planned(planning::reason(&self.snapshot(now), id))
+            let reason = planning::reason(&self.snapshot(now), id);
+            let lacks_gpus = matches!(
+                reason,
+                Reason::HeldBack { by: Obstacle::OtherJobs, .. }
+                    | Reason::AwaitingBetterGpus { .. }
+                    | Reason::CannotFinish { running: false }
+                    | Reason::NoDevices
+            );
+            match lease {
+                Some((status, is_its_own)) if lacks_gpus || is_its_own && !running => {
+                    Why::AwaitingLease { status, running }
+                }
+                _ => Why::Planned(reason),
+            }
         })
+    }
+
+    /// Why a waiting job would be refused if it were submitted now to a cluster with pools.
+    fn unfit(&mut self, now: Instant, id: JobId) -> Option<Refusal> {
+        let job = self.jobs.get(&id).filter(|job| job.held.is_none())?;
+        self.supply.pools.first()?;
+        let too_long = self.within_time_limits(now, job, job.forecast.clone()?).err();
+        let spec = job.spec.clone();
+        too_long.or_else(|| self.check_shape(&spec, spec.sizes).err())
     }
 }
 
@@ -227,6 +266,11 @@ impl fmt::Display for Why {
             Self::Throttled(cap) => {
                 write!(f, "its GPUs are held to {cap} each, so that it fits under a restriction")
             }
+            Self::Unfit(refusal) => refusal.fmt(f),
+            Self::AwaitingLease { status, running: true } => {
+                write!(f, "it needs another node from Slurm to grow: {status}")
+            }
+            Self::AwaitingLease { status, .. } => write!(f, "it needs a node from Slurm: {status}"),
             Self::Planned(reason) => reason.fmt(f),
         }
     }

@@ -48,6 +48,15 @@ impl Workload {
         Forecast { phases, length_known: self.length_known() }
     }
 
+    /// The part of the forecast's length that is not a margin of doubt.
+    pub fn sure_part(&self) -> f64 {
+        match self.length_known() {
+            false => 0.0,
+            true if self.is_guess() => (1.0 + GUESS_MARGIN).recip(),
+            true => 1.0,
+        }
+    }
+
     pub(super) fn length_known(&self) -> bool {
         let timed = !self.learned.speeds.timings().is_empty();
         self.declared != Declared::Unknown

@@ -53,14 +53,19 @@ impl Rig {
     }
 
     pub fn add_node(&mut self, gpus: u32) {
+        self.add_node_with(gpus, |_| {});
+    }
+
+    pub fn add_node_with(&mut self, gpus: u32, change: impl FnOnce(&mut Inventory)) {
         let name = NodeName::from(format!("n{}", self.agents.len() + 1).as_str());
         let device = |index: u32| Device::new(index.to_string().as_str().into(), "v100".into());
-        let inventory = Inventory {
+        let mut inventory = Inventory {
             cpus: Cpus::whole(8),
             memory: Mib(8192),
             devices: (0..gpus).map(device).collect(),
             ..Inventory::default()
         };
+        change(&mut inventory);
         let (readings, workers) = Default::default();
         let report = NodeReport {
             name: name.clone(),

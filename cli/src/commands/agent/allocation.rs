@@ -12,8 +12,6 @@ use tracing::{Instrument, warn};
 const ROUTINE_INTERVAL: Duration = Duration::from_secs(600);
 /// While the agent is abandoned it waits this long before asking, and twice as long each time after.
 const FIRST_INTERVAL: Duration = Duration::from_secs(5);
-/// Long enough for a crashed manager to be replaced.
-const LEASE_PATIENCE: Duration = Duration::from_secs(60);
 
 struct Follower {
     id: JobId,
@@ -22,26 +20,21 @@ struct Follower {
     stop: CancellationToken,
 }
 
-/// Keeps the job's end up to date, and cancels `stop` if the job no longer holds `node`.
+/// Keeps the job's end up to date, and cancels `stop` if the job no longer holds `node`. The
+/// manager does the like for all leases in one query, so theirs do not ask.
 pub fn follow(
     job: &Allocation,
     node: String,
+    is_lease: bool,
     stop: CancellationToken,
 ) -> ebbtide_agent::Allocation {
     let (ends_at, latest_end) = watch::channel(job.ends_at);
     let (abandoned, is_abandoned) = watch::channel(false);
-    tokio::spawn(Follower { id: job.id, node, ends_at, stop }.run(is_abandoned).in_current_span());
-    ebbtide_agent::Allocation { id: job.id.to_string(), ends_at: latest_end, abandoned }
-}
-
-/// Cancels `stop` once the agent has been abandoned for so long that its node only costs money.
-pub async fn end_lease(mut abandoned: watch::Receiver<bool>, stop: CancellationToken) {
-    while abandoned.wait_for(|&abandoned| abandoned).await.is_ok() {
-        if timeout(LEASE_PATIENCE, abandoned.wait_for(|abandoned| !abandoned)).await.is_err() {
-            warn!("no manager has come back: ending the lease");
-            return stop.cancel();
-        }
+    if !is_lease {
+        let follower = Follower { id: job.id, node, ends_at, stop };
+        tokio::spawn(follower.run(is_abandoned).in_current_span());
     }
+    ebbtide_agent::Allocation { id: job.id.to_string(), is_lease, ends_at: latest_end, abandoned }
 }
 
 impl Follower {

@@ -32,9 +32,9 @@ pub struct Args {
     /// Let the manager lower the GPUs' power limits, if the driver allows it
     #[arg(long)]
     set_power_limits: bool,
-    /// Be the whole of a Slurm job that the manager submitted, and end it if no manager is left
-    #[arg(long, hide = true, conflicts_with = "node")]
-    leased: bool,
+    /// Serve a lease that the manager submitted for these GPUs, and end it if no manager is left
+    #[arg(long, hide = true, value_name = "TYPE:COUNT", conflicts_with = "node")]
+    leased: Option<SimulatedGpus>,
     #[command(flatten)]
     service: service::Args,
 }
@@ -58,7 +58,7 @@ async fn serve(args: Args, global: &Global) -> anyhow::Result<()> {
     let stop = args.service.stop_requests()?;
     let step = match JobId::current().zip(ebbtide_slurm::node_name()) {
         Some((id, node)) => {
-            let job = Allocation::query(id).await?;
+            let job = Allocation::query_at_start(id).await?;
             let grant = job.grant_on(&node).cloned();
             Some((job, grant.with_context(|| format!("job {id} does not hold the node {node}"))?))
         }
@@ -76,20 +76,16 @@ async fn serve(args: Args, global: &Global) -> anyhow::Result<()> {
     let span = error_span!("agent", node = tracing::field::Empty);
     if let Some((job, grant)) = step {
         // A lease may share its host with another agent.
+        let is_lease = args.leased.is_some();
         options.node =
-            if args.leased { format!("{}+{}", grant.node, job.id) } else { grant.node.clone() };
+            if is_lease { format!("{}+{}", grant.node, job.id) } else { grant.node.clone() };
         options.cpus = grant.cpus;
         options.memory_mib = grant.memory_mib.unwrap_or(options.memory_mib);
-        let held = span.in_scope(|| allocation::follow(&job, grant.node, stop.clone()));
-        if args.leased {
-            let lapse = allocation::end_lease(held.abandoned.subscribe(), stop.clone());
-            tokio::spawn(lapse.instrument(span.clone()));
-        }
+        let held = span.in_scope(|| allocation::follow(&job, grant.node, is_lease, stop.clone()));
         options.allocation = Some(held);
     }
     options.node = args.node.unwrap_or(options.node);
     options.host = args.host.unwrap_or(options.host);
     span.record("node", tracing::field::display(&options.node));
-    ebbtide_agent::run(options, stop).instrument(span).await;
-    Ok(())
+    Ok(ebbtide_agent::run(options, stop).instrument(span).await?)
 }

@@ -34,6 +34,10 @@ impl Agents {
         arguments.extend(config.agent.cpu_slots.map(|slots| format!("--cpu-slots={slots}").into()));
         arguments.extend(config.agent.set_power_limits.then(|| "--set-power-limits".into()));
         let agents = match allocation {
+            None if config.is_on_a_login_node() => {
+                info!("starting no agent on this machine: jobs run on the pools' nodes");
+                Vec::new()
+            }
             None => vec![Agent {
                 command: Command::new(program),
                 node: "this machine".into(),
@@ -46,7 +50,7 @@ impl Agents {
                     job.nodes.len()
                 );
                 let agent = |grant| Agent {
-                    command: ebbtide_slurm::step_on(job.id, grant, &config.slurm, &program),
+                    command: ebbtide_slurm::step_on(job, grant, &config.slurm, &program),
                     node: grant.node.clone(),
                     job: Some(job.id),
                 };

@@ -30,8 +30,9 @@ const SAME_INTERRUPT: Duration = Duration::from_millis(500);
 
 /// Start the manager and its agents, and keep them running
 ///
-/// In a Slurm allocation it starts an agent on each node, and otherwise one on this machine. It runs
-/// until `ebbtide down`, Ctrl-C, TERM or USR1, each of which lets the jobs checkpoint first.
+/// In a Slurm allocation it starts an agent on each node, and otherwise one on this machine,
+/// unless the config has pools: then all jobs run on leased nodes. It runs until `ebbtide down`,
+/// Ctrl-C, TERM or USR1, each of which lets the jobs checkpoint first.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  ebbtide up\n  ebbtide up --config site.toml")]
 pub struct Args {
@@ -84,7 +85,7 @@ async fn supervise(
 ) -> anyhow::Result<ExitCode> {
     let myself = Myself::new(global)?;
     let allocation = match JobId::current() {
-        Some(id) => Some(Allocation::query(id).await.with_context(|| {
+        Some(id) => Some(Allocation::query_at_start(id).await.with_context(|| {
             format!("cannot learn what Slurm job {id} holds (unset SLURM_JOB_ID to run without it)")
         })?),
         None => None,

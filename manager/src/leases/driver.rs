@@ -1,0 +1,214 @@
+//! The task that calls Slurm and reads what the leases' agents leave behind.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ebbtide_proto::v1::Farewell;
+use ebbtide_scheduler::cluster::Closing;
+use ebbtide_scheduler::{Instant, Span};
+use ebbtide_slurm::{Allocation, JobId, QueuedJob, Site, SlurmError};
+use itertools::Itertools;
+use tonic::Status;
+
+use super::{AgentCommand, Book, Call, Lease, ROUND, Stage};
+use crate::clock;
+use crate::event_loop::{Handle, off_the_loop};
+use crate::state::Surroundings;
+
+/// Between queries: while a lease is on its way in or out, while all are held, and without any.
+const QUERY_INTERVALS: [Span; 3] = [Span::from_secs(10), Span::from_secs(30), Span::from_mins(5)];
+
+pub struct Driver {
+    around: Surroundings,
+    handle: Handle,
+    prefix: String,
+    /// As at the start: the path of a running program is lost when its file is replaced.
+    program: PathBuf,
+    queried_at: Instant,
+    /// The queue may hold jobs that the book lacks.
+    must_list: bool,
+    knows_signal_lead: bool,
+}
+
+/// What a round has found out.
+#[derive(Default)]
+pub struct Findings {
+    pub signal_lead: Option<Span>,
+    pub site: Option<Site>,
+    pub queue: Option<Vec<QueuedJob>>,
+    pub failure: Option<SlurmError>,
+    pub farewells: Vec<Farewell>,
+}
+
+impl Book {
+    pub fn take_findings(&mut self, findings: &mut Findings) {
+        self.own.signal_lead = findings.signal_lead.unwrap_or(self.own.signal_lead);
+        findings.site.take().into_iter().for_each(|site| self.take_survey(site));
+        if findings.queue.is_some() || findings.failure.is_some() {
+            self.outage = findings.failure.as_ref().map(SlurmError::to_string);
+        }
+    }
+
+    /// Whether the first queries have been answered, or have failed.
+    pub fn is_ready(&self) -> bool {
+        !self.needs_survey() || self.outage.is_some()
+    }
+
+    /// `None` if Slurm need not be asked at all.
+    fn query_interval(&self, has_successor: bool) -> Option<Span> {
+        let live = || self.leases.values().filter(|lease| !lease.has_ended());
+        let is_settled = |it: &Lease| !it.state.is_empty() && it.stage == Stage::Held;
+        let [soon, routine, seldom] = QUERY_INTERVALS;
+        if self.outage.is_some() || self.needs_survey() || !live().all(is_settled) {
+            Some(soon)
+        } else if live().next().is_some() {
+            Some(routine)
+        } else {
+            (has_successor || !self.pools.is_empty()).then_some(seldom)
+        }
+    }
+}
+
+impl Driver {
+    pub fn new(around: &Surroundings, handle: Handle) -> Self {
+        Self {
+            prefix: around.job_name_prefix(),
+            around: around.clone(),
+            handle,
+            program: std::env::current_exe().unwrap_or_else(|_| "ebbtide".into()),
+            queried_at: Instant::DAWN,
+            must_list: true,
+            knows_signal_lead: false,
+        }
+    }
+
+    /// Returns when a successor has started, and should take over.
+    pub async fn keep_up(&mut self) {
+        loop {
+            match self.round().await {
+                Ok(true) => return,
+                Ok(false) => {}
+                Err(error) => tracing::warn!("cannot attend to leases: {}", error.message()),
+            }
+            tokio::time::sleep(Duration::from(ROUND)).await;
+        }
+    }
+
+    /// Ends the leases, and the successor too if the instance is not to go on.
+    pub async fn release_all(&mut self, is_for_good: bool) -> Result<(), Status> {
+        let mut queue = None;
+        for _ in 0..2 {
+            let calls = self.handle.change(move |state| Ok(state.release_all(queue, is_for_good)));
+            for call in calls.await? {
+                self.make(call).await?;
+            }
+            if !std::mem::take(&mut self.must_list) || !self.around.config().uses_the_queue() {
+                break;
+            }
+            queue = ebbtide_slurm::queue().await.ok();
+        }
+        Ok(())
+    }
+
+    /// How the manager is to end when it is told to by a signal.
+    pub async fn closing(&self) -> Result<Closing, Status> {
+        let will_follow = |successor: &Lease| successor.blockage().is_none();
+        let follows =
+            self.handle.ask(move |state| Ok(state.leases.successor().is_some_and(will_follow)));
+        Ok(if follows.await? { Closing::Handover } else { Closing::Shutdown })
+    }
+
+    async fn round(&mut self) -> Result<bool, Status> {
+        let has_successor = self.around.config().successor.is_some();
+        let (interval, needs_survey) = (self.handle)
+            .ask(move |state| {
+                Ok((state.leases.query_interval(has_successor), state.leases.needs_survey()))
+            })
+            .await?;
+        let mut findings = Findings::default();
+        let is_asking = interval.is_some() || JobId::current().is_some() && !self.knows_signal_lead;
+        if !is_asking {
+            return Ok(false);
+        }
+        let pause = interval.filter(|_| !self.must_list).unwrap_or(QUERY_INTERVALS[0]);
+        if clock::now() >= self.queried_at + pause {
+            findings.failure =
+                self.query(interval.is_some(), needs_survey, &mut findings).await.err();
+            self.queried_at = clock::now();
+        }
+        // After the listing, so that a lease that has ended has had its say.
+        let home = self.around.home.clone();
+        let (files, farewells): (Vec<_>, _) =
+            off_the_loop(move || home.farewells()).await?.into_iter().unzip();
+        findings.farewells = farewells;
+
+        let agent = (!self.must_list).then(|| self.agent_command());
+        let attend = self.handle.change(|state| state.attend_to_leases(findings, agent));
+        let (calls, must_hand_over) = attend.await?;
+        off_the_loop(|| files.into_iter().for_each(|file| drop(std::fs::remove_file(file))))
+            .await?;
+        for call in calls {
+            self.make(call).await?;
+        }
+        Ok(must_hand_over)
+    }
+
+    async fn query(
+        &mut self,
+        lists: bool,
+        surveys: bool,
+        found: &mut Findings,
+    ) -> Result<(), SlurmError> {
+        self.must_list = true;
+        if lists {
+            found.site = if surveys { Some(Site::survey().await?) } else { None };
+            found.queue = Some(ebbtide_slurm::queue().await?);
+            self.must_list = false;
+        }
+        if let Some(own) = JobId::current().filter(|_| !self.knows_signal_lead) {
+            // Not worth a warning: the scripts of some sites' jobs cannot be read back.
+            let lead = Allocation::signal_lead(own).await;
+            self.knows_signal_lead = lead.as_ref().err().is_none_or(SlurmError::is_verdict);
+            found.signal_lead = lead.ok().flatten().map(Span::from);
+        }
+        Ok(())
+    }
+
+    fn agent_command(&self) -> AgentCommand {
+        let (config, home) = (self.around.config(), &self.around.home);
+        let mut argv = vec![self.program.display().to_string(), "agent".into()];
+        argv.push(format!("--dir={}", home.path().display()));
+        argv.extend(config.agent.set_power_limits.then(|| "--set-power-limits".into()));
+        AgentCommand { argv, logs: home.lease_logs(), slurm: config.slurm.clone() }
+    }
+
+    async fn make(&mut self, call: Call) -> Result<(), Status> {
+        let slurm_ids = |ids: Vec<u32>| ids.into_iter().map(JobId).collect_vec();
+        let outcome = match call {
+            Call::Submit { .. } if self.must_list => Ok(()),
+            Call::Submit { lease, arguments } => return self.submit(*lease, &arguments).await,
+            Call::Cancel { pool, ids } => {
+                ebbtide_slurm::cancel(&format!("{}{pool}", self.prefix), &slurm_ids(ids)).await
+            }
+            Call::LowerTimeMin { ids, time_min } => {
+                ebbtide_slurm::lower_time_min(&slurm_ids(ids), time_min.into()).await
+            }
+        };
+        if let Err(error) = outcome {
+            tracing::warn!("{error}; this instance's Slurm jobs are named {}*", self.prefix);
+        }
+        Ok(())
+    }
+
+    async fn submit(&mut self, lease: Lease, arguments: &[String]) -> Result<(), Status> {
+        std::fs::create_dir_all(self.around.home.lease_logs())?;
+        // Unless the job is noted, whether for an error or for a shutdown, the queue must tell.
+        self.must_list = true;
+        let submitted =
+            ebbtide_slurm::submit(&format!("{}{}", self.prefix, lease.pool), arguments).await;
+        let is_noted = submitted.is_ok();
+        self.handle.change(|state| state.take_submission(lease, submitted)).await?;
+        self.must_list = !is_noted;
+        Ok(())
+    }
+}

@@ -1,0 +1,118 @@
+//! When to ask Slurm for nodes, and when to give them back.
+
+mod packing;
+
+use std::collections::BTreeSet;
+
+use super::{Cluster, Job, Lease, LeasePool, LeaseStage, Node, Resources};
+use crate::{Gpus, Instant, JobId, NodeName, Span};
+use packing::Packing;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum LeaseMove {
+    Acquire(LeaseNeed),
+    /// Move the work off a node, so that it can be released.
+    Drain(NodeName),
+    Release {
+        allocation: String,
+    },
+}
+
+/// One more lease, as the work needs it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LeaseNeed {
+    pub pool: String,
+    pub job: JobId,
+    /// Several only if they are of no use apart.
+    pub nodes: u32,
+    pub resources: Resources,
+    /// With a shorter time limit it would be of no use.
+    pub least_time: Span,
+    /// A longer time limit is worth no further wait.
+    pub ample_time: Span,
+}
+
+impl Cluster {
+    /// What to ask of Slurm now, given that the next call comes within `interval`.
+    pub fn lease_moves(&self, now: Instant, interval: Span) -> Vec<LeaseMove> {
+        if self.supply.pools.is_empty() || self.closing.is_some() {
+            return Vec::new();
+        }
+        let packing = Packing::of_plan(self, now, interval, None);
+        let mut needed = packing.needed_leases();
+        if let Some(spare) = self.spare_lease(now, interval, &packing, &needed) {
+            needed.remove(spare);
+        }
+        let mut moves: Vec<_> = packing.needs().map(LeaseMove::Acquire).collect();
+        for pool in &self.supply.pools {
+            let mut wanted = if packing.lacks_room_in(pool) { 0 } else { self.wanted(now, pool) };
+            for lease in &pool.leases {
+                let is_kept = needed.contains(lease.allocation.as_str())
+                    || wanted > 0 && is_late(now, pool, lease);
+                if is_kept && matches!(lease.stage, LeaseStage::Awaited { .. }) {
+                    wanted = wanted.saturating_sub(lease.nodes * pool.gpus);
+                } else if !is_kept {
+                    moves.extend(self.give_back(&lease.allocation));
+                }
+            }
+        }
+        moves
+    }
+
+    /// The least used of the held leases, if its work can move and the others have room for it.
+    fn spare_lease<'a>(
+        &'a self,
+        now: Instant,
+        interval: Span,
+        packing: &Packing,
+        needed: &BTreeSet<&str>,
+    ) -> Option<&'a str> {
+        let tenants = |lease: &'a Lease| {
+            let workers = self.nodes_of(&lease.allocation).flat_map(|node| node.tenants.keys());
+            workers.filter_map(|id| self.jobs.get(&id.job))
+        };
+        // The pool that is named last is the last resort, so it is given back first.
+        let leases = self.supply.pools.iter().flat_map(|pool| &pool.leases).rev();
+        let spare = leases
+            .filter(|lease| lease.stage == LeaseStage::Held)
+            .filter(|lease| needed.contains(lease.allocation.as_str()))
+            .filter(|lease| !tenants(lease).any(Job::keeps_its_size))
+            .min_by_key(|lease| tenants(lease).count())?;
+        let without = Packing::of_plan(self, now, interval, Some(&spare.allocation));
+        let is_no_worse = without.time_on_held_nodes() >= packing.time_on_held_nodes()
+            && without.needed_leases().is_subset(needed);
+        is_no_worse.then_some(&spare.allocation)
+    }
+
+    /// How many more GPUs of the pool the jobs could use at once, if all that is held is in use.
+    ///
+    /// Slurm's estimates assume that every job runs to its limit. The plan makes no use of a lease
+    /// that is expected late, and yet that may start at any moment.
+    fn wanted(&self, now: Instant, pool: &LeasePool) -> u32 {
+        let of_type = self.held_capacity(now).filter(|(gpu_type, ..)| **gpu_type == pool.gpu_type);
+        let held: Gpus = of_type.map(|(.., gpus)| gpus).sum();
+        let spare = Gpus::ZERO - self.shortfall(now, &pool.gpu_type).at(now);
+        let jobs = self.jobs.values().filter(|job| job.ended.is_none());
+        let most = jobs.filter(|job| job.spec.demand.allows(&pool.gpu_type)).map(|job| {
+            job.spec.demand.gpu.share_of(None).unwrap_or(Gpus::ONE) * job.usable_sizes().max()
+        });
+        let bounds = [self.outlook.ceiling.gpus.at(now), self.limits.gpus.at(now)];
+        let most = bounds.into_iter().flatten().fold(most.sum(), Gpus::min);
+        if spare >= Gpus::whole(pool.gpus) { 0 } else { (most - held).as_f64().ceil() as u32 }
+    }
+
+    /// The next steps in giving a lease back. A node is closed before it is released, or work could
+    /// be placed on it in between.
+    fn give_back(&self, allocation: &str) -> Vec<LeaseMove> {
+        let nodes = || self.nodes_of(allocation);
+        if nodes().all(|node| !node.is_available() && node.tenants.is_empty()) {
+            return vec![LeaseMove::Release { allocation: allocation.into() }];
+        }
+        let open = nodes().filter(|node| node.is_available());
+        open.map(|node: &Node| LeaseMove::Drain(node.name.clone())).collect()
+    }
+}
+
+fn is_late(now: Instant, pool: &LeasePool, lease: &Lease) -> bool {
+    matches!(lease.stage, LeaseStage::Awaited { due, .. } if due > now + pool.terms.wait)
+}
