@@ -7,6 +7,7 @@ mod commands;
 mod examples;
 mod failure;
 mod job;
+mod lease;
 mod output;
 mod quantity;
 mod random;

@@ -10,7 +10,7 @@ use ebbtide_proto::v1::{Event, WatchEventsRequest};
 use serde_json::json;
 
 use super::Global;
-use crate::{client, output, time};
+use crate::{client, lease, output, time};
 
 /// Print what has happened since the manager started
 ///
@@ -52,5 +52,6 @@ fn line(event: &Event, as_json: bool) -> String {
     let state = event.job_state().word();
     let job = event.job.map(|id| json!({ "id": id, "name": event.job_name, "state": state }));
     let at = time::rfc3339(event.at);
-    json!({ "at": at, "kind": event.kind, "message": event.message, "job": job }).to_string()
+    let (Event { kind, message, .. }, lease) = (event, event.lease.as_ref().map(lease::json));
+    json!({ "at": at, "kind": kind, "message": message, "job": job, "lease": lease }).to_string()
 }

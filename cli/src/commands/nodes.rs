@@ -5,7 +5,8 @@ use std::process::ExitCode;
 
 use ebbtide_proto::Word;
 use ebbtide_proto::v1::{
-    BookedDevice, Device, DeviceKind, DrainNodeRequest, ListNodesRequest, Node, Readings,
+    BookedDevice, Device, DeviceKind, DrainNodeRequest, Lease, ListNodesRequest, ListNodesResponse,
+    Node, Readings,
 };
 use ebbtide_scheduler::Watts;
 use itertools::Itertools;
@@ -13,9 +14,9 @@ use serde_json::{Value, json};
 
 use super::Global;
 use crate::output::{self, Number, Table, or_dash};
-use crate::{client, time};
+use crate::{client, lease, time};
 
-/// Show the nodes, and each device with its bookings and readings
+/// Show the leases, the nodes, and each device with its bookings and readings
 ///
 /// A - is a reading that the device does not give, and a ~ marks an estimate.
 #[derive(clap::Args)]
@@ -64,15 +65,24 @@ async fn drain(name: &str, drained: bool, global: &Global) -> anyhow::Result<()>
 }
 
 async fn list(global: &Global) -> anyhow::Result<()> {
-    let nodes = global.control().await?.list_nodes(ListNodesRequest {}).await?.into_inner().nodes;
+    let listed = global.control().await?.list_nodes(ListNodesRequest {}).await?;
+    let ListNodesResponse { nodes, leases } = listed.into_inner();
     if global.json {
-        return output::json(&nodes.iter().map(node_json).collect_vec());
+        return output::json(&nodes.iter().map(|node| node_json(node, &leases)).collect_vec());
     }
-    if nodes.is_empty() {
-        output::note("No node has joined. The output of `ebbtide up` says why.");
+    let tables = [
+        (!leases.is_empty()).then(|| lease::table(&leases)),
+        (!nodes.is_empty()).then(|| node_table(&nodes)),
+        (!nodes.is_empty()).then(|| device_table(&nodes)),
+    ];
+    if nodes.is_empty() && leases.is_empty() {
+        output::note(
+            "No node has joined. A pool's are leased once a job needs them; for others, the output \
+             of `ebbtide up` says why.",
+        );
         return Ok(());
     }
-    output::print(format_args!("{}\n\n{}", node_table(&nodes), device_table(&nodes)))?;
+    output::print(tables.iter().flatten().join("\n\n"))?;
     remarks(&nodes).iter().try_for_each(|remark| output::print(output::plain(remark)))
 }
 
@@ -159,7 +169,7 @@ fn state(node: &Node) -> String {
     node.state().word()
 }
 
-fn node_json(node: &Node) -> Value {
+fn node_json(node: &Node, leases: &[Lease]) -> Value {
     let devices = devices(node).map(|(booking, device, readings)| {
         json!({
             "id": device.id,
@@ -184,6 +194,7 @@ fn node_json(node: &Node) -> Value {
         "name": node.name,
         "state": state(node),
         "allocation": output::given(&node.allocation),
+        "lease": leases.iter().find(|it| it.id.to_string() == node.allocation).map(lease::json),
         "ends_at": time::rfc3339(node.ends_at),
         "last_heard": time::rfc3339(node.last_heard),
         "cpus": Number(node.cpus),

@@ -8,9 +8,9 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::Global;
-use crate::client;
 use crate::output::{self, Facts, Number};
 use crate::time::{self, rfc3339};
+use crate::{client, lease};
 
 /// Show what the cluster is doing now, and what needs attention
 #[derive(clap::Args)]
@@ -25,6 +25,10 @@ pub fn run(_: Args, global: &Global) -> anyhow::Result<ExitCode> {
         output::json(&as_json(&status))?;
     } else {
         output::print(facts(&status))?;
+        let live = status.leases.iter().filter(|lease| !lease.has_ended).collect_vec();
+        if !live.is_empty() {
+            output::print(format_args!("\n{}", lease::table(live)))?;
+        }
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -93,5 +97,6 @@ fn as_json(status: &Status) -> Value {
         "paused": status.paused,
         "signals": signals.collect_vec(),
         "warnings": status.warnings,
+        "leases": status.leases.iter().map(lease::json).collect_vec(),
     })
 }

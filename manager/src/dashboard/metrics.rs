@@ -1,10 +1,10 @@
-//! The metrics. docs/monitoring.md lists them. None grows with the number of jobs or nodes.
+//! The metrics. docs/monitoring.md lists them. Only those of single leases grow with the cluster.
 
 use std::fmt;
 use std::sync::atomic::AtomicU64;
 
 use ebbtide_proto::Word;
-use ebbtide_proto::v1::{NodeState, Promise, SignalStatus};
+use ebbtide_proto::v1::{Lease, NodeState, Promise, SignalStatus};
 use prometheus_client::encoding::text;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -20,6 +20,7 @@ pub fn encode(picture: &Picture, events: &EventCounts) -> Result<String, fmt::Er
     let mut metrics = Metrics(Registry::with_prefix("ebbtide"));
     metrics.add_cluster(picture);
     metrics.add_states(picture);
+    metrics.add_leases(&picture.status.leases);
     metrics.add_signals(&picture.status.signals);
     metrics.0.register("events", "Events since the manager started", events.clone());
     let mut encoded = String::new();
@@ -71,11 +72,25 @@ impl Metrics {
         self.add("nodes", "Nodes", "state", counts);
     }
 
+    fn add_leases(&mut self, leases: &[Lease]) {
+        let live = || leases.iter().filter(|lease| !lease.has_ended);
+        let info = Family::<[(&str, String); 4], Gauge>::default();
+        for Lease { id, pool, state, reason, .. } in live() {
+            let labels =
+                [("id", &id.to_string()), ("pool", pool), ("state", state), ("reason", reason)];
+            info.get_or_create(&labels.map(|(name, text)| (name, label(text)))).set(1);
+        }
+        self.0.register("lease", "1 for each lease or successor that has not ended", info);
+        let starts =
+            live().filter_map(|it| Some((it.id.to_string(), it.expected_start?.seconds as f64)));
+        self.add("lease_expected_start_time_seconds", "Slurm's estimate", "id", starts);
+        let billed = live().filter_map(|it| Some((it.id.to_string(), it.billed?.seconds as f64)));
+        self.add("lease_billed_seconds", "For how long Slurm has billed a lease", "id", billed);
+    }
+
     fn add_signals(&mut self, signals: &[SignalStatus]) {
         for signal in signals {
-            // The unit comes from a file, and the encoder takes a label as it is.
-            let unit = signal.unit.replace(['"', '\\', '\n'], "");
-            let value = signal.value_now.map(|value| (unit, value));
+            let value = signal.value_now.map(|value| (label(&signal.unit), value));
             self.add(&signal.kind, "The signal's value now", "unit", value);
         }
         let stale = signals.iter().map(|it| (it.kind.clone(), u8::from(it.stale).into()));
@@ -99,4 +114,9 @@ impl Metrics {
         }
         self.0.register(name, help, family);
     }
+}
+
+/// The text may come from a file or from Slurm, and the encoder takes a label as it is.
+fn label(text: &str) -> String {
+    text.replace(['"', '\\', '\n'], "")
 }

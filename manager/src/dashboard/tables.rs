@@ -1,4 +1,4 @@
-//! The tables of jobs and GPUs, one page at a time.
+//! The tables of jobs, leases and GPUs, one page at a time.
 
 use ebbtide_proto::Word;
 use ebbtide_proto::v1;
@@ -20,6 +20,7 @@ const MOST_STRETCHES: usize = 500;
 pub struct Selection {
     pub jobs: Choice,
     pub gpus: Choice,
+    pub leases: Choice,
 }
 
 /// Which rows of a table a viewer wants.
@@ -33,12 +34,18 @@ impl Selection {
     pub fn from_query(query: &str) -> Self {
         let mut selection = Self::default();
         for (key, value) in form_urlencoded::parse(query.as_bytes()) {
-            match &*key {
-                "jobs" => selection.jobs.filter = value.trim().to_lowercase(),
-                "gpus" => selection.gpus.filter = value.trim().to_lowercase(),
-                "jobs_page" => selection.jobs.page = value.parse().unwrap_or_default(),
-                "gpus_page" => selection.gpus.page = value.parse().unwrap_or_default(),
-                _ => {}
+            let (table, is_page) =
+                key.strip_suffix("_page").map_or((&*key, false), |it| (it, true));
+            let choice = match table {
+                "jobs" => &mut selection.jobs,
+                "gpus" => &mut selection.gpus,
+                "leases" => &mut selection.leases,
+                _ => continue,
+            };
+            if is_page {
+                choice.page = value.parse().unwrap_or_default();
+            } else {
+                choice.filter = value.trim().to_lowercase();
             }
         }
         selection
@@ -109,6 +116,27 @@ pub async fn jobs(
         }));
     }
     Ok(page.with_rows(rows))
+}
+
+/// Those that have not ended come first, and the newest among them.
+pub fn leases(leases: &[v1::Lease], choice: &Choice) -> Value {
+    let page =
+        choice.apply(leases.iter().rev(), |it| format!("{} {} {}", it.id, it.pool, it.state));
+    let rows = page.items.iter().map(|lease| {
+        json!({
+            "id": lease.id,
+            "pool": lease.pool,
+            "gpus": lease.gpus,
+            "type": lease.gpu_type,
+            "state": lease.state.to_lowercase(),
+            "nodes": lease.nodes,
+            "started": time(lease.started_at),
+            "expected_start": time(lease.expected_start),
+            "billed": lease.billed.map(|billed| billed.seconds),
+            "reason": if lease.fault.is_empty() { &lease.reason } else { &lease.fault },
+        })
+    });
+    page.with_rows(rows.collect())
 }
 
 /// Those in trouble come first.

@@ -2,7 +2,7 @@
 
 import { Charts } from "./charts.js";
 import { element, length, timeOfDay, update } from "./format.js";
-import { GPU_COLUMNS, JOB_COLUMNS, Table, showTiles } from "./tables.js";
+import { GPU_COLUMNS, JOB_COLUMNS, LEASE_COLUMNS, Table, showTiles } from "./tables.js";
 
 const POLL_MS = 2000;
 const REPLAY_POLL_MS = 500;
@@ -16,6 +16,7 @@ const find = (selector) => document.querySelector(selector);
 const charts = new Charts(find("#charts"));
 const jobs = new Table(find("#jobs"), JOB_COLUMNS, refresh);
 const gpus = new Table(find("#gpus"), GPU_COLUMNS, refresh);
+const leases = new Table(find("#leases"), LEASE_COLUMNS, refresh);
 let daysShown = 1;
 let view, timer, request;
 
@@ -41,6 +42,8 @@ async function fetchOverview(signal) {
     jobs_page: jobs.page,
     gpus: gpus.filter,
     gpus_page: gpus.page,
+    leases: leases.filter,
+    leases_page: leases.page,
   };
   const response = await fetch(`overview?${new URLSearchParams(query)}`, {
     headers: { Authorization: `Bearer ${takeToken()}` },
@@ -91,6 +94,8 @@ function show() {
   showTiles(find("#tiles"), view);
   jobs.show(view.jobs, view);
   gpus.show(view.gpus, view);
+  find("#leases").hidden = !view.has_leases;
+  leases.show(view.leases, view);
   const spans = SPANS_IN_DAYS.filter((days) => days >= 1 || view.day * days >= SHORTEST_SPAN_S);
   update(
     find("#span"),

@@ -1,4 +1,4 @@
-// The tiles, and the tables of jobs and GPUs.
+// The tiles, and the tables of jobs, leases and GPUs.
 
 import {
   UNKNOWN,
@@ -114,6 +114,11 @@ function draw(gpu) {
   return gpu.assumed_watts == null ? null : estimate(watts(gpu.assumed_watts));
 }
 
+function start({ started, expected_start }, view) {
+  if (started) return time(started, view);
+  return expected_start && estimate(time(expected_start, view));
+}
+
 // A column is its heading, its class, and a cell's content: null where that is unknown.
 export const JOB_COLUMNS = [
   ["Id", "number", (job) => job.id],
@@ -129,6 +134,17 @@ export const JOB_COLUMNS = [
     (job, view) => (job.spending.kwh === 0 ? "–" : cost(job.spending, view.currency)),
   ],
   ["Reason", "prose", (job) => job.reason ?? quiet("…")],
+];
+
+export const LEASE_COLUMNS = [
+  ["Slurm job", "number", (lease) => lease.id],
+  ["Pool", "name", (lease) => lease.pool || quiet("successor")],
+  ["GPUs", "", (lease) => (lease.gpus ? `${lease.gpus} ${lease.type}` : "–")],
+  ["State", "", (lease) => tag(lease.state)],
+  ["Nodes", "name", (lease) => lease.nodes.join(", ") || "–"],
+  ["Start", "", start],
+  ["Billed", "number", (lease) => (lease.started ? length(lease.billed) : "–")],
+  ["Reason", "prose", (lease) => lease.reason || "–"],
 ];
 
 export const GPU_COLUMNS = [

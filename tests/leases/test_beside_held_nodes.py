@@ -1,4 +1,4 @@
-"""Nodes that are leased one by one, and allocations that follow each other."""
+"""Nodes that are leased beside those of an allocation, and allocations that follow each other."""
 
 import json
 import signal
@@ -6,32 +6,15 @@ import signal
 import pytest
 
 from harness import prices
+from harness.leases import FOLLOW_THE_PRICE, pool, slurm_jobs
 from harness.training import Digits
 from harness.waiting import wait_for
 
 pytestmark = pytest.mark.slurm
 
-FOLLOW_THE_PRICE = """
-[signals]
-folder = "signals"
-[budget]
-planned = false
-steps = [{ above = 150, gpus = 0 }]
-"""
 
-
-def pool(gpu_type, most_nodes, *sbatch_args):
-    return f"""
-[[pools]]
-name = "extra"
-gpu_type = "{gpu_type}"
-gpus = 1
-time_limit = "2h"
-most_nodes = {most_nodes}
-queue_wait = "5s"
-linger = "2s"
-sbatch_args = {json.dumps(sbatch_args)}
-"""
+def extra(gpu_type, most_nodes, *sbatch_args):
+    return pool(gpu_type=gpu_type, gpus=1, most_nodes=most_nodes, sbatch_args=sbatch_args)
 
 
 def successor(site, *options):
@@ -53,7 +36,7 @@ def other_jobs(site):
 
 
 def test_dear_hours_leave_a_leased_node_idle_and_cheap_hours_bring_it_back(site):
-    site.configure(FOLLOW_THE_PRICE + pool("v100", 1, "--nodelist=n2"))
+    site.configure(FOLLOW_THE_PRICE + extra("v100", 1, "--nodelist=n2"))
     prices.drop(site, prices.flat(20))
     site.sbatch("--gpus-per-node=1", nodes=1)
     assert other_jobs(site) == set()
@@ -75,7 +58,7 @@ def test_dear_hours_leave_a_leased_node_idle_and_cheap_hours_bring_it_back(site)
 
 @pytest.mark.full
 def test_a_manager_without_gpus_finds_its_leases_again_after_a_crash(site):
-    site.configure(pool("a100", 2))
+    site.configure(extra("a100", 2))
     site.sbatch("--gpus-per-node=0", "--cpus-per-task=1", nodes=1)
     digits = Digits(site, "--gpus=2", "--resize=in-place", "--deadline=20h", "--duration=10m")
     assert digits.submitted["promise"] == "provisional"
@@ -86,12 +69,12 @@ def test_a_manager_without_gpus_finds_its_leases_again_after_a_crash(site):
     assert other_jobs(site) == leases
     digits.finish()
     wait_for("the leases to be given back", lambda: not other_jobs(site))
-    assert site.output().count("submitted slurm_job=") == len(leases) == 2
+    assert len(slurm_jobs(site, "%A")) == len(leases) == 2
 
 
 @pytest.mark.full
 def test_a_lease_ends_by_itself_when_no_manager_comes_back(site):
-    site.configure('[agent]\ngrace = "15s"\n' + pool("a100", 1))
+    site.configure('[agent]\ngrace = "15s"\n' + extra("a100", 1))
     site.sbatch("--gpus-per-node=0", nodes=1)
     job = site.submit("--stop-grace=1s", "--", "sleep", "1000")
     site.wait_for_job(job, "it ran", lambda job: job["state"] == "running")
@@ -100,7 +83,7 @@ def test_a_lease_ends_by_itself_when_no_manager_comes_back(site):
 
 
 def test_status_shows_why_sbatch_refuses_a_pool(site):
-    site.configure(pool("v100", 1, "--partition=nowhere"))
+    site.configure(extra("v100", 1, "--partition=nowhere"))
     site.sbatch("--gpus-per-node=0", nodes=1)
     site.submit("--", "true")
     warnings = wait_for("a warning", lambda: site.json("status")["warnings"])
