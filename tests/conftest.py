@@ -33,7 +33,7 @@ def programs():
 
 @pytest.fixture
 def make_site(programs):
-    """Starts a fresh Slurm cluster with the testbed's options, and returns an ordinary user on it."""
+    """Starts a fresh cluster with the testbed's options, and returns an ordinary user on it."""
     obstacle = slurm.obstacle()
     require(not obstacle, obstacle)
     with ExitStack() as stack:

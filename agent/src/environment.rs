@@ -1,12 +1,13 @@
 //! The environment that a worker runs in.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::path::Path;
 
 use ebbtide_proto::StateDir;
 use ebbtide_proto::v1::Launch;
 
-use crate::devices::CudaNames;
+use crate::devices::{CudaNames, GpuName};
 use crate::worker::StartError;
 
 /// These describe the job from which the command was submitted, if any.
@@ -23,6 +24,7 @@ const FOREIGN_NAMES: [&str; 7] = [
 ];
 /// Sites often make these folders for one login or one job.
 const LOCAL_FOLDERS: [&str; 2] = ["TMPDIR", "XDG_RUNTIME_DIR"];
+const GLOO_INTERFACE: &str = "GLOO_SOCKET_IFNAME";
 
 /// Settles all that depends on this node: afterwards `command.environment` is the whole environment
 /// and `log_file` is absolute.
@@ -32,12 +34,19 @@ pub fn complete(
     cuda_names: &CudaNames,
 ) -> Result<Launch, StartError> {
     let mut own = std::mem::take(&mut launch.variables);
-    own.insert("CUDA_VISIBLE_DEVICES".into(), visible(&launch.visible_devices, cuda_names)?);
+    own.extend(visible(&launch.visible_devices, cuda_names)?);
     own.insert("EBBTIDE_DIR".into(), dir.path().to_string_lossy().into());
 
     let command = launch.command.get_or_insert_default();
     command.environment.retain(|name, value| travels(name, value));
     command.environment.insert("PWD".into(), command.directory.clone());
+    // Left alone, gloo listens wherever the machine's name points. A container's prefix may precede
+    // the submitter's choice.
+    if !command.environment.keys().any(|name| name.ends_with(GLOO_INTERFACE))
+        && let Some(interface) = own.get("EBBTIDE_HOST").and_then(|host| interface_with(host))
+    {
+        own.insert(GLOO_INTERFACE.into(), interface);
+    }
     if let Some(prefix) = command.argv.first().and_then(|program| container_prefix(program)) {
         command.environment.extend(prefixed(prefix, &own));
     }
@@ -46,13 +55,32 @@ pub fn complete(
     Ok(launch)
 }
 
-fn visible(devices: &[String], cuda_names: &CudaNames) -> Result<String, StartError> {
-    let mut names = Vec::new();
+/// The variables that show a worker these devices, in this order.
+fn visible(devices: &[String], names: &CudaNames) -> Result<Vec<(String, String)>, StartError> {
+    let (mut cuda, mut rocr) = (Vec::new(), Vec::new());
     for id in devices {
-        let name = cuda_names.get(id).ok_or_else(|| StartError::UnknownDevice(id.clone()))?;
-        names.extend(name.as_deref());
+        match names.get(id) {
+            Some(None) => {}
+            Some(Some(GpuName::Cuda(name))) => cuda.push(name.clone()),
+            // HIP reads CUDA's variable too, as positions among what ROCR's leaves.
+            Some(Some(GpuName::Rocr(name))) => {
+                cuda.push(rocr.len().to_string());
+                rocr.push(name.clone());
+            }
+            Some(Some(GpuName::Missing(_))) | None => {
+                return Err(StartError::UnknownDevice(id.clone()));
+            }
+        }
     }
-    Ok(names.join(","))
+    let mut variables = vec![("CUDA_VISIBLE_DEVICES".into(), cuda.join(","))];
+    variables.extend((!rocr.is_empty()).then(|| ("ROCR_VISIBLE_DEVICES".into(), rocr.join(","))));
+    Ok(variables)
+}
+
+/// `None` if `host` is a name, and not an address.
+fn interface_with(host: &str) -> Option<String> {
+    let address = host.parse::<IpAddr>().ok()?;
+    Some(if_addrs::get_if_addrs().ok()?.into_iter().find(|one| one.ip() == address)?.name)
 }
 
 fn travels(name: &str, value: &str) -> bool {

@@ -17,6 +17,6 @@ mod worker;
 mod workforce;
 
 pub use agent::{GaveUp, run};
-pub use devices::{DeviceSource, GrantedGpu, Hardware, SimulatedGpus};
+pub use devices::{AssumedGpus, DeviceSource, GpuName, GrantedGpu, Hardware, SimulatedGpus};
 pub use keeper::keep;
 pub use options::{Allocation, Options};

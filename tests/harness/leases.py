@@ -99,11 +99,13 @@ def assert_gpu_hours_agree_with_sacct(site):
     """Call it once every lease has ended."""
     wait_for(
         "the leases to be settled",
-        lambda: not [
-            lease
-            for lease in site.json("status")["leases"]
-            if lease["pool"] and lease["state"] in ("PENDING", "RUNNING", "COMPLETING")
-        ],
+        lambda: (
+            not [
+                lease
+                for lease in site.json("status")["leases"]
+                if lease["pool"] and lease["state"] in ("PENDING", "RUNNING", "COMPLETING")
+            ]
+        ),
         interval_s=1,
     )
 

@@ -32,7 +32,9 @@ class Testbed:
 
     def __call__(self, verb, *arguments):
         """One of the script's verbs, as in `testbed("crash", "n3")`."""
-        subprocess.run([SCRIPT, verb, self.folder, *arguments], env=os.environ | self.options, check=True)
+        subprocess.run(
+            [SCRIPT, verb, self.folder, *arguments], env=os.environ | self.options, check=True
+        )
 
     def as_user(self, argv, user="alice"):
         """The command line that runs `argv` on the login host, as an ordinary user."""

@@ -7,13 +7,16 @@ mod unmeasured;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use ebbtide_proto::StateDir;
 use ebbtide_proto::v1::{Device, Readings};
+use itertools::Itertools;
 use nix::unistd::Pid;
-use tracing::{info, warn};
+use tracing::info;
 
 use self::nvml::Gpus;
 pub use self::simulated::SimulatedGpus;
 use self::simulated::Simulation;
+use self::unmeasured::{Unmeasured, Unread};
 use crate::Options;
 
 #[derive(Clone, Debug)]
@@ -27,6 +30,8 @@ pub enum DeviceSource {
 pub struct Hardware {
     /// The only GPUs that may be used. `None` allows all that NVML finds.
     pub granted: Option<Vec<GrantedGpu>>,
+    /// What the node is said to have, for a batch system that does not tell.
+    pub assumed: Option<AssumedGpus>,
     /// How many slots a node without GPUs offers. `None` is one for each CPU.
     pub cpu_slots: Option<u32>,
     pub set_power_limits: bool,
@@ -35,15 +40,32 @@ pub struct Hardware {
 }
 
 #[derive(Clone, Debug, PartialEq)]
+pub struct AssumedGpus {
+    /// For each GPU that was granted without a type, whatever NVML calls it.
+    pub gpu_type: String,
+    /// How many are offered if there is neither a grant nor a working NVML.
+    pub count: u32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
 pub struct GrantedGpu {
-    /// As in `CUDA_VISIBLE_DEVICES`: an index or a UUID.
-    pub cuda_name: String,
+    pub name: GpuName,
     /// The batch system's name for its type.
     pub gpu_type: Option<String>,
 }
 
-/// What `CUDA_VISIBLE_DEVICES` calls each device, by id. `None` is for one that is no real GPU.
-pub type CudaNames = BTreeMap<String, Option<String>>;
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum GpuName {
+    /// As in `CUDA_VISIBLE_DEVICES`: an index or a UUID.
+    Cuda(String),
+    /// As in `ROCR_VISIBLE_DEVICES`.
+    Rocr(String),
+    /// Slurm's index of a GPU that the job holds and this step does not.
+    Missing(u64),
+}
+
+/// What a worker's runtime calls each device, by id. `None` is for one that is no real GPU.
+pub type CudaNames = BTreeMap<String, Option<GpuName>>;
 
 /// The part of each device, by id, that running workers have booked.
 pub type Load = BTreeMap<String, f64>;
@@ -77,8 +99,7 @@ impl Survey {
 }
 
 pub enum Devices {
-    Measured(Gpus),
-    Unmeasured(Vec<Device>, CudaNames),
+    Hardware(Gpus, Vec<Unmeasured>),
     Simulated(Simulation),
 }
 
@@ -92,48 +113,74 @@ impl Devices {
                 return Self::Simulated(Simulation::new(gpus.clone()));
             }
         };
-        let cpu_slots = |reason: &dyn std::fmt::Display| {
+        let (gpus, unread) = hardware.open(&options.dir).await;
+        // The manager refuses a node that repeats an id.
+        let unread = unread.into_iter().unique_by(|(gpu, _)| gpu.name.clone());
+        let mut unmeasured = unread.map(|(gpu, why)| Unmeasured::gpu(gpu, &why)).collect_vec();
+        if gpus.is_empty() && unmeasured.is_empty() {
             let slots = hardware.cpu_slots.unwrap_or(options.cpus);
-            info!("offering {slots} CPU slots: {reason}");
-            unmeasured::cpu_slots(slots)
-        };
-        if hardware.granted.as_ref().is_some_and(Vec::is_empty) {
-            return cpu_slots(&"no GPU was granted");
+            info!("offering {slots} CPU slots");
+            unmeasured = (0..slots).map(Unmeasured::cpu_slot).collect();
         }
-        match (Gpus::open(hardware, &options.dir).await, &hardware.granted) {
-            (Ok(gpus), _) => Self::Measured(gpus),
-            (Err(reason), None) => cpu_slots(&reason),
-            (Err(reason), Some(granted)) => {
-                let count = granted.len();
-                warn!("offering {count} GPUs with unknown readings and configured watts: {reason}");
-                unmeasured::gpus(granted, &reason.to_string())
-            }
-        }
+        Self::Hardware(gpus, unmeasured)
     }
 
     pub fn cuda_names(&self) -> CudaNames {
         match self {
-            Self::Measured(gpus) => gpus.cuda_names(),
-            Self::Unmeasured(_, names) => names.clone(),
+            Self::Hardware(gpus, unmeasured) => {
+                let others = unmeasured.iter().map(|one| (one.device.id.clone(), one.name.clone()));
+                gpus.cuda_names().chain(others).collect()
+            }
             Self::Simulated(simulation) => simulation.ids().map(|id| (id, None)).collect(),
         }
     }
 
     /// Sets the power limits where that is allowed, then reads every device.
     pub async fn survey(&mut self, load: &Load, power_limits: &BTreeMap<String, f64>) -> Survey {
-        let devices = match self {
-            Self::Measured(gpus) => return gpus.survey(power_limits).await,
-            Self::Unmeasured(devices, _) => devices.clone(),
-            Self::Simulated(simulation) => simulation.read(load),
-        };
-        Survey { devices, ..Survey::default() }
+        match self {
+            Self::Hardware(gpus, unmeasured) => {
+                let mut survey = gpus.survey(power_limits).await;
+                survey.devices.extend(unmeasured.iter().map(|one| one.device.clone()));
+                survey
+            }
+            Self::Simulated(gpus) => Survey { devices: gpus.read(load), ..Survey::default() },
+        }
     }
 
     /// Restores the power limits.
     pub async fn close(self) {
-        if let Self::Measured(gpus) = self {
+        if let Self::Hardware(gpus, _) = self {
             gpus.close().await;
         }
+    }
+}
+
+impl Hardware {
+    /// The GPUs that NVML reads, and the others.
+    async fn open(&self, dir: &StateDir) -> (Gpus, Vec<(GrantedGpu, Unread)>) {
+        let is_cuda = |gpu: &GrantedGpu| matches!(gpu.name, GpuName::Cuda(_));
+        let opened = match &self.granted {
+            Some(granted) if !granted.iter().any(is_cuda) => Err(Unread::NotNvidia),
+            _ => Gpus::open(self, dir).await,
+        };
+        let (gpus, mut unread) = opened.unwrap_or_else(|why| {
+            let assumed = 0..self.assumed.as_ref().map_or(0, |assumed| assumed.count);
+            let by_index =
+                |index: u32| GrantedGpu { name: GpuName::Cuda(index.to_string()), gpu_type: None };
+            let granted = self.granted.clone().unwrap_or_else(|| {
+                info!("no GPU was found: {why}");
+                assumed.map(by_index).collect()
+            });
+            (Gpus::default(), granted.into_iter().map(|gpu| (gpu, why.clone())).collect())
+        });
+        for (gpu, _) in &mut unread {
+            gpu.gpu_type = gpu.gpu_type.take().or_else(|| self.assumed_type());
+        }
+        (gpus, unread)
+    }
+
+    fn assumed_type(&self) -> Option<String> {
+        self.assumed.as_ref().map(|assumed| assumed.gpu_type.clone())
     }
 }
 

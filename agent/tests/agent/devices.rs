@@ -1,23 +1,34 @@
 //! Nodes without NVML.
 
-use ebbtide_agent::{DeviceSource, GrantedGpu, Hardware};
+use ebbtide_agent::{AssumedGpus, DeviceSource, GpuName, GrantedGpu, Hardware};
 use ebbtide_proto::v1::{DeviceKind, Launch, NodeReport};
 
 use crate::rig::Rig;
 
-fn without_nvml(granted: Option<Vec<GrantedGpu>>) -> DeviceSource {
+fn without_nvml() -> Hardware {
     let nvml_library = Some("/nowhere/libnvidia-ml.so.1".into());
-    DeviceSource::Hardware(Hardware {
-        granted,
-        cpu_slots: Some(3),
-        nvml_library,
-        ..Hardware::default()
-    })
+    Hardware { cpu_slots: Some(3), nvml_library, ..Hardware::default() }
+}
+
+async fn granted(names: [GpuName; 2], gpu_type: &str) -> Rig {
+    let granted = names.map(|name| GrantedGpu { name, gpu_type: Some(gpu_type.into()) });
+    Rig::start(DeviceSource::Hardware(Hardware { granted: Some(granted.into()), ..without_nvml() }))
+        .await
+}
+
+/// What a worker is shown that has all of the node's devices, the last one first.
+async fn shown(rig: &Rig) -> String {
+    let devices = rig.report_where(|_| true).await.devices;
+    let visible_devices = devices.into_iter().rev().map(|device| device.id).collect();
+    let script = rig.script("echo cuda=$CUDA_VISIBLE_DEVICES rocr=${ROCR_VISIBLE_DEVICES-unset}");
+    rig.launch(1, Launch { visible_devices, ..script });
+    rig.exit_of(1).await;
+    rig.log()
 }
 
 #[tokio::test]
 async fn a_node_without_gpus_offers_cpu_slots() {
-    let rig = Rig::start(without_nvml(None)).await;
+    let rig = Rig::start(DeviceSource::Hardware(without_nvml())).await;
     let devices = rig.report_where(|_| true).await.devices;
     assert_eq!(devices.len(), 3);
     assert!(
@@ -27,8 +38,7 @@ async fn a_node_without_gpus_offers_cpu_slots() {
 
 #[tokio::test]
 async fn granted_gpus_are_usable_without_nvml_and_their_readings_are_unknown() {
-    let gpu = |name: &str| GrantedGpu { cuda_name: name.into(), gpu_type: Some("a100".into()) };
-    let rig = Rig::start(without_nvml(Some(vec![gpu("2"), gpu("5")]))).await;
+    let rig = granted(["2", "5"].map(|name| GpuName::Cuda(name.into())), "a100").await;
     let devices = rig.report_where(|_| true).await.devices;
     let readings = devices[0].readings.as_ref().unwrap();
     assert_eq!((devices[0].kind(), devices[0].gpu_type.as_str()), (DeviceKind::Gpu, "a100"));
@@ -36,11 +46,31 @@ async fn granted_gpus_are_usable_without_nvml_and_their_readings_are_unknown() {
         (readings.watts, readings.absent["power"].as_str()),
         (None, "NVML is not installed")
     );
+    assert_eq!(shown(&rig).await, "cuda=5,2 rocr=unset\n");
+}
 
-    let visible_devices = devices.iter().rev().map(|device| device.id.clone()).collect();
-    rig.launch(1, Launch { visible_devices, ..rig.script("echo $CUDA_VISIBLE_DEVICES") });
-    rig.exit_of(1).await;
-    assert_eq!(rig.log(), "5,2\n");
+#[tokio::test]
+async fn amd_gpus_are_chosen_once_and_not_by_both_variables() {
+    let rig = granted(["2", "5"].map(|name| GpuName::Rocr(name.into())), "mi250").await;
+    assert_eq!(shown(&rig).await, "cuda=0,1 rocr=5,2\n");
+}
+
+#[tokio::test]
+async fn a_node_without_gres_or_nvml_offers_the_gpus_that_it_is_said_to_have() {
+    let assumed = Some(AssumedGpus { gpu_type: "a40".into(), count: 2 });
+    let rig = Rig::start(DeviceSource::Hardware(Hardware { assumed, ..without_nvml() })).await;
+    let devices = rig.report_where(|_| true).await.devices;
+    assert!(devices.iter().all(|gpu| gpu.kind() == DeviceKind::Gpu && gpu.gpu_type == "a40"));
+    assert_eq!(shown(&rig).await, "cuda=1,0 rocr=unset\n");
+}
+
+#[tokio::test]
+async fn a_gpu_that_the_step_does_not_see_is_reported_with_the_remedy() {
+    let rig = granted([GpuName::Cuda("0".into()), GpuName::Missing(0)], "a100").await;
+    let devices = rig.report_where(|_| true).await.devices;
+    assert_eq!((devices[0].id.as_str(), devices[0].fault.as_str()), ("gpu0", ""));
+    assert_eq!((devices[1].id.as_str(), devices[1].gpu_type.as_str()), ("missing0", "a100"));
+    assert!(devices[1].fault.contains("step does not see it; give the job cores on each socket"));
 }
 
 #[tokio::test]

@@ -4,6 +4,7 @@
 
 mod contact;
 mod devices;
+mod network;
 mod nvml;
 mod rig;
 mod workers;

@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use ebbtide_agent::{DeviceSource, GrantedGpu, Hardware};
+use ebbtide_agent::{AssumedGpus, DeviceSource, GpuName, GrantedGpu, Hardware};
 use ebbtide_proto::v1::{Device, DeviceKind, Launch, NodeReport, Readings};
 use tempfile::TempDir;
 
@@ -57,7 +57,7 @@ impl StandIn {
 
     async fn granted(&self, names: &[&str], gpu_type: Option<&str>) -> Vec<Device> {
         let gpu = |&name: &&str| GrantedGpu {
-            cuda_name: name.into(),
+            name: GpuName::Cuda(name.into()),
             gpu_type: gpu_type.map(Into::into),
         };
         let granted = Some(names.iter().map(gpu).collect());
@@ -144,7 +144,7 @@ async fn a_driver_that_does_not_start_costs_the_readings_and_not_the_gpus() {
 async fn a_driver_that_hangs_at_the_start_costs_the_readings_and_not_the_gpus() {
     let nvml = StandIn::build(&[]);
     nvml.set("fail-nvmlInit_v2", HANG);
-    let granted = Some(vec![GrantedGpu { cuda_name: "0".into(), gpu_type: None }]);
+    let granted = Some(vec![GrantedGpu { name: GpuName::Cuda("0".into()), gpu_type: None }]);
     let rig = Rig::start(DeviceSource::Hardware(Hardware { granted, ..nvml.hardware() })).await;
     assert_eq!(
         readings(&rig.report_where(|_| true).await, 0).absent["power"],
@@ -218,6 +218,83 @@ async fn mig_instances_are_offered_in_place_of_their_gpu() {
         (granted.len(), &granted[0].id, granted[0].gpu_type.as_str()),
         (1, second, "1g.5gb")
     );
+}
+
+#[tokio::test]
+async fn slices_say_which_gpu_they_are_cut_from() {
+    let nvml = StandIn::build(&[]);
+    nvml.set("count", 3);
+    nvml.set("mig.0", 2);
+    nvml.set("mig.1", 1);
+    let devices = answered(&nvml.rig().await).await.devices;
+    let parents: Vec<_> = devices.iter().map(|gpu| gpu.parent.get(..5)).collect();
+    assert_eq!(parents, [Some("GPU-0"), Some("GPU-0"), Some("GPU-1"), None]);
+}
+
+/// The start of each id, for GPUs that must all be sound and read.
+fn measured(devices: &[Device]) -> Vec<&str> {
+    assert!(devices.iter().all(|gpu| gpu.memory_total_mib.is_some() && gpu.fault.is_empty()));
+    devices.iter().map(|gpu| &gpu.id[..5]).collect()
+}
+
+#[tokio::test]
+async fn a_node_that_is_partly_mig_is_read_however_slurm_counts_the_slices() {
+    let nvml = StandIn::build(&[]);
+    nvml.set("count", 3);
+    nvml.set("mig.0", 2);
+    for (names, expected) in [
+        (&["MIG-0-1-", "2", "3"][..], &["MIG-0", "GPU-1", "GPU-2"][..]),
+        (&["3"], &["GPU-2"]),
+        (&["0", "1", "MIG-0-1-"], &["GPU-1", "GPU-2", "MIG-0"]),
+        (&["0", "1", "2"], &["MIG-0", "MIG-0", "GPU-1", "GPU-2"]),
+        (&["GPU-0-"], &["MIG-0", "MIG-0"]),
+    ] {
+        assert_eq!(measured(&nvml.granted(names, None).await), expected, "{names:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_granted_gpu_that_nvml_does_not_show_costs_the_others_nothing() {
+    let nvml = StandIn::build(&[]);
+    let devices = nvml.granted(&["1", "2", "MIG-GPU-0/1/0"], Some("v100")).await;
+    assert_eq!(measured(&devices[..1]), ["GPU-1"]);
+    assert!(devices[1].fault.contains("NVML does not show it"));
+    assert_eq!((devices[2].fault.as_str(), devices[2].parent.as_str()), ("", "unknown"));
+}
+
+#[tokio::test]
+async fn a_gpu_that_answers_only_error_999_is_out_of_use() {
+    let nvml = StandIn::build(&[]);
+    let rig = nvml.rig().await;
+    answered(&rig).await;
+    nvml.set("fail-all.0", UNKNOWN);
+    let mute = |report: &NodeReport| readings(report, 0).absent.len() == 4;
+    let devices = rig.report_where(mute).await.devices;
+    assert!(devices[0].fault.contains("error 999") && devices[1].fault.is_empty());
+
+    for name in ["0", "GPU-0-"] {
+        assert_ne!(nvml.granted(&[name], None).await[0].fault, "");
+    }
+    nvml.set("fail-nvmlInit_v2", UNKNOWN);
+    assert!(nvml.granted(&["1"], None).await[0].fault.contains("error 999"));
+}
+
+#[tokio::test]
+async fn gpus_that_slurm_gives_no_type_take_the_assumed_one() {
+    let nvml = StandIn::build(&[]);
+    let gpu = |name: &str, gpu_type: Option<&str>| GrantedGpu {
+        name: GpuName::Cuda(name.into()),
+        gpu_type: gpu_type.map(Into::into),
+    };
+    for (granted, expected) in [
+        (None, ["big", "big"]),
+        (Some(vec![gpu("0", None), gpu("1", Some("volta"))]), ["big", "volta"]),
+    ] {
+        let assumed = Some(AssumedGpus { gpu_type: "big".into(), count: 8 });
+        let hardware = Hardware { granted, assumed, ..nvml.hardware() };
+        let devices = answered(&Rig::start(DeviceSource::Hardware(hardware)).await).await.devices;
+        assert_eq!(devices.iter().map(|gpu| &gpu.gpu_type).collect::<Vec<_>>(), expected);
+    }
 }
 
 #[tokio::test]

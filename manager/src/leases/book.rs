@@ -352,6 +352,10 @@ impl Book {
         }
         let Some(pool) = self.pool_mut(&lease.pool) else { return };
         (pool.is_in_doubt, pool.back_off.cause) = (false, None);
+        let parents = granted.devices.iter().filter_map(|it| it.parent.as_ref()).unique().count();
+        if parents > 0 {
+            pool.learn(now, None).sliced_gpus = Some(parents as u32);
+        }
         let (cpus, mib) = (granted.cpus.as_f64() as u32, granted.memory.0);
         let Resources { cpus: asked_cpus, memory_mib: asked_mib } = lease.resources;
         if let Some(asked) = asked_cpus.filter(|&asked| cpus < asked) {

@@ -60,6 +60,7 @@ pub struct PoolState {
 pub struct Limits {
     pub resources: Resources,
     pub time_limit: Option<Span>,
+    pub sliced_gpus: Option<u32>,
     pub refuses_gangs: bool,
     pub refuses_time_min: bool,
     /// For people.

@@ -47,6 +47,7 @@ impl Book {
             gpu_type: config.gpu_type.as_str().into(),
             gpus: config.gpus,
             gpu_memory: config.gpu_memory_mib.map(Mib),
+            sliced_gpus: pool.limits.sliced_gpus,
             usual: resources(pool.usual()),
             most: resources(pool.most()),
             most_nodes: config.most_nodes,

@@ -77,6 +77,8 @@ impl State {
             ("TORCHELASTIC_RUN_ID", format!("ebbtide-{}", job.id)),
             ("TORCHELASTIC_RESTART_COUNT", restart_count.to_string()),
             ("OMP_NUM_THREADS", threads),
+            // Two leases on one host cannot open each other's GPUs, which NCCL would try.
+            ("NCCL_HOSTID", worker.node.to_string()),
             ("EBBTIDE_JOB_ID", job.id.to_string()),
             ("EBBTIDE_WORKER_ID", worker.id.serial.to_string()),
             ("EBBTIDE_JOB_TOKEN", token),

@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use itertools::Itertools;
+
 use super::crew::Spot;
 use super::node::{Node, NodeState, Tenant};
 use super::{Device, Settings, Supply, Worker};
@@ -165,9 +167,9 @@ impl Fleet {
         }
         let mut offers = BTreeMap::<GpuType, Offer>::new();
         for (node, host) in self.suitable(demand) {
-            for alike in node.inventory.devices.chunk_by(|a, b| a.gpu_type == b.gpu_type) {
-                let (device, room) = (&alike[0], host.room_for(demand, &alike[0].gpu_type));
-                let Some(share) = demand.gpu.share_of(device.memory) else { continue };
+            let devices = node.inventory.devices.iter();
+            let shares = devices.filter_map(|d| Some((d, demand.gpu.share_of(d.memory)?)));
+            for (device, share) in shares.unique_by(|(device, _)| &device.gpu_type) {
                 let share = if self.counts(device) { share } else { Gpus::ZERO };
                 let offer = offers.entry(device.gpu_type.clone()).or_insert_with(|| Offer {
                     gpu_type: device.gpu_type.clone(),
@@ -175,7 +177,7 @@ impl Fleet {
                     share,
                     watts: settings.busy_watts(device) * share.as_f64(),
                 });
-                let room = if share == Gpus::ZERO { room } else { room.min(alike.len() as u32) };
+                let room = host.room_for(demand, &device.gpu_type);
                 offer.most_ranks = offer.most_ranks.saturating_add(room);
             }
         }

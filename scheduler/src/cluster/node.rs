@@ -45,13 +45,16 @@ pub struct Device {
     pub rated: Option<Watts>,
     /// The lowest power limit, if the agent may set one.
     pub least_settable: Option<Watts>,
+    /// For a MIG slice, the GPU that it is cut from.
+    pub parent: Option<DeviceId>,
     pub faulty: bool,
 }
 
 impl Device {
     /// A sound device of which nothing else is known.
     pub fn new(id: DeviceId, gpu_type: GpuType) -> Self {
-        Self { id, gpu_type, memory: None, rated: None, least_settable: None, faulty: false }
+        let (memory, rated, least_settable, parent) = Default::default();
+        Self { id, gpu_type, memory, rated, least_settable, parent, faulty: false }
     }
 }
 
@@ -202,10 +205,15 @@ impl Node {
 
     /// The node with nothing on it.
     pub(super) fn empty_host(&self) -> Host {
-        let device =
-            |device: &Device| placement::Device::new(device.gpu_type.clone(), device.memory);
-        let devices = self.inventory.devices.iter().map(device).collect();
-        Host::new(self.inventory.cpus, self.inventory.memory, devices)
+        let Inventory { cpus, memory, devices, .. } = &self.inventory;
+        let first_slice_of =
+            |gpu| devices.iter().position(|other| other.parent.as_ref() == Some(gpu));
+        let devices = devices.iter().map(|device| {
+            let mut placed = placement::Device::new(device.gpu_type.clone(), device.memory);
+            placed.parent = device.parent.as_ref().and_then(first_slice_of).map(|at| at as u16);
+            placed
+        });
+        Host::new(*cpus, *memory, devices.collect())
     }
 
     /// The node as placement should see it.

@@ -29,6 +29,8 @@ pub struct LeasePool {
     pub gpu_type: GpuType,
     pub gpus: u32,
     pub gpu_memory: Option<Mib>,
+    /// If they are MIG slices, how many GPUs a lease's are known to be cut from.
+    pub sliced_gpus: Option<u32>,
     /// What a node is asked for with, and what it can be asked for with if the work needs more.
     pub usual: Resources,
     pub most: Resources,
@@ -129,6 +131,7 @@ impl LeasePool {
     pub(super) fn model(&self, resources: Resources) -> Node {
         let device = |index: u32| Device {
             memory: self.gpu_memory,
+            parent: self.sliced_gpus.map(|gpus| (index % gpus.max(1)).to_string().as_str().into()),
             ..Device::new(index.to_string().as_str().into(), self.gpu_type.clone())
         };
         let inventory = Inventory {

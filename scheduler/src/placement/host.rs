@@ -1,5 +1,7 @@
 //! One node's capacity, and what is booked of it.
 
+use itertools::Itertools;
+
 use crate::{Cpus, Demand, GpuNeed, GpuType, Gpus, Mib};
 
 /// A GPU, or a MIG slice of one.
@@ -10,12 +12,19 @@ pub struct Device {
     pub memory: Option<Mib>,
     /// An unusable device keeps its bookings and takes no new one.
     pub usable: bool,
+    /// For a MIG slice, a number that it shares with the other slices of its GPU.
+    pub parent: Option<u16>,
     booked: Gpus,
 }
 
 impl Device {
     pub fn new(gpu_type: GpuType, memory: Option<Mib>) -> Self {
-        Self { gpu_type, memory, usable: true, booked: Gpus::ZERO }
+        Self { gpu_type, memory, usable: true, parent: None, booked: Gpus::ZERO }
+    }
+
+    /// NCCL refuses two ranks on one bus id, so a job can have only one of two such slices.
+    pub fn is_sibling_of(&self, other: &Self) -> bool {
+        self.parent.is_some() && self.parent == other.parent
     }
 
     pub fn booked(&self) -> Gpus {
@@ -58,8 +67,8 @@ impl Host {
 
     /// The same hardware, open and sound, with nothing booked.
     pub(super) fn idle(&self) -> Self {
-        let devices = self.devices.iter().map(|d| Device::new(d.gpu_type.clone(), d.memory));
-        Self::new(self.cpus, self.memory, devices.collect())
+        let idle = |device: &Device| Device { usable: true, booked: Gpus::ZERO, ..device.clone() };
+        Self::new(self.cpus, self.memory, self.devices.iter().map(idle).collect())
     }
 
     pub fn booked_cpus(&self) -> Cpus {
@@ -128,15 +137,23 @@ impl Host {
         }
     }
 
+    /// Whether an earlier slice of the same GPU `suits`, and so stands for that GPU.
+    pub(super) fn follows_sibling(&self, index: usize, suits: impl Fn(&Device) -> bool) -> bool {
+        let device = &self.devices[index];
+        device.parent.is_some()
+            && self.devices[..index].iter().rev().any(|d| d.is_sibling_of(device) && suits(d))
+    }
+
     /// How many ranks of one new job fit here. The type means nothing to a rank without a GPU,
     /// and one that asks for nothing at all fits `u32::MAX` times.
     pub fn room_for(&self, demand: &Demand, gpu_type: &GpuType) -> u32 {
-        let suits = |d: &&Device| d.gpu_type == *gpu_type && d.has_room_for(demand.gpu);
+        let suits = |d: &Device| d.gpu_type == *gpu_type && d.has_room_for(demand.gpu);
+        let counts = |&index: &usize| !self.follows_sibling(index, suits);
         let devices = match demand.gpu {
             _ if !self.open => 0,
             GpuNeed::None => u32::MAX,
             _ if !demand.allows(gpu_type) => 0,
-            _ => self.devices.iter().filter(suits).count() as u32,
+            _ => self.devices.iter().positions(suits).filter(counts).count() as u32,
         };
         devices.min(ranks_within(self.free_cpus(), self.free_memory(), demand))
     }

@@ -24,6 +24,8 @@ pub enum Refusal {
     Memory { asked: Mib, largest: Mib },
     #[error("even when idle, the cluster has {} on devices of one type", shortage(*.asked, *.most))]
     TooManyRanks { asked: u32, most: u32 },
+    #[error("even when idle, the cluster has {}; a job can have only one MIG slice of each GPU", shortage(*.asked, *.most))]
+    TooFewSlicedGpus { asked: u32, most: u32 },
     /// The only refusal that waiting can cure.
     #[error("the cluster now has {}", shortage(*.asked, *.room))]
     NoRoom { asked: u32, room: u32 },
@@ -76,7 +78,10 @@ impl Refusal {
 
         let as_new = Request { held: vec![], ..request.clone() };
         let most = room(suitable().map(Host::idle), &as_new);
-        (most < *ranks).then_some(Self::TooManyRanks { asked: *ranks, most })
+        (most < *ranks).then(|| match needs_gpu && accepted().any(|d| d.parent.is_some()) {
+            true => Self::TooFewSlicedGpus { asked: *ranks, most },
+            false => Self::TooManyRanks { asked: *ranks, most },
+        })
     }
 
     /// Why `request`, which does not fit, does not.

@@ -3,7 +3,7 @@
 use super::Host;
 use crate::{Cpus, Demand, GpuNeed, GpuType, Gpus, Mib};
 
-/// Ranks to be seated together: all of them or none, each on its own device, all of one type.
+/// Ranks to be seated together: all of them or none, each on its own GPU, all of one type.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Request {
     /// What each rank needs.
@@ -14,7 +14,7 @@ pub struct Request {
     /// Higher goes first.
     pub priority: i32,
     pub layout: Layout,
-    /// The seats that a growing job keeps. New ranks prefer their hosts and avoid their devices.
+    /// The seats that a growing job keeps. New ranks prefer their hosts and avoid their GPUs.
     pub held: Vec<Seat>,
 }
 

@@ -27,8 +27,14 @@ impl<'a> Vacancy<'a> {
         gpu_types.chain((!needs_gpu).then_some(None))
     }
 
+    /// Those that could take a rank. The request's ranks may have any of them together.
     pub fn devices(self, gpu_type: &GpuType) -> impl Iterator<Item = (usize, &'a Device)> {
-        self.suitable_devices().filter(move |(_, device)| device.gpu_type == *gpu_type)
+        let Request { demand, ranks, .. } = self.request;
+        let suits = move |d: &Device| d.gpu_type == *gpu_type && d.has_room_for(demand.gpu);
+        self.suitable_devices().filter(move |&(index, device)| {
+            device.gpu_type == *gpu_type
+                && (*ranks == 1 || !self.host.follows_sibling(index, suits))
+        })
     }
 
     /// How many of the request's ranks fit, up to all of them.
@@ -64,7 +70,13 @@ impl<'a> Vacancy<'a> {
             device.has_room_for(self.request.demand.gpu)
                 && self.request.accepts(&device.gpu_type)
                 && !self.request.held.contains(&self.seat(Some(index)))
+                && (device.parent.is_none() || !self.holds_sibling_of(device))
         })
+    }
+
+    fn holds_sibling_of(self, slice: &Device) -> bool {
+        let here = self.request.held.iter().filter(|seat| seat.host == self.index);
+        here.filter_map(|seat| self.host.devices.get(seat.device?)).any(|d| d.is_sibling_of(slice))
     }
 }
 

@@ -26,6 +26,7 @@ fn pool(leases: Vec<Lease>) -> LeasePool {
         gpu_type: "v100".into(),
         gpus: 2,
         gpu_memory: None,
+        sliced_gpus: None,
         usual: USUAL,
         most: Resources { memory: Some(Mib(32_768)), ..USUAL },
         most_nodes: 3,
@@ -214,6 +215,14 @@ fn a_lease_asks_for_the_memory_that_the_work_needs_in_place_of_one_that_lacks_it
     let memory = needs(&rig).iter().map(|need| need.resources.memory).collect_vec();
     assert_eq!(memory, [Some(Mib(20_000))]);
     assert!(moves(&rig).contains(&LeaseMove::Drain("n1".into())));
+}
+
+#[test]
+fn slices_of_one_gpu_serve_a_job_as_one() {
+    let mut rig = Rig::new(&[]);
+    offer_pools(&mut rig, vec![LeasePool { sliced_gpus: Some(1), ..pool(vec![]) }]);
+    rig.submit(job("1..2", Resize::Restart));
+    assert_eq!(nodes_asked_for(&rig), [1, 1]);
 }
 
 #[test]

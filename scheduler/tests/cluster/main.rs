@@ -4,6 +4,7 @@ mod admission;
 mod faults;
 mod in_place;
 mod leasing;
+mod mig;
 mod power;
 mod restart;
 mod rig;

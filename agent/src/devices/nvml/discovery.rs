@@ -1,11 +1,14 @@
 //! Which of NVML's devices are ours.
 
+use std::slice;
+
 use ebbtide_proto::v1::{Device, DeviceKind};
+use itertools::Itertools;
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 
-use super::{Unavailable, gpu_type, reason};
-use crate::GrantedGpu;
+use super::{Unshown, gpu_type, reason};
+use crate::devices::{GpuName, GrantedGpu, Hardware, Unread};
 
 /// A whole GPU or a MIG instance.
 #[derive(Clone)]
@@ -43,49 +46,89 @@ impl Found {
 
     fn unidentified(index: u32, instance: Option<u32>) -> Self {
         let id = match instance {
-            Some(instance) => format!("gpu{index}.{instance}"),
-            None => format!("gpu{index}"),
+            Some(instance) => format!("nvml{index}.{instance}"),
+            None => format!("nvml{index}"),
         };
         let (gpu_type, kind) = (gpu_type::of(""), DeviceKind::Gpu.into());
         Self { index, instance, device: Device { id, gpu_type, kind, ..Device::default() } }
     }
 }
 
-pub fn granted(nvml: &Nvml, grants: Option<&[GrantedGpu]>) -> Result<Vec<Found>, Unavailable> {
+pub fn ours(nvml: &Nvml, hardware: &Hardware) -> Result<(Vec<Found>, Unshown), NvmlError> {
     let gpus = accessible(nvml)?;
-    let ours = match grants {
-        None => gpus.concat(),
-        Some(grants) => {
-            let mut ours = Vec::<Found>::new();
-            for grant in grants {
-                for mut found in named(&gpus, &grant.cuda_name)? {
-                    // A type that was given to a whole GPU does not describe its instances.
-                    let exact = !found.is_mig_instance() || grant.cuda_name.starts_with("MIG-");
-                    if let Some(gpu_type) = grant.gpu_type.as_ref().filter(|_| exact) {
-                        found.device.gpu_type.clone_from(gpu_type);
-                    }
-                    if ours.iter().all(|other| other.device.id != found.device.id) {
-                        ours.push(found);
-                    }
-                }
-            }
-            ours
+    let typed = |found: &Found, gpu_type: Option<&String>| {
+        let mut found = found.clone();
+        if let Some(gpu_type) = gpu_type.cloned().or_else(|| hardware.assumed_type()) {
+            found.device.gpu_type = gpu_type;
         }
+        found
     };
-    if ours.is_empty() { Err(Unavailable::NoGpu) } else { Ok(ours) }
+    let Some(grants) = &hardware.granted else {
+        return Ok((gpus.iter().flatten().map(|found| typed(found, None)).collect(), Vec::new()));
+    };
+    let numbered = numbering(&gpus, grants);
+    let (mut ours, mut unshown) = (Vec::new(), Vec::new());
+    for grant in grants {
+        let name = cuda_name(grant);
+        let named = name.map(|name| named(&gpus, &numbered, name)).unwrap_or_default();
+        let names_slice = name.is_some_and(|name| name.starts_with("MIG-"));
+        if named.is_empty() {
+            unshown.push((grant.clone(), why_unshown(name.unwrap_or_default())));
+        }
+        ours.extend(named.iter().map(|found| match &grant.gpu_type {
+            // A type that was given to a whole GPU does not describe its instances.
+            Some(_) if found.is_mig_instance() && !names_slice => found.clone(),
+            gpu_type => typed(found, gpu_type.as_ref()),
+        }));
+    }
+    Ok((ours.into_iter().unique_by(|found| found.device.id.clone()).collect(), unshown))
 }
 
-/// Slurm numbers GPUs in NVML's order, and under a device cgroup counts only the accessible ones.
-/// CUDA takes the start of a UUID for the whole.
-fn named(gpus: &[Vec<Found>], cuda_name: &str) -> Result<Vec<Found>, Unavailable> {
-    let found = match cuda_name.parse::<usize>() {
-        Ok(position) => gpus.get(position).cloned(),
-        Err(_) => {
-            let found = gpus.iter().flatten().find(|found| found.device.id.starts_with(cuda_name));
-            found.map(|found| vec![found.clone()])
-        }
+fn cuda_name(grant: &GrantedGpu) -> Option<&str> {
+    match &grant.name {
+        GpuName::Cuda(name) => Some(name),
+        GpuName::Rocr(_) | GpuName::Missing(_) => None,
+    }
+}
+
+fn why_unshown(cuda_name: &str) -> Unread {
+    // Before R470 a slice is named MIG-GPU/INSTANCE/INSTANCE, which NVML cannot be asked for.
+    match cuda_name.contains('/') {
+        true => Unread::Nvml("the driver is too old".into()),
+        false => Unread::Fault("it was granted, but NVML does not show it; see nvidia-smi".into()),
+    }
+}
+
+/// What each number stands for. Slurm numbers GPUs in NVML's order, and under a device cgroup
+/// counts only the accessible ones.
+///
+/// It names MIG instances by UUID, but counts them too: in their GPU's place, or after all whole
+/// GPUs, by its version and `gres.conf`. The order that holds gives each number a whole GPU. If
+/// neither does, Slurm knows nothing of MIG, and a number stands for all of a GPU's instances.
+fn numbering<'a>(gpus: &'a [Vec<Found>], grants: &[GrantedGpu]) -> Vec<&'a [Found]> {
+    let is_whole = |gpu: &[Found]| gpu.iter().all(|found| !found.is_mig_instance());
+    let in_place = gpus.iter().flatten().map(slice::from_ref).collect_vec();
+    let whole_first = in_place.iter().copied().filter(|gpu| is_whole(gpu)).collect_vec();
+    let holds = |order: &Vec<&[Found]>| {
+        let mut numbers = grants.iter().filter_map(|gpu| cuda_name(gpu)?.parse::<usize>().ok());
+        numbers.all(|number| order.get(number).is_some_and(|gpu| is_whole(gpu)))
     };
-    found.ok_or_else(|| Unavailable::NotShown(cuda_name.into()))
+    let by_gpu = || gpus.iter().map(Vec::as_slice).collect();
+    [in_place, whole_first].into_iter().find(holds).unwrap_or_else(by_gpu)
+}
+
+/// CUDA takes the start of a UUID for the whole.
+fn named<'a>(gpus: &'a [Vec<Found>], numbered: &[&'a [Found]], name: &str) -> &'a [Found] {
+    let by_uuid = |gpu: &'a Vec<Found>| {
+        let itself = gpu.iter().find(|found| found.device.id.starts_with(name));
+        let is_parent = gpu.iter().any(|found| found.device.parent.starts_with(name));
+        itself.map(slice::from_ref).or(is_parent.then_some(gpu.as_slice()))
+    };
+    let found = match name.parse::<usize>() {
+        Ok(number) => numbered.get(number).copied(),
+        Err(_) => gpus.iter().find_map(by_uuid),
+    };
+    found.unwrap_or_default()
 }
 
 /// For each GPU that this process may open: itself, or its MIG instances.
@@ -107,6 +150,11 @@ fn accessible(nvml: &Nvml) -> Result<Vec<Vec<Found>>, NvmlError> {
 }
 
 fn instances(index: u32, gpu: &nvml_wrapper::Device) -> Vec<Found> {
-    let instance = |slot| Some(Found::new(index, Some(slot), &gpu.mig_device_by_index(slot).ok()?));
+    let parent = Found::new(index, None, gpu).device.id;
+    let instance = |slot| {
+        let mut found = Found::new(index, Some(slot), &gpu.mig_device_by_index(slot).ok()?);
+        found.device.parent.clone_from(&parent);
+        Some(found)
+    };
     (0..gpu.mig_device_count().unwrap_or(0)).filter_map(instance).collect()
 }

@@ -24,7 +24,7 @@ use tracing::{info, warn};
 use self::discovery::Found;
 use self::power_limit::PowerLimit;
 use self::probe::{Probe, Sample};
-use super::{CudaNames, Hardware, Survey, no_readings};
+use super::{GpuName, GrantedGpu, Hardware, Survey, Unread, no_readings};
 
 /// Without the persistence daemon, starting NVML takes seconds for each GPU.
 const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -34,52 +34,63 @@ const SURVEY_TIMEOUT: Duration = Duration::from_millis(250);
 const HUNG_AFTER: Duration = Duration::from_secs(3);
 const RESTORE_TIMEOUT: Duration = Duration::from_secs(5);
 
-#[derive(Debug, thiserror::Error)]
-pub enum Unavailable {
-    #[error("{}", reason(.0))]
-    Nvml(#[from] NvmlError),
-    #[error("NVML does not answer")]
-    Hung,
-    #[error("NVML shows no GPU")]
-    NoGpu,
-    #[error("NVML does not show the granted GPU {0}")]
-    NotShown(String),
-    #[error("cannot start a thread for NVML: {0}")]
-    Thread(#[from] io::Error),
+const HUNG: &str = "NVML does not answer";
+
+impl From<NvmlError> for Unread {
+    fn from(error: NvmlError) -> Self {
+        match error {
+            NvmlError::GpuLost | NvmlError::Unknown => Self::Fault(reason(&error)),
+            _ => Self::Nvml(reason(&error)),
+        }
+    }
 }
 
+impl From<io::Error> for Unread {
+    fn from(error: io::Error) -> Self {
+        Self::Nvml(format!("cannot start a thread for NVML: {error}"))
+    }
+}
+
+#[derive(Default)]
 pub struct Gpus(Vec<Gpu>);
 
+/// The granted GPUs that NVML does not show.
+type Unshown = Vec<(GrantedGpu, Unread)>;
+
 impl Gpus {
-    pub async fn open(hardware: &Hardware, dir: &StateDir) -> Result<Self, Unavailable> {
+    pub async fn open(hardware: &Hardware, dir: &StateDir) -> Result<(Self, Unshown), Unread> {
         let (answer, answered) = oneshot::channel();
         let (hardware, dir) = (hardware.clone(), dir.clone());
         thread::Builder::new().name("nvml".into()).spawn(move || {
             answer.send(Self::discover(&hardware, &dir)).ok();
         })?;
-        let Ok(Ok(gpus)) = timeout(DISCOVERY_TIMEOUT, answered).await else {
-            return Err(Unavailable::Hung);
+        let Ok(Ok(discovered)) = timeout(DISCOVERY_TIMEOUT, answered).await else {
+            return Err(Unread::Nvml(HUNG.into()));
         };
-        let gpus = gpus?;
+        let (gpus, unshown) = discovered?;
         for Gpu { last: Sample { device, .. }, .. } in &gpus.0 {
             info!("offering {} ({}) as {}", device.id, device.model, device.gpu_type);
         }
-        Ok(gpus)
+        Ok((gpus, unshown))
     }
 
-    fn discover(hardware: &Hardware, dir: &StateDir) -> Result<Self, Unavailable> {
+    fn discover(hardware: &Hardware, dir: &StateDir) -> Result<(Self, Unshown), Unread> {
         let nvml = Arc::new(match &hardware.nvml_library {
             Some(path) => Nvml::builder().lib_path(path.as_os_str()).init(),
             None => Nvml::init(),
         }?);
-        let found = discovery::granted(&nvml, hardware.granted.as_deref())?;
+        let (found, unshown) = discovery::ours(&nvml, hardware)?;
         let watch = |found| Gpu::watch(nvml.clone(), found, hardware.set_power_limits, dir.clone());
-        Ok(Self(found.into_iter().map(watch).collect::<Result<_, _>>()?))
+        Ok((Self(found.into_iter().map(watch).collect::<Result<_, _>>()?), unshown))
     }
 
-    pub fn cuda_names(&self) -> CudaNames {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn cuda_names(&self) -> impl Iterator<Item = (String, Option<GpuName>)> {
         let ids = self.0.iter().map(|gpu| &gpu.last.device.id);
-        ids.map(|uuid| (uuid.clone(), Some(uuid.clone()))).collect()
+        ids.map(|uuid| (uuid.clone(), Some(GpuName::Cuda(uuid.clone()))))
     }
 
     pub async fn survey(&mut self, power_limits: &BTreeMap<String, f64>) -> Survey {
@@ -165,7 +176,7 @@ impl Gpu {
         if !std::mem::replace(&mut self.hung, true) {
             warn!("NVML does not answer for {}", self.last.device.id);
         }
-        self.last.device.readings = Some(no_readings(&Unavailable::Hung.to_string()));
+        self.last.device.readings = Some(no_readings(HUNG));
         self.last.tenants = None;
     }
 }
@@ -181,6 +192,7 @@ fn reason(error: &NvmlError) -> String {
         NvmlError::NoPermission => "the driver denies it to this user",
         NvmlError::GpuLost => "the GPU has fallen off the bus",
         NvmlError::ResetRequired => "the GPU needs a reset",
+        NvmlError::Unknown => "NVML failed with error 999, as it does for a GPU that is lost",
         other => return format!("NVML failed: {other}"),
     }
     .into()

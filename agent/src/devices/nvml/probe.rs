@@ -57,12 +57,18 @@ impl<'a> Probe<'a> {
         let milliwatts = notes.take_of_whole("power", || gpu.power_usage());
         let millijoules = notes.take_of_whole("energy", || gpu.total_energy_consumption());
         let tenants = tenants(gpu);
+        // A lost GPU may answer 999 in place of 15. A sound one does so for a single reading.
+        let is_mute = memory.is_none()
+            && utilization.is_none()
+            && milliwatts.is_none()
+            && millijoules.is_none();
+        let fault = notes.fault.or(notes.unknown_error.filter(|_| is_mute));
 
         if let Some(memory) = &memory {
             self.device.memory_total_mib = Some(memory.total >> 20);
         }
         // A fault stays: such a GPU is sound again only after a reset, which ends this handle too.
-        if let Some(fault) = notes.fault.filter(|_| self.device.fault.is_empty()) {
+        if let Some(fault) = fault.filter(|_| self.device.fault.is_empty()) {
             warn!("{} is out of use: {fault}", self.device.id);
             self.device.fault = fault;
         }
@@ -101,14 +107,17 @@ struct Notes {
     is_mig_instance: bool,
     absent: Vec<(String, String)>,
     fault: Option<String>,
+    unknown_error: Option<String>,
 }
 
 impl Notes {
     fn take<T>(&mut self, quantity: &str, reading: Result<T, NvmlError>) -> Option<T> {
         if let Err(error) = &reading {
             self.absent.push((quantity.into(), reason(error)));
-            if matches!(error, NvmlError::GpuLost | NvmlError::ResetRequired) {
-                self.fault = Some(reason(error));
+            match error {
+                NvmlError::GpuLost | NvmlError::ResetRequired => self.fault = Some(reason(error)),
+                NvmlError::Unknown => self.unknown_error = Some(reason(error)),
+                _ => {}
             }
         }
         reading.ok()

@@ -6,8 +6,8 @@ mod gpus;
 use std::process::ExitCode;
 
 use anyhow::Context;
-use ebbtide_agent::{DeviceSource, Hardware, Options, SimulatedGpus};
-use ebbtide_slurm::{Allocation, JobId};
+use ebbtide_agent::{AssumedGpus, DeviceSource, Hardware, Options, SimulatedGpus};
+use ebbtide_slurm::{Allocation, JobId, Node};
 use tracing::{Instrument, error_span};
 
 use super::Global;
@@ -33,10 +33,15 @@ pub struct Args {
     #[arg(long)]
     set_power_limits: bool,
     /// Serve a lease that the manager submitted for these GPUs, and end it if no manager is left
-    #[arg(long, hide = true, value_name = "TYPE:COUNT", conflicts_with = "node")]
-    leased: Option<SimulatedGpus>,
+    #[arg(long, hide = true, value_parser = type_and_count, conflicts_with = "node")]
+    leased: Option<AssumedGpus>,
     #[command(flatten)]
     service: service::Args,
+}
+
+fn type_and_count(text: &str) -> anyhow::Result<AssumedGpus> {
+    let (gpu_type, count) = text.rsplit_once(':').context("write it as TYPE:COUNT")?;
+    Ok(AssumedGpus { gpu_type: gpu_type.into(), count: count.parse::<u8>()?.into() })
 }
 
 pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
@@ -64,9 +69,17 @@ async fn serve(args: Args, global: &Global) -> anyhow::Result<()> {
         }
         None => None,
     };
+    // Where Slurm knows of no GPU on the node, any that it has is the job's to use.
+    let grant = match step.as_ref().map(|(_, grant)| grant) {
+        Some(grant) if grant.gpus.is_empty() && Node::query(&grant.node).await?.gpus.is_empty() => {
+            None
+        }
+        grant => grant,
+    };
     let devices = args.simulate.map(DeviceSource::Simulated).unwrap_or_else(|| {
         DeviceSource::Hardware(Hardware {
-            granted: gpus::granted(step.as_ref().map(|(_, grant)| grant)),
+            granted: gpus::granted(grant),
+            assumed: args.leased.clone(),
             cpu_slots: args.cpu_slots,
             set_power_limits: args.set_power_limits,
             nvml_library: None,

@@ -384,19 +384,19 @@ impl<'a> Slot<'a> {
         }
     }
 
-    /// Each rank of a job has a device of its own.
+    /// Each rank of a job has a GPU of its own.
     fn free_devices(&self, Piece { job, gpu_type, .. }: Piece) -> impl Iterator<Item = usize> {
-        self.host
-            .devices
-            .iter()
-            .positions(move |device| {
-                let share = job.spec.demand.gpu.share_of(device.memory);
-                device.gpu_type == *gpu_type
-                    && share.is_some_and(|share| Gpus::ZERO < share && share <= device.free())
-            })
-            .filter(move |&index| {
-                !self.bookings.iter().any(|it| it.job.id == job.id && it.device == Some(index))
-            })
+        let devices = &self.host.devices;
+        let own = self.bookings.iter().filter(|it| it.job.id == job.id).filter_map(|it| it.device);
+        let suits = devices.iter().positions(move |device| {
+            let share = job.spec.demand.gpu.share_of(device.memory);
+            device.gpu_type == *gpu_type
+                && share.is_some_and(|share| Gpus::ZERO < share && share <= device.free())
+        });
+        let is_apart = move |&index: &usize| {
+            own.clone().all(|own| own != index && !devices[own].is_sibling_of(&devices[index]))
+        };
+        suits.filter(is_apart).unique_by(|&index| devices[index].parent.ok_or(index))
     }
 
     fn book(&mut self, start: Instant, booking: Booking<'a>) {

@@ -63,7 +63,17 @@ fn any_request(most_ranks: u32, may_span: bool) -> impl Generator<Value = Reques
 }
 
 fn any_case() -> impl Generator<Value = (Vec<Host>, Vec<Request>)> {
-    (vec(any_host(0..=4), 1..6), vec(any_request(3, true), 1..9))
+    let host = prop_oneof![any_host(0..=4), any_sliced_host()];
+    (vec(host, 1..6), vec(any_request(3, true), 1..9))
+}
+
+/// With some of the devices being slices of two GPUs.
+fn any_sliced_host() -> impl Generator<Value = Host> {
+    let parents = vec(select(vec![None, Some(0), Some(0), Some(1)]), 5);
+    (any_host(0..=5), parents).prop_map(|(mut host, parents)| {
+        host.devices.iter_mut().zip(parents).for_each(|(device, parent)| device.parent = parent);
+        host
+    })
 }
 
 fn searching() -> impl Generator<Value = Settings> {
@@ -90,6 +100,7 @@ fn try_booking(hosts: &[Host], request: &Request, seats: &[Seat]) -> Option<Vec<
     let allowed = seats.len() == request.ranks as usize
         && seats.iter().all(holds)
         && seats.iter().filter(|seat| seat.device.is_some()).all_unique()
+        && seats.iter().filter_map(|seat| Some((seat.host, device(seat)?.parent?))).all_unique()
         && seats.iter().filter_map(device).map(|device| &device.gpu_type).all_equal()
         && (request.layout == Layout::AnyNodes || seats.iter().map(|seat| seat.host).all_equal());
     allowed.then_some(hosts)
