@@ -10,6 +10,8 @@ mod lease;
 mod pool;
 mod settings;
 mod supply;
+#[cfg(test)]
+mod tests;
 
 use ebbtide_scheduler::Span;
 
