@@ -1,17 +1,19 @@
 #!/bin/bash
-# Runs Ebbtide in one allocation. Options given to sbatch override these, and arguments after the
-# script go to `ebbtide up`:  sbatch --nodes=8 ebbtide.sbatch --config site.toml
+# Runs Ebbtide's manager in a small job. It leases GPU nodes from the [[pools]] of ebbtide.toml.
+# `ebbtide init` writes both files for your site.
 #
-# What to hold. Add the --partition, --account and --mem that your site wants.
+# Options given to sbatch override these, and arguments after the script go to `ebbtide up`.
+# To hold nodes instead:  sbatch --nodes=4 --gpus-per-node=2 --cpus-per-task=8 ebbtide.sbatch
+#
+# Add the --partition, --account and --mem that your site wants.
 #SBATCH --job-name=ebbtide
-#SBATCH --nodes=4
-#SBATCH --gpus-per-node=2
-#SBATCH --cpus-per-task=4
+#SBATCH --nodes=1
+#SBATCH --cpus-per-task=2
 #SBATCH --time=1-00:00:00
 #
-# Carry on with the other nodes when one fails.
+# With several nodes, carry on with the others when one fails.
 #SBATCH --no-kill
-# Checkpoint and stop five minutes before the time limit.
+# Stop in order five minutes before the time limit.
 #SBATCH --signal=B:USR1@300
 # Keep the log when the job is requeued.
 #SBATCH --open-mode=append

@@ -100,9 +100,11 @@ pub async fn submit(name: &str, arguments: &[String]) -> Result<JobId, SlurmErro
     }
 }
 
-/// Asks whether the site would accept a job, without submitting it.
-pub async fn try_out(arguments: &[String]) -> Result<(), SlurmError> {
-    tool::call("sbatch", &[&["--test-only".into()], arguments].concat()).await.map(drop)
+/// Asks whether the site would accept a job, without submitting it, and when it might start.
+pub async fn try_out(arguments: &[String]) -> Result<Option<SystemTime>, SlurmError> {
+    let output = tool::output("sbatch", &[&["--test-only".into()], arguments].concat()).await?;
+    let text = String::from_utf8_lossy(&output.stderr);
+    Ok(text.split(" to start at ").skip(1).find_map(|rest| tool::time(rest.split(' ').next()?)))
 }
 
 /// Spares any job that is not called `name`, whatever its id.

@@ -6,20 +6,12 @@ use std::time::Duration;
 use itertools::Itertools;
 
 use crate::tool::{self, field};
-use crate::{Gres, Resources, SlurmError, host_list};
+use crate::{Gres, Partition, Resources, SlurmError, host_list};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Site {
     pub partitions: Vec<Partition>,
     pub nodes: Vec<Node>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Partition {
-    pub name: String,
-    pub is_default: bool,
-    /// `None` without a limit.
-    pub time_limit: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -32,6 +24,8 @@ pub struct Node {
     pub memory_mib: Option<u64>,
     /// How many it has of each type.
     pub gpus: Vec<(Option<String>, u32)>,
+    /// Not down, drained or being powered down. One that is powered off can be woken.
+    pub is_available: bool,
 }
 
 /// How to ask for some GPUs of one type on one node, and what comes with them.
@@ -62,14 +56,29 @@ impl Site {
         }
     }
 
-    /// `partitions` is as `--partition` takes them. `None` if no node there has such GPUs.
-    pub fn offer(&self, partitions: Option<&str>, gpu_type: &str, gpus: u32) -> Option<Offer> {
-        let named = partitions.map(String::from).or(env::var("SBATCH_PARTITION").ok());
+    /// Where a job with this `--partition`, or with none, would go.
+    pub fn partitions_meant_by(&self, option: Option<&str>) -> Vec<&Partition> {
+        let named = option.map(String::from).or(env::var("SBATCH_PARTITION").ok());
         let is_meant = |partition: &&Partition| match &named {
             Some(names) => names.split(',').contains(&partition.name.as_str()),
             None => partition.is_default,
         };
-        let partitions = self.partitions.iter().filter(is_meant).collect_vec();
+        self.partitions.iter().filter(is_meant).collect()
+    }
+
+    pub fn nodes_of(&self, partition: &Partition) -> impl Iterator<Item = &Node> {
+        self.nodes.iter().filter(|node| node.partitions.contains(&partition.name))
+    }
+
+    /// `sbatch --test-only` refuses a job whose nodes are all unavailable, though sbatch queues it.
+    pub fn explains(&self, refusal: &SlurmError, nodes: &[String]) -> bool {
+        refusal.to_string().contains("node configuration is not available")
+            && !self.nodes.iter().any(|node| node.is_available && nodes.contains(&node.name))
+    }
+
+    /// `partitions` is as `--partition` takes them. `None` if no node there has such GPUs.
+    pub fn offer(&self, partitions: Option<&str>, gpu_type: &str, gpus: u32) -> Option<Offer> {
+        let partitions = self.partitions_meant_by(partitions);
         let is_inside = |node: &&Node| partitions.iter().any(|p| node.partitions.contains(&p.name));
         let inside = self.nodes.iter().filter(is_inside).collect_vec();
 
@@ -109,16 +118,6 @@ impl Site {
     }
 }
 
-impl Partition {
-    fn parse(line: &str) -> Option<Self> {
-        Some(Self {
-            name: field(line, "PartitionName")?.into(),
-            is_default: field(line, "Default")? == "YES",
-            time_limit: tool::time_limit(field(line, "MaxTime")?),
-        })
-    }
-}
-
 impl Node {
     pub async fn query(name: &str) -> Result<Self, SlurmError> {
         tool::retried(async || {
@@ -143,11 +142,17 @@ impl Node {
             // 1 is what Slurm shows where nobody has said.
             memory_mib: Some(memory).filter(|&mib| mib > 1),
             gpus: host_list::split_outside('(', ')', list("Gres")).filter_map(gpus).collect(),
+            is_available: !(list("State").split('+'))
+                .any(|flag| ["DOWN", "DRAIN", "FAIL", "POWERING_DOWN"].contains(&flag)),
         })
     }
 
+    pub fn gpu_count(&self) -> u64 {
+        self.gpus.iter().map(|&(_, count)| u64::from(count)).sum()
+    }
+
     fn share(&self, gpus: u32) -> Resources {
-        let all = self.gpus.iter().map(|&(_, count)| u64::from(count)).sum::<u64>();
+        let all = self.gpu_count();
         let part = |whole: u64| whole.saturating_mul(gpus.into()).checked_div(all).unwrap_or(whole);
         Resources {
             cpus: part(self.cpus.into()).max(1).try_into().ok(),

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::io;
-use std::process::Stdio;
+use std::process::{Output, Stdio};
 use std::time::{Duration, SystemTime};
 
 use tokio::process::Command;
@@ -40,6 +40,13 @@ pub async fn call(
     tool: &'static str,
     arguments: &[impl AsRef<OsStr>],
 ) -> Result<String, SlurmError> {
+    Ok(String::from_utf8_lossy(&output(tool, arguments).await?.stdout).into())
+}
+
+pub async fn output(
+    tool: &'static str,
+    arguments: &[impl AsRef<OsStr>],
+) -> Result<Output, SlurmError> {
     let mut command = Command::new(tool);
     environment::clean(command.args(arguments)).stdin(Stdio::null()).kill_on_drop(true);
     // Times are otherwise local and without a zone, in a format that users can change.
@@ -52,7 +59,7 @@ pub async fn call(
         let message = String::from_utf8_lossy(&output.stderr).trim().into();
         return Err(SlurmError::Refused { tool, message });
     }
-    Ok(String::from_utf8_lossy(&output.stdout).into())
+    Ok(output)
 }
 
 /// For a query without whose answer a whole allocation would be lost.

@@ -179,13 +179,13 @@ class SlurmInstance(Instance):
         return self.testbed.as_user(argv)
 
     def sbatch(self, *options, nodes=4):
-        """Submits examples/ebbtide.sbatch, and waits for its agents.
+        """Holds nodes with examples/ebbtide.sbatch, and waits for its agents.
 
         The first two nodes have V100s and the others A100s. The manager runs on n1.
         """
         script = self.programs / "examples/ebbtide.sbatch"
-        hosts = [f"--nodes={nodes}", f"--nodelist=n[1-{nodes}]"]
-        self.allocation = self.run("sbatch", "--parsable", *hosts, *options, script).stdout.strip()
+        held = [f"--nodes={nodes}", f"--nodelist=n[1-{nodes}]", "--gpus-per-node=2", "-c4"]
+        self.allocation = self.run("sbatch", "--parsable", *held, *options, script).stdout.strip()
         return self.wait_for_nodes(nodes)
 
     def wait_for_allocation_to_end(self):

@@ -3,7 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use ebbtide_slurm::{Partition, SlurmError};
+use ebbtide_slurm::{Site, SlurmError};
 use itertools::Itertools;
 use nix::sys::statfs::{self, Statfs};
 
@@ -13,8 +13,8 @@ const LEAST_FREE_MIB: u64 = 1024;
 
 pub async fn slurm() -> Finding {
     let check = Check("Slurm");
-    let partitions = match Partition::list().await {
-        Ok(partitions) => partitions,
+    let site = match Site::survey().await {
+        Ok(site) => site,
         Err(error @ SlurmError::Missing { .. }) => {
             return check.warning(error, "without Slurm, `ebbtide up` uses this machine alone");
         }
@@ -22,8 +22,15 @@ pub async fn slurm() -> Finding {
             return check.fault(error, "see whether `sinfo` works, and ask the site if not");
         }
     };
-    let offers = partitions.iter().filter(|partition| partition.gpus() > 0);
-    match offers.map(|it| format!("{} has {} GPUs", it.name, it.gpus())).join(", ") {
+    let offers = site
+        .partitions
+        .iter()
+        .map(|it| (it, site.nodes_of(it).map(|node| node.gpu_count()).sum::<u64>()));
+    match offers
+        .filter(|&(_, gpus)| gpus > 0)
+        .map(|(it, gpus)| format!("{} has {gpus} GPUs", it.name))
+        .join(", ")
+    {
         none if none.is_empty() => check.warning(
             "no partition that is up has GPUs",
             "jobs will get CPU slots; `sinfo -o '%P %G'` shows what the site offers",
