@@ -2,8 +2,8 @@
 
 use ebbtide_proto::ConnectError;
 use ebbtide_proto::v1::{
-    DeviceKind, GetStatusRequest, ListNodesRequest, ListSignalsRequest, ListSignalsResponse, Node,
-    NodeState, SignalStatus,
+    DeviceKind, GetStatusRequest, Lease, ListNodesRequest, ListSignalsRequest, ListSignalsResponse,
+    Node, NodeState, SignalStatus,
 };
 use ebbtide_scheduler::Span;
 use ebbtide_slurm::JobId;
@@ -17,7 +17,11 @@ use crate::{failure, output, time};
 /// Day-ahead prices arrive at about 13:00, so a sound feed always reaches further than this.
 const LEAST_COVERAGE: Span = Span::from_hours(6);
 
-pub async fn examine(global: &Global) -> anyhow::Result<Vec<Finding>> {
+/// `has_pools` is `None` without a config. Also returns the leases that are held, if it answers.
+pub async fn examine(
+    global: &Global,
+    has_pools: Option<bool>,
+) -> anyhow::Result<(Vec<Finding>, Option<Vec<Lease>>)> {
     let check = Check("Manager");
     let asked = async {
         let mut control = global.control().await?;
@@ -29,25 +33,51 @@ pub async fn examine(global: &Global) -> anyhow::Result<Vec<Finding>> {
         Ok(answers) => answers,
         Err(error) if matches!(error.downcast_ref(), Some(ConnectError::NotRunning(_))) => {
             let remedy = "start one, and run this again to check nodes, clocks, GPUs and signals";
-            return Ok(vec![check.warning("none is running", remedy)]);
+            return Ok((vec![check.warning("none is running", remedy)], None));
         }
         Err(error) if error.downcast_ref().map(Status::code) == Some(Code::PermissionDenied) => {
             let remedy = "the other checks need an admin's, a submitter's or a viewer's token";
-            return Ok(vec![check.warning("it answers, but this token may not see nodes", remedy)]);
+            return Ok((
+                vec![check.warning("it answers, but this token may not see nodes", remedy)],
+                None,
+            ));
         }
         Err(error) => {
             let remedy = "the output of `ebbtide up` may say more";
-            return Ok(vec![check.fault(failure::describe(&error), remedy)]);
+            return Ok((vec![check.fault(failure::describe(&error), remedy)], None));
         }
     };
-    let mut findings =
-        vec![check.ok(format!("version {} answers", status.version)), agents(&nodes)];
-    for id in nodes.iter().filter_map(|node| node.allocation.parse().ok()).unique() {
-        findings.extend(probe::allocation(JobId(id), &global.state_dir()?).await);
+    let mut findings = vec![check.ok(format!("version {} answers", status.version))];
+    let is_leasing = has_pools == Some(true) || status.leases.iter().any(|it| !it.pool.is_empty());
+    // Such a manager has no GPU between leases, and on a login node no agent either.
+    let may_be_bare = is_leasing || has_pools.is_none() && nodes.is_empty();
+    findings.extend((!nodes.is_empty() || !may_be_bare).then(|| agents(&nodes)));
+    // Leases are probed by pool, since there may be hundreds.
+    let allocations = nodes.iter().filter_map(|node| node.allocation.parse().ok()).unique();
+    for id in allocations.filter(|&id| status.leases.iter().all(|lease| lease.id != id)) {
+        match probe::allocation(JobId(id), &global.state_dir()?).await {
+            Ok(seen) => findings.extend(seen),
+            Err(error) => findings.push(Check("Network").fault(
+                format!("cannot look at the nodes of job {id}: {}", failure::describe(&error)),
+                "run this as the job's owner, from an `ebbtide` in a folder that the nodes share",
+            )),
+        }
     }
-    findings.extend(readings(&nodes));
+    findings.extend(readings(&nodes, may_be_bare));
     findings.extend(coverage(&signals));
-    Ok(findings)
+    findings.extend(failed_leases(&status.leases));
+    // A lease's agents may attach before the manager has seen it run.
+    let has_agent = |lease: &Lease| nodes.iter().any(|it| it.allocation == lease.id.to_string());
+    let held = status.leases.into_iter().filter(|it| it.state == "RUNNING" || has_agent(it));
+    Ok((findings, Some(held.collect())))
+}
+
+/// The newest lease of each pool, if it cannot start or has failed.
+fn failed_leases(leases: &[Lease]) -> impl Iterator<Item = Finding> {
+    let newest = leases.iter().sorted_by_key(|it| it.id).rev().unique_by(|lease| &lease.pool);
+    newest.filter(|lease| !lease.fault.is_empty()).map(|Lease { id, fault, .. }| {
+        Check("Leases").warning(format!("Slurm job {id}: {fault}"), "`ebbtide status` shows more")
+    })
 }
 
 fn agents(nodes: &[Node]) -> Finding {
@@ -69,7 +99,7 @@ fn agents(nodes: &[Node]) -> Finding {
     }
 }
 
-fn readings(nodes: &[Node]) -> Vec<Finding> {
+fn readings(nodes: &[Node], may_be_bare: bool) -> Vec<Finding> {
     let check = Check("GPUs");
     let mut findings = Vec::new();
     let (mut measured, mut unmeasured, mut why) = (0, 0, String::new());
@@ -89,6 +119,7 @@ fn readings(nodes: &[Node]) -> Vec<Finding> {
         }
     }
     findings.push(match (measured, unmeasured) {
+        (0, 0) if may_be_bare => return findings,
         (0, 0) => check
             .warning("no node has a real GPU that works", "ask Slurm for some with --gres=gpu:N"),
         (_, 0) => {

@@ -11,17 +11,39 @@ use serde::{Deserialize, Serialize};
 
 use super::{Check, Finding};
 use crate::commands::Global;
-use crate::{client, failure, output, time};
+use crate::{client, output, time};
 
 const CLOCK_TOLERANCE: Span = Span::from_secs(2);
 
 #[derive(Deserialize, Serialize)]
-struct Sighting {
+pub(super) struct Sighting {
     node: String,
     clock: Instant,
     sees_state_folder: bool,
     /// Why the manager cannot be reached.
     obstacle: Option<String>,
+}
+
+impl Sighting {
+    /// A site's prolog may print lines of its own.
+    pub fn all_in(output: &str) -> Vec<Self> {
+        output.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
+    }
+
+    /// What keeps the node from the manager, and the remedy.
+    pub fn flaw(&self) -> Option<(String, &'static str)> {
+        let (node, obstacle) = (&self.node, self.obstacle.as_ref()?);
+        Some(if self.sees_state_folder {
+            (
+                format!("on {node}, {obstacle}"),
+                "in the configuration's [network] table, choose an interface and ports that the \
+                 nodes can reach",
+            )
+        } else {
+            let found = format!("{node} does not see the state folder");
+            (found, "choose a shared one with --dir or EBBTIDE_DIR")
+        })
+    }
 }
 
 /// `ebbtide doctor-probe`, which runs on a node.
@@ -36,45 +58,23 @@ pub fn run(global: &Global) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-pub(super) async fn allocation(id: JobId, dir: &StateDir) -> Vec<Finding> {
+pub(super) async fn allocation(id: JobId, dir: &StateDir) -> anyhow::Result<Vec<Finding>> {
     let began = time::now();
-    match sightings(id, dir).await {
-        Ok(sightings) => judge(&sightings, began, time::now()),
-        Err(error) => vec![Check("Network").fault(
-            format!("cannot look at the nodes of job {id}: {}", failure::describe(&error)),
-            "run this as the job's owner, from an `ebbtide` in a folder that the nodes share",
-        )],
-    }
-}
-
-async fn sightings(id: JobId, dir: &StateDir) -> anyhow::Result<Vec<Sighting>> {
     let program = env::current_exe()?;
     let (program, dir) =
         program.to_str().zip(dir.path().to_str()).context("a path is not UTF-8")?;
     let argv = [program, "doctor-probe", "--dir", dir];
-    let lines = Allocation::query(id).await?.run_everywhere(&argv).await?;
-    // A site's prolog may print lines of its own.
-    let sightings: Vec<_> =
-        lines.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
+    let sightings = Sighting::all_in(&Allocation::query(id).await?.run_everywhere(&argv).await?);
     anyhow::ensure!(!sightings.is_empty(), "no node answered");
-    Ok(sightings)
+    Ok(judge(&sightings, began, time::now()))
 }
 
 /// Each clock was read at some time between `began` and `ended`.
 fn judge(sightings: &[Sighting], began: Instant, ended: Instant) -> Vec<Finding> {
     let (network, clocks) = (Check("Network"), Check("Clocks"));
     let nodes = output::count(sightings.len(), "node");
-    let unreachable = sightings.iter().filter_map(|Sighting { node, sees_state_folder, obstacle, .. }| {
-        let obstacle = obstacle.as_ref()?;
-        Some(if *sees_state_folder {
-            network.fault(
-                format!("on {node}, {obstacle}"),
-                "in the configuration's [network] table, choose an interface and ports that the nodes can reach",
-            )
-        } else {
-            network.fault(format!("{node} does not see the state folder"), "choose a shared one with --dir or EBBTIDE_DIR")
-        })
-    });
+    let flaws = sightings.iter().filter_map(Sighting::flaw);
+    let unreachable = flaws.map(|(found, remedy)| network.fault(found, remedy));
     let skewed = sightings.iter().filter_map(|Sighting { node, clock, .. }| {
         let skew = (began - *clock).max(*clock - ended);
         (skew > CLOCK_TOLERANCE).then(|| {

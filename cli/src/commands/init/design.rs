@@ -68,7 +68,7 @@ pub async fn design(args: &Args, site: &Site) -> anyhow::Result<Design> {
         Ok(manager) => {
             let rest = manager.rest_of(site);
             for draft in drafts.iter_mut().filter(|draft| draft.reservation.is_none()) {
-                draft.fit(site, &rest);
+                draft.fit(site, &rest, &manager.venue.access.limits);
                 try_out(draft, site, &conf).await;
             }
             (manager.job(), drafts.iter().map(Draft::summary).collect())

@@ -28,7 +28,8 @@ impl Job {
     pub fn held(venue: &Venue, nodes: Option<u32>) -> Self {
         let limits = &venue.access.limits;
         let counts = venue.nodes.iter().map(|node| node.gpu_count()).collect_vec();
-        let usual = gpus::usual_count(&counts);
+        let enough = counts.iter().k_largest(nodes.unwrap_or(1) as usize).next_back();
+        let usual = gpus::usual_count(&counts).min(enough.copied().unwrap_or(0));
         let gpus = limits.cap("gres/gpu", usual);
         let fitting = venue.nodes.iter().filter(|node| node.gpu_count() >= gpus);
         let fitting = fitting.map(|node| node.name.clone()).collect_vec();

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use ebbtide_manager::config::Pool;
 use ebbtide_scheduler::Span;
-use ebbtide_slurm::{Gres, Site};
+use ebbtide_slurm::{Gres, Limits, Node, Site};
 use itertools::Itertools;
 use toml::Value;
 
@@ -33,11 +33,14 @@ pub fn draft<'a>(site: &Site, venues: &[&'a Venue<'a>], is_named: bool) -> Vec<D
     let counted = nodes().flat_map(|node| gpus::types(node)).map(|(name, _)| name);
     let hinted = nodes().filter(|it| it.gpus.is_empty()).filter_map(|node| gpus::feature(node));
     let mut types = counted.chain(hinted).unique_by(|name| name.to_lowercase()).collect_vec();
-    if types.is_empty() && is_named {
+    let is_blind = types.is_empty() && is_named;
+    if is_blind {
         types.push(gpus::ANY_TYPE);
     }
     let best = |gpu_type| {
-        let drafts = venues.iter().filter_map(|venue| Draft::new(site, venue, gpu_type));
+        let has_it = |node: &&Node| !node.gpus.is_empty() || gpus::feature(node) == Some(gpu_type);
+        let fitting = venues.iter().filter(|venue| is_blind || venue.nodes.iter().any(has_it));
+        let drafts = fitting.filter_map(|venue| Draft::new(site, venue, gpu_type));
         drafts.max_by_key(|it| it.venue.rank(u64::from(it.pool.gpus * it.pool.most_nodes)))
     };
     let mut drafts = types.into_iter().sorted().filter_map(best).collect_vec();
@@ -104,14 +107,19 @@ impl<'a> Draft<'a> {
     }
 
     /// Names the CPUs and the memory where the GPUs' share is more than a lease can get. `rest` is
-    /// what the manager leaves of `site`.
-    pub fn fit(&mut self, site: &Site, rest: &Site) {
+    /// what the manager leaves of `site`, and `manager` are the limits on its job.
+    pub fn fit(&mut self, site: &Site, rest: &Site, manager: &Limits) {
         let share = |site| self.pool.offer(site).map(|offer| offer.share);
         let (Some(share), Some(left)) = (share(site), share(rest)) else { return };
         if left != share {
             self.causes.push("the manager, which may run on such a node".into());
         }
         let limits = &self.venue.access.limits;
+        if let Some(limit) =
+            limits.on_all_jobs("node").filter(|&it| Some(it) == manager.on_all_jobs("node"))
+        {
+            self.pool.most_nodes = self.pool.most_nodes.min(limit.value.max(2) - 1);
+        }
         let mut cap = |resource, each: u64, wanted: u64| {
             let limit = limits.on_a_job(resource).map(|it| (u64::from(it.value) * each, it));
             let Some((most, limit)) = limit.filter(|&(most, _)| most < wanted) else {

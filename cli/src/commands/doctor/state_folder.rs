@@ -1,45 +1,15 @@
-//! What can be checked without a manager.
+//! The state folder, and the file system that it is on.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use ebbtide_slurm::{Site, SlurmError};
-use itertools::Itertools;
 use nix::sys::statfs::{self, Statfs};
 
 use super::{Check, Finding};
 
 const LEAST_FREE_MIB: u64 = 1024;
 
-pub async fn slurm() -> Finding {
-    let check = Check("Slurm");
-    let site = match Site::survey().await {
-        Ok(site) => site,
-        Err(error @ SlurmError::Missing { .. }) => {
-            return check.warning(error, "without Slurm, `ebbtide up` uses this machine alone");
-        }
-        Err(error) => {
-            return check.fault(error, "see whether `sinfo` works, and ask the site if not");
-        }
-    };
-    let offers = site
-        .partitions
-        .iter()
-        .map(|it| (it, site.nodes_of(it).map(|node| node.gpu_count()).sum::<u64>()));
-    match offers
-        .filter(|&(_, gpus)| gpus > 0)
-        .map(|(it, gpus)| format!("{} has {gpus} GPUs", it.name))
-        .join(", ")
-    {
-        none if none.is_empty() => check.warning(
-            "no partition that is up has GPUs",
-            "jobs will get CPU slots; `sinfo -o '%P %G'` shows what the site offers",
-        ),
-        offers => check.ok(format!("partition {offers}")),
-    }
-}
-
-pub fn state_folder(path: &Path) -> Vec<Finding> {
+pub fn examine(path: &Path) -> Vec<Finding> {
     let check = Check("State folder");
     let shown = path.display();
     let existing = path.ancestors().find(|folder| folder.exists()).unwrap_or(path);
