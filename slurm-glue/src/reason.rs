@@ -33,7 +33,7 @@ impl Obstacle {
             || has(&["BadConstraints", "MaxMemPerLimit"])
         {
             Self::Size
-        } else if has(&["ReqNodeNotAvail", "Reservation"]) {
+        } else if has(&["Reserved for", "May be reserved", "Reservation"]) {
             Self::Reservation
         } else if has(&["Limit", "Max", "Grp"]) {
             Self::Limit
@@ -63,6 +63,7 @@ mod tests {
         for (reason, obstacle) in [
             ("Priority", Obstacle::Turn),
             (down, Obstacle::Turn),
+            ("ReqNodeNotAvail, UnavailableNodes:n1", Obstacle::Turn),
             ("ReqNodeNotAvail, Reserved for maintenance", Obstacle::Reservation),
             ("QOSMaxJobsPerUserLimit", Obstacle::Limit),
             ("AssocGrpGRESRunMinutes", Obstacle::Limit),

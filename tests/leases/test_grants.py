@@ -139,3 +139,10 @@ def test_a_held_allocation_with_one_thread_a_core_has_all_its_cpus(centre):
     job = centre.submit("--", *COUNT_CPUS)
     centre.wait_for_success(job)
     assert "cpus 2 " in centre.logs(job)
+
+
+def test_at_a_gpu_site_a_manager_without_pools_runs_no_gpu_job_on_its_cpus(centre):
+    start_manager(centre, "")
+    assert "no pool" in centre.ebbtide("submit", "--gpus=1", "--", "true", check=False).stderr
+    centre.wait_for_success(centre.submit("--gpu-type=cpu", "--", "true"))
+    assert centre.json("status")["gpus"] == centre.json("report")["total"]["gpu_hours"] == 0

@@ -76,7 +76,7 @@ impl Book {
     }
 
     pub fn needs_survey(&self) -> bool {
-        self.site.is_none() && !self.pools.is_empty()
+        self.site.is_none() && (!self.pools.is_empty() || self.own.id.is_some())
     }
 
     pub fn take_survey(&mut self, site: Site) {

@@ -126,14 +126,10 @@ impl Driver {
             })
             .await?;
         let mut findings = Findings::default();
-        let is_asking = interval.is_some() || JobId::current().is_some() && !self.knows_signal_lead;
-        if !is_asking {
-            return Ok(false);
-        }
-        let pause = interval.filter(|_| !self.must_list).unwrap_or(QUERY_INTERVALS[0]);
+        let Some(interval) = interval else { return Ok(false) };
+        let pause = if self.must_list { QUERY_INTERVALS[0] } else { interval };
         if clock::now() >= self.queried_at + pause {
-            findings.failure =
-                self.query(interval.is_some(), needs_survey, &mut findings).await.err();
+            findings.failure = self.query(needs_survey, &mut findings).await.err();
             self.queried_at = clock::now();
         }
         // After the listing, so that a lease that has ended has had its say.
@@ -153,18 +149,11 @@ impl Driver {
         Ok(must_hand_over)
     }
 
-    async fn query(
-        &mut self,
-        lists: bool,
-        surveys: bool,
-        found: &mut Findings,
-    ) -> Result<(), SlurmError> {
+    async fn query(&mut self, surveys: bool, found: &mut Findings) -> Result<(), SlurmError> {
         self.must_list = true;
-        if lists {
-            found.site = if surveys { Some(Site::survey().await?) } else { None };
-            found.queue = Some(ebbtide_slurm::queue().await?);
-            self.must_list = false;
-        }
+        found.site = if surveys { Some(Site::survey().await?) } else { None };
+        found.queue = Some(ebbtide_slurm::queue().await?);
+        self.must_list = false;
         if let Some(own) = JobId::current().filter(|_| !self.knows_signal_lead) {
             // Not worth a warning: the scripts of some sites' jobs cannot be read back.
             let lead = Allocation::signal_lead(own).await;

@@ -2,15 +2,16 @@
 
 use ebbtide_scheduler::cluster::{self, LeasePool, LeaseStage, Node, Supply, Terms};
 use ebbtide_scheduler::{Cpus, Instant, Mib, Span};
-use ebbtide_slurm::{Obstacle, Resources};
+use ebbtide_slurm::{Obstacle, Resources, Site};
 use itertools::Itertools;
 
 use super::lease::{Lease, Stage};
 use super::pool::PoolState;
 use super::{Book, Pool, Successor};
+use crate::Config;
 
 impl Book {
-    pub fn supply(&self, successor: Option<&Successor>, nodes: &[Node]) -> Supply {
+    pub fn supply(&self, config: &Config, nodes: &[Node]) -> Supply {
         // A lease stays for as long as the cluster knows its nodes, so that they get no work.
         let is_there = |lease: &&Lease| {
             let allocation = lease.id.to_string();
@@ -27,11 +28,19 @@ impl Book {
             let removed = PoolState::new(Pool { name, gpu_type, ..Pool::default() });
             pools.push(self.offered(&removed, &leases));
         }
+        let has_gpus = |site: &Site| site.nodes.iter().any(|node| !node.gpus.is_empty());
         Supply {
+            // An admin who sets the number of CPU slots means them to be used.
+            site_has_gpus: self.own.id.is_some()
+                && config.agent.cpu_slots.is_none()
+                && self.site.as_ref().is_none_or(has_gpus),
             pools,
             own_allocation: self.own.id.map(|id| id.to_string()),
             own_signal_lead: self.own.signal_lead,
-            successor: successor.and_then(|successor| self.successor_terms(successor)),
+            successor: config
+                .successor
+                .as_ref()
+                .and_then(|successor| self.successor_terms(successor)),
         }
     }
 

@@ -23,7 +23,7 @@ fn book() -> Book {
 }
 
 fn pool(book: &Book) -> LeasePool {
-    book.supply(None, &[]).pools.remove(0)
+    book.supply(&Default::default(), &[]).pools.remove(0)
 }
 
 fn need(pool: &str, nodes: u32) -> LeaseNeed {
@@ -88,7 +88,7 @@ fn no_fault_makes_more_than_five_submissions_in_ten_minutes_for_one_job() {
         let (mut book, mut times) = (book(), Vec::new());
         for now in (0..3600).map(|round| T0 + ROUND * f64::from(round)) {
             book.observe(now, &[]);
-            let pools = book.supply(None, &[]).pools;
+            let pools = book.supply(&Default::default(), &[]).pools;
             let open = pools.iter().find(|pool| pool.paused_until <= now);
             let needs = open.iter().flat_map(|pool| [(); 2].map(|()| need(&pool.name, 1)));
             for lease in ask(&book, now, &needs.collect_vec()) {

@@ -175,8 +175,7 @@ impl State {
     }
 
     pub(super) fn tell_supply(&mut self) {
-        let config = self.around.config();
-        let supply = self.leases.supply(config.successor.as_ref(), self.cluster.nodes());
+        let supply = self.leases.supply(&self.around.config(), self.cluster.nodes());
         self.notify(Event::Supply(supply));
     }
 

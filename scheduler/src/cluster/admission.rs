@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::replan::Staleness;
 use super::{Cluster, Job, JobSpec, Outcome, Promise, Refusal, Submission};
 use crate::planning::{Arrival, EarliestFinish, Forecast, Plan, Snapshot};
-use crate::{Instant, JobId, Resize, Sizes, Span};
+use crate::{Instant, JobId, Resize, Sizes, Span, placement};
 
 /// How far back, and how many, arrivals are remembered.
 const ARRIVAL_MEMORY: Span = Span::from_hours(14 * 24);
@@ -116,8 +116,10 @@ impl Cluster {
         if self.fleet.is_unknown() || offers.iter().any(|o| o.most_ranks >= sizes.min()) {
             return Ok(());
         }
-        let refusal = self.fleet.refusal(&spec.demand, sizes.min());
-        Err(refusal.map_or(Refusal::NoUsableSize, Refusal::NeverFits))
+        Err(match self.fleet.refusal(&spec.demand, sizes.min()) {
+            Some(placement::Refusal::NoGpus) => Refusal::NoGpus,
+            refusal => refusal.map_or(Refusal::NoUsableSize, Refusal::NeverFits),
+        })
     }
 
     fn remember(&mut self, arrival: Option<Arrival>) {

@@ -143,6 +143,11 @@ pub enum Refusal {
     DeadlinePassed(Instant),
     #[error("the job can never run on this cluster: {0}")]
     NeverFits(placement::Refusal),
+    #[error(
+        "the job needs a GPU, but none is held and no pool is configured; `ebbtide init` writes \
+         pools. To run on CPUs, give --gpus 0 or --gpu-type cpu, or set `agent.cpu_slots`"
+    )]
+    NoGpus,
     #[error("the job can never run on this cluster: its profile has no size that the nodes offer")]
     NoUsableSize,
     #[error(

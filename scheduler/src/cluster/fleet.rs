@@ -21,8 +21,9 @@ pub(super) struct Fleet {
     index: BTreeMap<NodeName, usize>,
     /// Nodes that are not held but could be. They count towards what a job may ask for.
     reserve: Vec<Node>,
-    /// It stays set when they are lost, so that their jobs do not move to CPU slots.
     has_gpus: bool,
+    /// It stays set when they are lost, so that their jobs do not move to CPU slots.
+    has_held_gpus: bool,
     offers: HashMap<Demand, Arc<[Offer]>>,
 }
 
@@ -146,7 +147,8 @@ impl Fleet {
         for node in &mut self.nodes {
             node.is_leased = supply.is_leased(node);
         }
-        self.has_gpus |= !supply.pools.is_empty() || self.nodes.iter().any(has_gpus);
+        self.has_held_gpus |= self.nodes.iter().any(has_gpus);
+        self.has_gpus = self.has_held_gpus || supply.site_has_gpus || !supply.pools.is_empty();
     }
 
     /// Whether the device counts as a GPU. CPU slots stand in for them only where there are none.

@@ -14,6 +14,8 @@ const TERMS_AHEAD: usize = 32;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Supply {
     pub pools: Vec<LeasePool>,
+    /// Whether the site has GPUs, even if none is held or in a pool.
+    pub site_has_gpus: bool,
     /// The one that the manager runs in.
     pub own_allocation: Option<String>,
     /// How long before its time limit Slurm may tell that allocation to stop.

@@ -193,6 +193,15 @@ fn a_late_lease_is_kept_while_a_job_could_grow_on_it_but_not_under_a_restriction
 }
 
 #[test]
+fn a_late_lease_is_given_up_once_its_job_has_all_that_it_can_use_of_another_type() {
+    let mut rig = Rig::new(&[2]);
+    let late = pool(vec![awaited("8", rig.now + Span::from_hours(48))]);
+    offer_pools(&mut rig, vec![LeasePool { gpu_type: "a100".into(), most_nodes: 1, ..late }]);
+    rig.train("1..2");
+    assert_eq!(moves(&rig), [release("8")]);
+}
+
+#[test]
 fn a_pool_that_cannot_start_a_lease_leaves_the_work_to_the_next() {
     let mut rig = Rig::new(&[]);
     let stuck = pool(vec![awaited("7", Instant::NEVER)]);

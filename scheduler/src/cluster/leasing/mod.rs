@@ -92,7 +92,12 @@ impl Cluster {
         let of_type = self.held_capacity(now).filter(|(gpu_type, ..)| **gpu_type == pool.gpu_type);
         let held: Gpus = of_type.map(|(.., gpus)| gpus).sum();
         let spare = Gpus::ZERO - self.shortfall(now, &pool.gpu_type).at(now);
-        let jobs = self.jobs.values().filter(|job| job.ended.is_none());
+        let is_served_elsewhere = |job: &Job| {
+            let other = job.held.as_ref().filter(|held| held.gpu_type != pool.gpu_type);
+            other.is_some_and(|held| job.is_pinned() || held.size >= job.usable_sizes().max())
+        };
+        let jobs =
+            self.jobs.values().filter(|job| job.ended.is_none() && !is_served_elsewhere(job));
         let most = jobs.filter(|job| job.spec.demand.allows(&pool.gpu_type)).map(|job| {
             job.spec.demand.gpu.share_of(None).unwrap_or(Gpus::ONE) * job.usable_sizes().max()
         });

@@ -13,9 +13,8 @@ use crate::{Cpus, Demand, GpuNeed, GpuType, Gpus, Instant, JobId, Mib, Resize, S
 
 /// A pool whose nodes come within this of a job's planned start is as good as any other.
 const TOLERATED_DELAY: Span = Span::from_mins(1);
-/// What a job that can pause needs of a lease to make progress, and what is worth waiting for.
+/// What a job that can pause needs of a lease to make progress.
 const LEAST_SLICE: Span = Span::from_mins(10);
-const AMPLE_SLICE: Span = Span::from_hours(4);
 /// A lease is asked for twice as long as its work is planned, and for at least this.
 const LEAST_AMPLE_TIME: Span = Span::from_mins(30);
 
@@ -311,7 +310,7 @@ impl<'a> Packing<'a> {
         let resources = enough_for(pool.usual, &job.spec.demand, each);
         let generous = (length * 2.0).max(LEAST_AMPLE_TIME);
         let (least, ample) = match job.workload.sure_part() {
-            _ if !is_rigid => (length.min(LEAST_SLICE), generous.min(AMPLE_SLICE)),
+            _ if !is_rigid => (length.min(LEAST_SLICE), generous),
             0.0 => (length, time_limit),
             _ => (length, generous),
         };
