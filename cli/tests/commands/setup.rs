@@ -237,6 +237,9 @@ fn nodes_are_held_where_the_managers_job_would_be_the_only_one_allowed() {
     held.says("MaxJobsPU=1 of QOS normal");
     assert!(held.pools().is_empty());
 
+    account(&ebbtide, &["normal||||1||gres/gpu=2,cpu=12"]);
+    Written::by(&ebbtide, "init").asks_for("nodes=1 gres=gpu:2 cpus-per-task=12 mem=32000M");
+
     account(&ebbtide, &["normal", "part||||1"]);
     edit(&ebbtide, "partition", "Name=gpu", "Name=gpu QoS=part");
     assert_eq!(Written::by(&ebbtide, "init").pools(), ["3x4 a100 in gpu for 12h"]);

@@ -48,7 +48,11 @@ impl Probing<'_> {
         // By this name it also finds a job whose sbatch was interrupted.
         let name = format!("ebbtide-doctor-{}", hex::encode(random::bytes()?));
         let findings = stop.run_until_cancelled(self.probe(&name, pools)).await;
-        if let Err(error) = ebbtide_slurm::cancel(&name, &[]).await {
+        // A second Ctrl-C also reaches scancel, and `timeout` always sends two.
+        let cancel = async || ebbtide_slurm::cancel(&name, &[]).await;
+        if cancel().await.is_err()
+            && let Err(error) = cancel().await
+        {
             output::warn(format_args!("{error}\nRun `scancel --name={name}`."));
         }
         findings.context("interrupted")

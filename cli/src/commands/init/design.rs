@@ -61,7 +61,7 @@ pub async fn design(args: &Args, site: &Site) -> anyhow::Result<Design> {
 
     let mut drafts = pools::draft(site, &meant, args.partition.is_some());
     let is_leased = |node: &Node| {
-        gpus::has_any(node) || args.partition.iter().any(|name| node.partitions.contains(name))
+        gpus::has_any(node) || !has_gpus(best) && node.partitions.contains(&best.partition.name)
     };
     let manager = Manager::place(&venues, is_leased);
     let (job, mut reasons) = match leasing(args, &drafts, manager) {

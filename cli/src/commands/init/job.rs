@@ -37,14 +37,22 @@ impl Job {
         let allowed = limits.cap("node", HELD_NODES).min(affordable).min(fitting.len() as u64);
         let count = nodes.map_or(allowed.max(1), u64::from);
         let gres = if gpus == 0 { "none".into() } else { format!("gpu:{gpus}") };
-        // A whole node comes with all of its GPUs, which a limit may forbid.
-        let whole = ["--exclusive", "--mem=0"].into_iter().filter(|_| gpus == usual);
+        // A whole node comes with all of its GPUs, CPUs and memory, which a limit may forbid.
+        let cpus = venue.nodes.iter().map(|node| node.cpus.into()).min().unwrap_or(1u64);
+        let mib = venue.nodes.iter().filter_map(|node| node.memory_mib).min().unwrap_or(0);
+        let each = |resource, whole: u64| limits.cap(resource, whole.saturating_mul(count)) / count;
+        let whole = if (gpus, each("cpu", cpus), each("mem", mib)) == (usual, cpus, mib) {
+            ["--exclusive".into(), "--mem=0".into()]
+        } else {
+            let share = |whole: u64| whole.saturating_mul(gpus).checked_div(usual).unwrap_or(whole);
+            let (cpus, mib) = (each("cpu", share(cpus)).max(1), each("mem", share(mib)));
+            [format!("--cpus-per-task={cpus}"), format!("--mem={mib}M")]
+        };
         let shape = [format!("--nodes={count}"), format!("--gres={gres}"), "--no-kill".into()];
         let time = venue.time.min(LONGEST_HOLD);
         Self {
-            purpose: "Runs Ebbtide on nodes that it holds. To share them, give --cpus-per-task and \
-                      --mem in\n# place of --exclusive and --mem=0.",
-            options: chain!(venue.options(), shape, whole.map(Into::into)).collect(),
+            purpose: "Runs Ebbtide on nodes that it holds.",
+            options: chain!(venue.options(), shape, whole).collect(),
             time,
             nodes: fitting,
             summary: format!(
