@@ -34,12 +34,14 @@ def test_each_agent_offers_what_was_granted_on_its_node(site, options, cpus, dev
 
 def test_a_worker_sees_its_own_gpu_and_nothing_of_slurm(site):
     site.configure('[slurm]\nsrun_args = ["--job-name=renamed"]\n')
+    site.environment["SLINGSHOT_VNIS"] = "5"
     site.sbatch(nodes=1)
     assert "renamed" in site.run("squeue", "--steps", "--format=%j").stdout
-    site.environment |= {"CUDA_VISIBLE_DEVICES": "7", "SLURM_NTASKS": "64"}
+    site.environment |= {"CUDA_VISIBLE_DEVICES": "7", "SLURM_NTASKS": "64", "SLINGSHOT_VNIS": "9"}
     script = 'echo "rank $RANK of $WORLD_SIZE on $CUDA_VISIBLE_DEVICES in $PWD ${SLURM_NTASKS-}."'
-    job = site.submit("--gpus=2", "--", "sh", "-c", script)
+    job = site.submit("--gpus=2", "--", "sh", "-c", f"{script}; echo vni $SLINGSHOT_VNIS")
     site.wait_for_success(job)
+    assert "vni 5" in site.logs(job)
     for rank in (0, 1):
         assert f"rank {rank} of 2 on 0,1 in {site.home} ." in site.logs(job)
 

@@ -11,7 +11,10 @@ use crate::devices::{CudaNames, GpuName};
 use crate::worker::StartError;
 
 /// These describe the job from which the command was submitted, if any.
-const FOREIGN_PREFIXES: [&str; 5] = ["SLURM_", "SLURMD_", "PMI_", "PMIX_", "TORCHELASTIC_"];
+const FOREIGN_PREFIXES: [&str; 6] =
+    ["SLURM_", "SLURMD_", "PMI_", "PMIX_", "TORCHELASTIC_", SLINGSHOT];
+/// Slurm tells a step through these which of Slingshot's networks it may use.
+const SLINGSHOT: &str = "SLINGSHOT_";
 /// These describe the machine from which it was submitted.
 const FOREIGN_NAMES: [&str; 7] = [
     "CUDA_VISIBLE_DEVICES",
@@ -35,6 +38,9 @@ pub fn complete(
 ) -> Result<Launch, StartError> {
     let mut own = std::mem::take(&mut launch.variables);
     own.extend(visible(&launch.visible_devices, cuda_names)?);
+    let inherited = std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    own.extend(inherited.filter(|(name, _)| name.starts_with(SLINGSHOT)));
     own.insert("EBBTIDE_DIR".into(), dir.path().to_string_lossy().into());
 
     let command = launch.command.get_or_insert_default();

@@ -90,7 +90,7 @@ impl LeaseRequest<'_> {
     pub fn arguments(&self, argv: &[String], logs: &Path, settings: &Settings) -> Vec<String> {
         let output = format!("--output={}/%j.out", logs.display().to_string().replace('%', "%%"));
         let step = chain!(["srun", "--ntasks-per-node=1"], STEP_OPTIONS).map(String::from);
-        let step = chain!(step, settings.srun_args.clone(), argv.to_vec()).collect_vec();
+        let step = chain!(step, settings.srun_args.clone(), argv.iter().cloned()).collect_vec();
         let script = format!("--wrap={}", shielded(&quoted(&step)));
         // A node that is preempted is asked for again only if it is still needed.
         chain!(["--no-requeue".into(), output], self.options(), [script]).collect()
