@@ -130,6 +130,7 @@ impl Agent {
         if let (Some(_), &Outage::Handover { seen_at }) = (&self.lease, outage) {
             self.terms.note_handover(seen_at);
         }
+        self.workforce.let_run_until(self.terms.grace_ends_at());
         if self.terms.grace_is_over() && self.workforce.stop_all() {
             warn!("the grace period is over without orders: stopping the workers");
         }

@@ -74,8 +74,13 @@ impl Terms {
     }
 
     pub fn grace_is_over(&self) -> bool {
+        self.grace_ends_at().is_some_and(|end| end <= Instant::now())
+    }
+
+    /// `None` before any orders.
+    pub fn grace_ends_at(&self) -> Option<Instant> {
         let since = self.last_handover.map_or(self.last_contact, |at| at.max(self.last_contact));
-        since.elapsed() >= self.grace
+        since.checked_add(self.grace)
     }
 
     pub fn orders_have_ceased(&self) -> bool {

@@ -7,14 +7,19 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use ebbtide_proto::v1::{Launch, WorkerExit};
+use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use prost::Message;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, ChildStdin, Command};
 use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::devices::Survey;
 use crate::{keeper, process_tree};
+
+/// How long after its time a keeper is taken to have stalled.
+const KEEPER_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -36,6 +41,8 @@ pub struct Worker {
     /// Once it has told it.
     keeper: Arc<OnceLock<Pid>>,
     wish: watch::Sender<Wish>,
+    /// The keeper stops it then, should the agent have stalled.
+    runs_until: watch::Sender<Option<Instant>>,
     devices: Vec<String>,
     share: Option<f64>,
     stop_grace: Duration,
@@ -60,7 +67,9 @@ impl Worker {
             .stdout(Stdio::piped())
             .spawn()?;
         let (wish, wishes) = watch::channel(Wish::Run);
+        let (runs_until, ends) = watch::channel(None);
         let worker = Self {
+            runs_until,
             keeper: Arc::default(),
             wish,
             devices: launch.own_devices.clone(),
@@ -70,8 +79,12 @@ impl Worker {
             restricted_from: None,
             gpu_memory_mib: None,
         };
-        let exit = attend(child, worker.keeper.clone(), launch, wishes);
+        let exit = attend(child, worker.keeper.clone(), launch, wishes, ends);
         Ok((worker, exit))
+    }
+
+    pub fn let_run_until(&mut self, end: Option<Instant>) {
+        self.runs_until.send_if_modified(|old| std::mem::replace(old, end) != end);
     }
 
     /// Returns whether this was news to the worker.
@@ -138,8 +151,9 @@ async fn attend(
     keeper: Arc<OnceLock<Pid>>,
     launch: Launch,
     wishes: watch::Receiver<Wish>,
+    ends: watch::Receiver<Option<Instant>>,
 ) -> WorkerExit {
-    let input = child.stdin.take();
+    let (input, grace) = (child.stdin.take(), keeper::stop_grace(&launch));
     let output = async {
         let (mut pipe, mut exit) = (child.stdout.take()?, Vec::new());
         keeper.set(Pid::from_raw(pipe.read_i32().await.ok()?)).ok();
@@ -147,20 +161,34 @@ async fn attend(
         let (read, _) = tokio::join!(pipe.read_to_end(&mut exit), child.wait());
         read.ok().and_then(|_| WorkerExit::decode_length_delimited(&*exit).ok())
     };
-    tokio::pin!(output);
-    let output = tokio::select! {
-        output = &mut output => output,
-        _ = instruct(input, launch, wishes) => output.await,
+    let instructing = async {
+        instruct(input, launch, wishes.clone(), ends).await.ok();
+        std::future::pending().await
     };
-    match output {
-        Some(exit) => exit,
-        None => {
-            if let Some(&keeper) = keeper.get() {
-                process_tree::kill_session(keeper).await;
+    let fault = tokio::select! {
+        exit = output => match exit {
+            Some(exit) => return exit,
+            None => "its keeper process was killed",
+        },
+        () = overdue(wishes.clone(), grace) => "",
+        never = instructing => never,
+    };
+    if let Some(&keeper) = keeper.get() {
+        if fault.is_empty() {
+            for pid in process_tree::descendants(keeper) {
+                kill(pid, Signal::SIGKILL).ok();
             }
-            WorkerExit { fault: "its keeper process was killed".into(), ..WorkerExit::default() }
         }
+        process_tree::kill_session(keeper).await;
     }
+    WorkerExit { fault: fault.into(), stopped: fault.is_empty(), ..WorkerExit::default() }
+}
+
+/// Returns when a keeper that has not stalled would have ended the worker.
+async fn overdue(mut wishes: watch::Receiver<Wish>, grace: Duration) {
+    wishes.wait_for(|&wish| wish != Wish::Run).await.ok();
+    timeout(grace, wishes.wait_for(|&wish| wish == Wish::Kill)).await.ok();
+    sleep(KEEPER_TIMEOUT).await;
 }
 
 /// Returns, and so closes the keeper's input, when the worker is to be killed.
@@ -168,13 +196,24 @@ async fn instruct(
     input: Option<ChildStdin>,
     launch: Launch,
     mut wishes: watch::Receiver<Wish>,
+    mut ends: watch::Receiver<Option<Instant>>,
 ) -> io::Result<()> {
     let mut input = input.ok_or(io::ErrorKind::BrokenPipe)?;
     let launch = launch.encode_to_vec();
     input.write_u64(launch.len() as u64).await?;
     input.write_all(&launch).await?;
-    while wishes.changed().await.is_ok() && *wishes.borrow_and_update() == Wish::Stop {
-        input.write_u8(keeper::STOP).await?;
+    loop {
+        tokio::select! {
+            changed = wishes.changed() => {
+                if changed.is_err() || *wishes.borrow_and_update() != Wish::Stop {
+                    return Ok(());
+                }
+                input.write_u64(keeper::STOP).await?;
+            }
+            Ok(()) = ends.changed() => {
+                let end = *ends.borrow_and_update();
+                input.write_u64(keeper::stop_at(end)).await?;
+            }
+        }
     }
-    Ok(())
 }

@@ -8,6 +8,7 @@ use std::time::SystemTime;
 use ebbtide_proto::StateDir;
 use ebbtide_proto::v1::{WorkerExit, WorkerOrder, WorkerReport};
 use tokio::task::JoinSet;
+use tokio::time::Instant;
 use tracing::{info, warn};
 
 use crate::devices::{CudaNames, Load, Survey};
@@ -118,6 +119,10 @@ impl Workforce {
         while self.any_running() {
             self.next_exit().await;
         }
+    }
+
+    pub fn let_run_until(&mut self, end: Option<Instant>) {
+        self.running_mut().for_each(|worker| worker.let_run_until(end));
     }
 
     pub fn stop_ahead_of_restrictions(&mut self, now: SystemTime) {

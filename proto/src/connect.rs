@@ -90,8 +90,10 @@ fn read(path: &Path) -> io::Result<String> {
 }
 
 async fn dial(address: &str, certificate: Certificate) -> Result<Channel, tonic::transport::Error> {
+    let tls = ClientTlsConfig::new().ca_certificate(certificate).domain_name(SERVER_NAME);
     Endpoint::from_shared(format!("https://{address}"))?
-        .tls_config(ClientTlsConfig::new().ca_certificate(certificate).domain_name(SERVER_NAME))?
+        // The kernel accepts a connection for a manager that is frozen, so the handshake times out too.
+        .tls_config(tls.timeout(CONNECT_TIMEOUT))?
         .connect_timeout(CONNECT_TIMEOUT)
         .http2_keep_alive_interval(PING_INTERVAL)
         .keep_alive_timeout(PING_TIMEOUT)

@@ -1,9 +1,10 @@
 //! The process between the agent and one worker.
 //!
 //! It adopts every orphan of the worker, so nothing can slip away by daemonising. Its input is a
-//! pipe from the agent: a length and a `Launch`, then perhaps [`STOP`]. When that pipe closes, which
-//! it also does if the agent is killed, the keeper kills them all. Its output is its process id,
-//! and at the end a `WorkerExit`.
+//! pipe from the agent: a length and a `Launch`, then times at which to stop the worker, each in place
+//! of the last. So no worker outlasts its grace, even if the agent stalls. When that pipe closes,
+//! which it also does if the agent is killed, the keeper kills them all. Its output is its process
+//! id, and at the end a `WorkerExit`.
 
 mod family;
 mod log;
@@ -16,17 +17,19 @@ use std::time::Duration;
 use ebbtide_proto::v1::{Launch, WorkerExit};
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
+use nix::time::{ClockId, clock_gettime};
 use nix::unistd::{daemon, setsid};
 use prost::Message;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::signal::unix::{self, SignalKind};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use self::family::Family;
 use self::log::Log;
 
-pub const STOP: u8 = b's';
+/// A time that has always passed.
+pub const STOP: u64 = 0;
 /// With this variable set, the keeper makes itself an orphan. Without cgroups, Slurm ends or preempts
 /// a job by sending TERM to each descendant of its tasks, and data loaders would die before the
 /// trainer has saved.
@@ -74,6 +77,18 @@ pub fn keep() -> io::Result<()> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written,
     }
+}
+
+/// As the keeper reads it: milliseconds on the machine's monotonic clock.
+pub fn stop_at(time: Option<Instant>) -> u64 {
+    // The clock is read first, so that a stall in between makes the time earlier.
+    let now = monotonic_clock();
+    let at = time.map(|time| now.saturating_add(time.saturating_duration_since(Instant::now())));
+    at.and_then(|at| at.as_millis().try_into().ok()).unwrap_or(u64::MAX)
+}
+
+fn monotonic_clock() -> Duration {
+    clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default()
 }
 
 pub fn stop_grace(launch: &Launch) -> Duration {
@@ -142,6 +157,9 @@ enum Event {
 
 struct Events {
     agent: pipe::Receiver,
+    /// What has been read of the next time.
+    unread: Vec<u8>,
+    stop_at: Option<Duration>,
     child: unix::Signal,
     terminate: unix::Signal,
     interrupt: unix::Signal,
@@ -152,6 +170,8 @@ impl Events {
     fn listen() -> io::Result<Self> {
         Ok(Self {
             agent: pipe::Receiver::from_owned_fd(io::stdin().as_fd().try_clone_to_owned()?)?,
+            unread: Vec::new(),
+            stop_at: None,
             child: unix::signal(SignalKind::child())?,
             terminate: unix::signal(SignalKind::terminate())?,
             interrupt: unix::signal(SignalKind::interrupt())?,
@@ -169,16 +189,30 @@ impl Events {
     }
 
     async fn next(&mut self) -> Event {
-        tokio::select! {
-            biased;
-            _ = self.terminate.recv() => Event::Signalled,
-            _ = self.interrupt.recv() => Event::Signalled,
-            _ = self.user.recv() => Event::Signalled,
-            _ = self.child.recv() => Event::ChildEnded,
-            byte = self.agent.read_u8() => match byte {
-                Ok(STOP) => Event::Stop,
-                _ => Event::Kill,
-            },
+        loop {
+            let left = self.stop_at.map(|at| at.saturating_sub(monotonic_clock()));
+            let byte = tokio::select! {
+                biased;
+                _ = self.terminate.recv() => return Event::Signalled,
+                _ = self.interrupt.recv() => return Event::Signalled,
+                _ = self.user.recv() => return Event::Signalled,
+                _ = self.child.recv() => return Event::ChildEnded,
+                // By the byte, since a longer read would lose its part when another event comes.
+                byte = self.agent.read_u8() => byte,
+                () = sleep(left.unwrap_or_default()), if left.is_some() => {
+                    self.stop_at = None;
+                    return Event::Stop;
+                }
+            };
+            let Ok(byte) = byte else { return Event::Kill };
+            self.unread.push(byte);
+            if let Ok(millis) = self.unread[..].try_into().map(u64::from_be_bytes) {
+                self.unread.clear();
+                if millis == STOP {
+                    return Event::Stop;
+                }
+                self.stop_at = Some(Duration::from_millis(millis));
+            }
         }
     }
 }

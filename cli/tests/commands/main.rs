@@ -14,3 +14,4 @@ mod resizing;
 mod restarts;
 mod setup;
 mod simulating;
+mod stalls;
