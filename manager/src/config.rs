@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use ebbtide_proto::StateDir;
 use ebbtide_scheduler::cluster::{self, Liveness, Rating};
 use ebbtide_scheduler::{Span, energy, placement, planning};
 use ebbtide_signals::{DateOrder, Replay, Tariff, Unit, Zone};
@@ -37,6 +38,11 @@ pub struct Config {
     /// Where it was loaded from.
     #[serde(skip)]
     pub(crate) file: Option<PathBuf>,
+    #[serde(skip)]
+    pub(crate) text: String,
+    /// Why the file as it is now was not taken, if it was not.
+    #[serde(skip)]
+    pub(crate) refusal: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -155,23 +161,38 @@ impl Config {
             read => read.map_err(|cause| ConfigError::Unreadable { path: file.into(), cause })?,
         };
         let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
-        let mut config = (text.ok_or(ConfigError::Encoding).and_then(Self::parse))
+        let config = (text.ok_or(ConfigError::Encoding).and_then(Self::parse))
             .map_err(|cause| ConfigError::InFile { path: file.into(), cause: cause.into() })?;
+        Ok(config.relative_to(file))
+    }
+
+    /// For a manager that takes over running jobs, which an error in the file must not stop.
+    pub fn load_or_last(path: Option<&Path>, dir: &StateDir) -> Result<Self, ConfigError> {
+        Self::load(path).or_else(|error| {
+            let last = fs::read_to_string(dir.config_in_force()).ok();
+            let Some(last) = last.and_then(|text| Self::parse(&text).ok()) else {
+                return Err(error);
+            };
+            let refusal =
+                Some(format!("the last good config stays in force until a reload: {error}"));
+            Ok(Self { refusal, ..last.relative_to(path.unwrap_or(Path::new(DEFAULT_FILE))) })
+        })
+    }
+
+    fn relative_to(mut self, file: &Path) -> Self {
         let base = file.parent().unwrap_or(Path::new(""));
-        for folder in
-            [&mut config.signals.folder, &mut config.network.publish].into_iter().flatten()
-        {
+        for folder in [&mut self.signals.folder, &mut self.network.publish].into_iter().flatten() {
             let joined = base.join(&*folder);
             *folder = std::path::absolute(&joined).unwrap_or(joined);
         }
-        config.file = std::path::absolute(file).ok();
-        Ok(config)
+        self.file = std::path::absolute(file).ok();
+        self
     }
 
     pub fn parse(text: &str) -> Result<Self, ConfigError> {
         let config: Self = toml::from_str(text)?;
         config.validate()?;
-        Ok(config)
+        Ok(Self { text: text.into(), ..config })
     }
 
     fn validate(&self) -> Result<(), ConfigError> {

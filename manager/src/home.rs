@@ -11,6 +11,7 @@ use ebbtide_scheduler::JobId;
 use prost::Message;
 use tonic::transport::Identity;
 
+use crate::Config;
 use crate::access::new_secret;
 
 /// Kept for recording what becomes of the jobs already taken.
@@ -57,6 +58,24 @@ impl Home {
 
     pub fn database(&self) -> PathBuf {
         self.path().join("state.db")
+    }
+
+    /// Whether the folder has had a store and has none now. A new one would give out the old jobs'
+    /// ids again, and with them their checkpoints and logs.
+    pub fn has_lost_its_store(&self) -> bool {
+        let is_gone = match fs::metadata(self.database()) {
+            Ok(metadata) => metadata.len() == 0,
+            Err(error) => error.kind() == io::ErrorKind::NotFound,
+        };
+        // The certificate is made after the store.
+        is_gone && self.dir.certificate().exists()
+    }
+
+    /// A manager that is started again goes by it if the config's own file has since gone wrong.
+    pub fn keep_config(&self, config: &Config) {
+        if let Err(error) = replace(&self.dir.config_in_force(), &config.text, PRIVATE) {
+            tracing::warn!("{error}");
+        }
     }
 
     pub fn default_signal_folder(&self) -> PathBuf {

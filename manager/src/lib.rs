@@ -26,4 +26,4 @@ mod store;
 mod wire;
 
 pub use config::{Config, ConfigError};
-pub use serve::{ServeError, serve};
+pub use serve::{ServeError, is_successor, serve};

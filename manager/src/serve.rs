@@ -17,7 +17,7 @@ use tonic::transport::{Server, ServerTlsConfig};
 use crate::access::{Gate, Role, digest};
 use crate::event_loop::{EventLoop, Handle};
 use crate::home::{self, FileError, Home};
-use crate::journal::Journal;
+use crate::journal::{Journal, Kind};
 use crate::leases::{Driver, SUCCESSOR};
 use crate::listener::{ListenError, listen};
 use crate::ownership::{Ownership, OwnershipError};
@@ -31,6 +31,7 @@ use crate::{Config, clock, dashboard, hook, intake};
 const ASSEMBLY_PATIENCE: Duration = Duration::from_secs(20);
 /// How long dismissed agents, and then open calls, have to end.
 const FAREWELL: Duration = Duration::from_secs(3);
+const SCRUB_INTERVAL: Duration = Duration::from_secs(10);
 const CLAIM_INTERVAL: Duration = Duration::from_secs(1);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
 const PING_INTERVAL: Duration = Duration::from_secs(10);
@@ -81,7 +82,12 @@ pub async fn serve(
     let mut keeper = JoinSet::new();
     keeper.spawn(keep_claim(ownership.clone()));
 
-    let store = Store::open(&home.database()).await?;
+    let path = home.database();
+    if home.has_lost_its_store() {
+        return Err(StoreError::Unusable { path, fault: "is missing or empty".into() }.into());
+    }
+    let store = Store::open(&path).await.map_err(|error| error.in_file(&path))?;
+    home.keep_config(&config);
     let around = Surroundings {
         configs: watch::Sender::new(config.into()),
         posted_status: watch::Sender::default(),
@@ -93,7 +99,7 @@ pub async fn serve(
         started_at: clock::now(),
     };
     let (event_loop, handle) = EventLoop::new(
-        State::load(&store, around.clone()).await?,
+        State::load(&store, around.clone()).await.map_err(|error| error.in_file(&path))?,
         store.clone(),
         ownership.clone(),
     );
@@ -126,17 +132,21 @@ pub async fn serve(
     Ok(ownership.release()?)
 }
 
+/// Whether an earlier manager submitted the Slurm job that this runs in.
+pub fn is_successor() -> bool {
+    ebbtide_slurm::job_name().is_some_and(|name| name.ends_with(SUCCESSOR))
+}
+
 /// A successor may start early, and then waits for its predecessor to hand over, or for `stop`.
 async fn claim(
     home: &Home,
     host: &str,
     stop: &CancellationToken,
 ) -> Result<Option<Ownership>, ServeError> {
-    let is_successor = ebbtide_slurm::job_name().is_some_and(|name| name.ends_with(SUCCESSOR));
     loop {
         let (folder, host) = (home.path().to_owned(), host.to_owned());
         match spawn_blocking(move || Ownership::claim(&folder, &host, Ownership::PATIENCE)).await? {
-            Err(OwnershipError::Taken { .. }) if is_successor => {}
+            Err(OwnershipError::Taken { .. }) if is_successor() => {}
             claimed => return Ok(Some(claimed?)),
         }
         if stop.run_until_cancelled(tokio::time::sleep(CLAIM_INTERVAL)).await.is_none() {
@@ -183,7 +193,7 @@ async fn answer_calls(
     let server = Server::builder()
         .tls_config(tls)?
         .http2_keepalive_interval(Some(PING_INTERVAL))
-        .add_routes(services.routes().await?)
+        .add_routes(services.clone().routes().await?)
         .serve_with_incoming_shutdown(
             TcpIncoming::from(listener).with_nodelay(Some(true)),
             closed.clone().cancelled_owned(),
@@ -196,6 +206,7 @@ async fn answer_calls(
     std::fs::create_dir_all(&default_folder).map_err(home::at(&default_folder))?;
     tracing::info!(address, state = %home.path().display(), signals = %folder.display(), "the manager is up");
     helpers.spawn(intake::watch(around.clone(), handle.clone()));
+    helpers.spawn(scrub_after_jobs(services.store.clone(), around.clone()));
     helpers.spawn(hook::follow(around.clone()));
     helpers.spawn(await_assembly(handle.clone(), config.is_on_a_login_node(), assembled));
     // Workers that outlived the last manager must find their generations when they call.
@@ -223,6 +234,18 @@ async fn answer_calls(
     closed.cancel();
     timeout(FAREWELL, serving.join_next()).await.ok();
     Ok(())
+}
+
+/// A job's environment may hold secrets, and is deleted when the job has ended.
+async fn scrub_after_jobs(store: Store, around: Surroundings) {
+    let mut events = around.journal.reader();
+    // The last manager may not have got to it.
+    let mut is_due = true;
+    loop {
+        is_due |= events.unread().iter().any(|event| event.kind == Kind::JobEnded.name());
+        is_due = is_due && store.scrub().await.is_err();
+        tokio::time::sleep(SCRUB_INTERVAL).await;
+    }
 }
 
 async fn await_assembly(handle: Handle, is_on_a_login_node: bool, assembled: CancellationToken) {

@@ -36,6 +36,11 @@ impl StateDir {
         self.0.join("farewells")
     }
 
+    /// A copy of the config that the manager last took.
+    pub fn config_in_force(&self) -> PathBuf {
+        self.0.join("config-in-force.toml")
+    }
+
     pub fn admin_token(&self) -> PathBuf {
         self.0.join("admin.token")
     }

@@ -1,8 +1,8 @@
 //! What outlasts the manager.
 
 use std::collections::BTreeMap;
-use std::thread;
 use std::time::Duration;
+use std::{fs, thread};
 
 use itertools::Itertools;
 use rand::rngs::ChaCha8Rng;
@@ -146,4 +146,84 @@ fn a_few_kills_of_the_manager_lose_no_acknowledged_job_and_run_none_twice() {
 #[ignore = "takes minutes"]
 fn two_hundred_kills_of_the_manager_lose_no_acknowledged_job_and_run_none_twice() {
     no_job_is_lost_or_duplicated_by(200);
+}
+
+#[test]
+fn a_node_that_comes_back_is_still_drained() {
+    let mut ebbtide = Instance::running();
+    let name = ebbtide.json("nodes")[0]["name"].as_str().unwrap().to_owned();
+    ebbtide.ok(&format!("nodes drain {name}"));
+    ebbtide.down();
+    let mut up = ebbtide.background("up", "up.log");
+    let state = eventually("the node is back", || {
+        let nodes = serde_json::from_slice::<Value>(&ebbtide.run("nodes --json").stdout).ok()?;
+        nodes[0]["state"].as_str().map(String::from)
+    });
+    assert_eq!(state, "drained");
+    ebbtide.ok(&format!("nodes undrain {name}"));
+    ebbtide.ok(&format!("wait {}", ebbtide.submit("", "true")));
+    ebbtide.ok("down");
+    up.wait().unwrap();
+}
+
+#[test]
+fn a_manager_that_crashes_while_its_config_has_an_error_goes_on_with_the_last_good_one() {
+    let ebbtide = Instance::running();
+    let id = ebbtide.submit("", "echo began; until test -e go; do sleep 0.1; done");
+    ebbtide.logs_once(id, "began");
+    ebbtide.write("ebbtide.toml", "[jobs]\nrestart_cots = '1s'\n");
+    ebbtide.kill_manager();
+    eventually("status warns", || {
+        String::from_utf8_lossy(&ebbtide.run("status").stdout)
+            .contains("restart_cots")
+            .then_some(())
+    });
+    ebbtide.write("go", "");
+    ebbtide.ok(&format!("wait {id}"));
+    assert_eq!(ebbtide.ok(&format!("logs {id}")), "began\n");
+}
+
+#[test]
+fn a_state_folder_that_is_away_for_a_while_is_waited_for() {
+    let ebbtide = Instance::running();
+    let id = ebbtide.submit("", "until test -e go; do sleep 0.1; done");
+    ebbtide.job_once(id, "state", "running");
+    fs::rename(ebbtide.path("state"), ebbtide.path("away")).unwrap();
+    eventually("it is missed", || ebbtide.read("up.log").contains("has gone").then_some(()));
+    fs::rename(ebbtide.path("away"), ebbtide.path("state")).unwrap();
+    ebbtide.write("go", "");
+    assert_eq!(ebbtide.job_once(id, "state", "succeeded")["failures"], 0);
+}
+
+#[test]
+fn a_store_that_is_damaged_empty_or_missing_is_refused_by_name() {
+    let mut ebbtide = Instance::running();
+    ebbtide.ok(&format!("wait {}", ebbtide.submit("", "true")));
+    ebbtide.down();
+    let store = ebbtide.path("state/state.db");
+    let whole = fs::read(&store).unwrap();
+    for (left, fault) in [(whole.len() / 2, "is damaged"), (0, "is missing or empty")] {
+        fs::write(&store, &whole[..left]).unwrap();
+        ebbtide.fails("up", 1, &["state.db", fault, "backup"]);
+    }
+    fs::remove_file(&store).unwrap();
+    ebbtide.fails("up", 1, &["state.db is missing"]);
+    fs::write(&store, whole).unwrap();
+    ebbtide.up();
+    assert_eq!(ebbtide.submit("", "true"), 2);
+}
+
+#[test]
+fn no_file_keeps_the_environment_of_a_job_that_has_ended() {
+    let ebbtide = Instance::running();
+    let holds_it = || {
+        let files = fs::read_dir(ebbtide.path("state")).unwrap().flatten();
+        let mut contents = files.filter_map(|file| fs::read(file.path()).ok());
+        contents.any(|bytes| String::from_utf8_lossy(&bytes).contains("swordfish"))
+    };
+    let mut submit = ebbtide.command("submit -- sleep 999");
+    assert!(submit.env("API_KEY", "swordfish").output().unwrap().status.success());
+    assert!(holds_it());
+    ebbtide.ok("cancel last");
+    eventually("it is in no file", || (!holds_it()).then_some(()));
 }

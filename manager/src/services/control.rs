@@ -93,8 +93,7 @@ impl Control for Services {
 
     async fn drain_node(&self, request: Request<DrainNodeRequest>) -> Reply<DrainNodeResponse> {
         let DrainNodeRequest { name, undo } = require(Administer, request)?;
-        let drain = cluster::Event::Drain { node: name.as_str().into(), drained: !undo };
-        self.handle.change(|state| state.handle(drain)).await?;
+        self.handle.change(move |state| state.drain(name.as_str().into(), !undo)).await?;
         Ok(Response::new(DrainNodeResponse {}))
     }
 

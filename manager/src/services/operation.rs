@@ -35,6 +35,7 @@ impl Services {
         let config = config
             .map_err(|error| wire::invalid(format!("{error}\nThe old config stays in force.")))?;
         let awaiting_restart = config.awaiting_restart(&self.first_config);
+        self.around.home.keep_config(&config);
         self.handle.apply(|state| state.reconfigure(config)).await?;
         Ok(v1::ReloadResponse { file: name, awaiting_restart })
     }

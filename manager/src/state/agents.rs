@@ -11,6 +11,7 @@ use tonic::Status;
 use super::State;
 use crate::journal::Kind;
 use crate::leases::Stage;
+use crate::store::{Document, Write};
 use crate::wire::{self, duration, timestamp};
 
 /// Under a power limit, a job that draws more than expected must be noticed soon.
@@ -64,9 +65,25 @@ impl State {
         }
         parsed.inventory.ends_at = self.take_lease_news(&report).or(parsed.inventory.ends_at);
         self.handle(Event::Report(parsed.into()))?;
+        if self.drained.contains(&name) && self.cluster.node(&name).is_some_and(|it| !it.drained) {
+            self.handle(Event::Drain { node: name.clone(), drained: true })?;
+        }
         let v1::NodeReport { incarnation, stopping: is_stopping, devices, .. } = report;
         let agent = Agent { link, incarnation, is_stopping, devices };
         self.agents.by_node.insert(name, agent);
+        Ok(())
+    }
+
+    pub fn drain(&mut self, node: NodeName, drained: bool) -> Result<(), Status> {
+        let was_remembered = !drained && self.drained.remove(&node);
+        if !was_remembered || self.cluster.node(&node).is_some() {
+            self.handle(Event::Drain { node: node.clone(), drained })?;
+        }
+        // A leased node is given back, and its name never returns.
+        if drained && self.cluster.node(&node).is_some_and(|node| !node.is_leased) {
+            self.drained.insert(node);
+        }
+        self.write(Write::document(Document::Drained, &self.drained));
         Ok(())
     }
 

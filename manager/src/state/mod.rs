@@ -9,7 +9,7 @@ mod overview;
 mod restrictions;
 mod signals;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::mem;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use std::sync::Arc;
 use ebbtide_proto::v1;
 use ebbtide_scheduler::cluster::{Cluster, Effects, Event, Saved};
 use ebbtide_scheduler::planning::{CostSearch, Policy, Snapshot};
-use ebbtide_scheduler::{Instant, JobId, Resize, Span};
+use ebbtide_scheduler::{Instant, JobId, NodeName, Resize, Span};
 use tokio::sync::watch;
 use tonic::Status;
 
@@ -83,6 +83,8 @@ pub struct State {
     feed: signals::Feed,
     restrictions: restrictions::Book,
     agents: agents::Agents,
+    /// The nodes that an admin has drained, also while they are away.
+    drained: BTreeSet<NodeName>,
     /// Troubles that last, by their source, for `status` to show.
     troubles: BTreeMap<&'static str, String>,
     news: news::News,
@@ -121,6 +123,7 @@ impl State {
             feed: signals::Feed::load(store).await?,
             restrictions: store.document(Document::Restrictions).await?,
             agents: agents::Agents::default(),
+            drained: store.document(Document::Drained).await?,
             troubles: BTreeMap::new(),
             news: news::News::default(),
             effects: Effects::default(),

@@ -63,6 +63,7 @@ impl State {
     fn warnings(&self) -> Vec<String> {
         let outlook = self.cluster.outlook();
         let mut warnings = self.troubles.values().chain(&outlook.warnings).cloned().collect_vec();
+        warnings.extend(self.around.config().refusal.clone());
         warnings.extend(self.leases.warnings());
         for kind in [SignalKind::Price, SignalKind::Carbon] {
             if let status @ (Freshness::Estimated | Freshness::Stale { .. }) = outlook.status(kind)

@@ -20,6 +20,8 @@ pub use write::Write;
 
 /// The `job` of usage that belongs to none.
 const IDLE: i64 = 0;
+const SQLITE_CORRUPT: i32 = 11;
+const SQLITE_NOTADB: i32 = 26;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -29,8 +31,34 @@ pub enum StoreError {
     Record(#[from] serde_json::Error),
     #[error("{} was written by a newer Ebbtide; use that release, or another folder", .0.display())]
     Newer(PathBuf),
+    #[error(
+        "{} {fault}. Restore it, and any state.db-wal beside it, from a backup; or move the whole \
+         folder away to begin again",
+        path.display()
+    )]
+    Unusable { path: PathBuf, fault: String },
     #[error("the store cannot be brought up to date: {0}")]
     Migration(MigrateError),
+}
+
+impl StoreError {
+    /// Names the file and the remedy if trying again cannot help.
+    pub fn in_file(self, path: &Path) -> Self {
+        let is_damaged = match &self {
+            Self::Sql(error)
+            | Self::Migration(
+                MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _),
+            ) => {
+                let code = error.as_database_error().and_then(|it| it.code()?.parse::<i32>().ok());
+                code.is_some_and(|code| [SQLITE_CORRUPT, SQLITE_NOTADB].contains(&(code & 0xff)))
+            }
+            other => matches!(other, Self::Record(_)),
+        };
+        if is_damaged {
+            return Self::Unusable { path: path.into(), fault: format!("is damaged ({self})") };
+        }
+        self
+    }
 }
 
 impl From<StoreError> for tonic::Status {
@@ -49,6 +77,7 @@ pub enum Document {
     Replay,
     QueueWaits,
     Leases,
+    Drained,
 }
 
 impl Document {
@@ -61,6 +90,7 @@ impl Document {
             Self::Replay => "replay",
             Self::QueueWaits => "queue_waits",
             Self::Leases => "leases",
+            Self::Drained => "drained",
         }
     }
 }
@@ -98,6 +128,12 @@ impl Store {
             MigrateError::VersionMissing(_) => StoreError::Newer(path.into()),
             other => StoreError::Migration(other),
         })
+    }
+
+    /// What has been deleted stays in the write-ahead log until that is emptied.
+    pub async fn scrub(&self) -> Result<(), StoreError> {
+        sqlx::query("PRAGMA wal_checkpoint(TRUNCATE)").execute(&self.pool).await?;
+        Ok(())
     }
 
     pub async fn close(&self) {

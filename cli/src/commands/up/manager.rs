@@ -1,5 +1,6 @@
 //! `ebbtide manager`, and keeping it running.
 
+use std::cell::Cell;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -7,7 +8,8 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use ebbtide_manager::Config;
+use ebbtide_manager::{Config, ConfigError};
+use ebbtide_proto::StateDir;
 use tokio::process::Command;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
@@ -32,13 +34,21 @@ pub struct Args {
     /// The configuration [default: ebbtide.toml, if there is one]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Carry on after another manager: never in a new folder, and with its config if need be
+    #[arg(long, hide = true)]
+    resume: bool,
     #[command(flatten)]
     service: service::Args,
 }
 
 pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
-    let (dir, config) = (global.state_dir()?, Config::load(args.config.as_deref())?);
     service::log_to_stderr(global.json);
+    let dir = global.state_dir()?;
+    if args.resume && !dir.certificate().exists() {
+        error!("the state folder {} has gone; is its file system away?", dir.path().display());
+        return Ok(ExitCode::from(TRY_AGAIN));
+    }
+    let config = load_config(args.config.as_deref(), &dir, args.resume)?;
     let runtime = tokio::runtime::Runtime::new()?;
     let code = runtime.block_on(async {
         match ebbtide_manager::serve(dir, config, args.service.stop_requests()?).await {
@@ -55,11 +65,24 @@ pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
     code
 }
 
+pub(super) fn load_config(
+    file: Option<&Path>,
+    dir: &StateDir,
+    resumes: bool,
+) -> Result<Config, ConfigError> {
+    if resumes || ebbtide_manager::is_successor() {
+        Config::load_or_last(file, dir)
+    } else {
+        Config::load(file)
+    }
+}
+
 /// Returns when the manager has stopped on request, or has failed in a way that a restart cannot
 /// mend. One that is dead at `stop` is started again, since only it can pause the jobs in order.
 pub(super) async fn keep_running(
     myself: &Myself,
     config: Option<&Path>,
+    has_served: &Cell<bool>,
     stop: &CancellationToken,
 ) -> anyhow::Result<ExitCode> {
     let Myself { program, arguments } = myself.supervised("manager");
@@ -70,6 +93,9 @@ pub(super) async fn keep_running(
     }
     let mut back_off = BackOff::default();
     loop {
+        if has_served.take() {
+            command.arg("--resume");
+        }
         let started = Instant::now();
         let status = process::run(&mut command, stop).await;
         let status = status.with_context(|| format!("cannot run {}", program.display()))?;

@@ -4,6 +4,7 @@ mod agents;
 pub mod manager;
 mod process;
 
+use std::cell::Cell;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -63,7 +64,7 @@ impl Myself {
 }
 
 pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
-    let config = Config::load(args.config.as_deref())?;
+    let config = manager::load_config(args.config.as_deref(), &global.state_dir()?, false)?;
     service::log_to_stderr(global.json);
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let stop = service::stop_signals()?;
@@ -91,12 +92,13 @@ async fn supervise(
         None => None,
     };
     let address = AddressFile::note(global.state_dir()?.address());
-    let manager = manager::keep_running(&myself, args.config.as_deref(), stop);
+    let has_served = Cell::new(false);
+    let manager = manager::keep_running(&myself, args.config.as_deref(), &has_served, stop);
     tokio::pin!(manager);
     // Started any sooner, the agents might attach to another manager that owns the folder.
     tokio::select! {
         code = &mut manager => return code,
-        () = address.rewritten() => {}
+        () = address.rewritten() => has_served.set(true),
     }
     let agents = Agents::start(&myself, &config, allocation.as_ref(), address.path());
     let code = manager.await;
