@@ -57,8 +57,8 @@ impl Role {
 
 pub type Digest = Vec<u8>;
 
-pub fn digest(secret: &str) -> Digest {
-    digest::digest(&digest::SHA256, secret.as_bytes()).as_ref().into()
+pub fn digest(bytes: &(impl AsRef<[u8]> + ?Sized)) -> Digest {
+    digest::digest(&digest::SHA256, bytes.as_ref()).as_ref().into()
 }
 
 pub fn new_secret() -> io::Result<String> {

@@ -8,6 +8,7 @@ use ebbtide_scheduler::energy::{Restriction, RestrictionFile};
 use ebbtide_signals::{Options, Reading};
 use tonic::Status;
 
+use crate::access::digest;
 use crate::event_loop::{Handle, off_the_loop};
 use crate::folder::{File, Folder};
 use crate::state::{FileRecord, MOST_RESTRICTIONS, State, Surroundings};
@@ -70,11 +71,12 @@ async fn follow(
             }
             for file in changes.settled {
                 // Read again after a restart, an old file would override what came after it.
+                let reread = reread && known.iter().any(|old| old.name == file.name);
                 let earlier = known.extract_if(.., |old| old.name == file.name).next();
                 let is_same =
                     |old: FileRecord| old.modified == Some(file.modified) && old.refusal.is_none();
                 if reread || !earlier.is_some_and(is_same) {
-                    take(file, options.clone(), handle).await?;
+                    take(file, options.clone(), reread, handle).await?;
                 }
             }
             absent_for.extend(changes.vanished.into_iter().map(|name| (name, 0)));
@@ -91,10 +93,17 @@ async fn follow(
     }
 }
 
-async fn take(file: File, options: Options, handle: &Handle) -> Result<(), Status> {
-    let record = FileRecord::new(file.name.clone(), Some(file.modified));
-    let content = off_the_loop(move || understand(file, &options)).await?;
-    handle.apply(|state| apply(state, record, content)).await
+async fn take(file: File, options: Options, reread: bool, handle: &Handle) -> Result<(), Status> {
+    let mut record = FileRecord::new(file.name.clone(), Some(file.modified));
+    let read = move || (file.bytes.as_ref().ok().map(digest), understand(file, &options));
+    let content;
+    (record.digest, content) = off_the_loop(read).await?;
+    let take = move |state: &mut State| {
+        if reread || !state.recognise(&record) {
+            apply(state, record, content);
+        }
+    };
+    handle.apply(take).await
 }
 
 fn understand(file: File, options: &Options) -> Result<Content, String> {

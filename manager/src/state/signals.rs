@@ -8,6 +8,7 @@ use ebbtide_signals::{Reading, Replay};
 use serde::{Deserialize, Serialize};
 
 use super::State;
+use crate::access::Digest;
 use crate::journal::Kind;
 use crate::store::{Document, Store, StoreError, Write};
 use crate::wire::timestamp;
@@ -32,6 +33,8 @@ pub struct FileRecord {
     pub name: String,
     /// Of a file that is in the watched folder.
     pub modified: Option<Instant>,
+    /// Of the contents of such a file.
+    pub digest: Option<Digest>,
     pub refusal: Option<String>,
     pub provider: String,
     pub warnings: Vec<String>,
@@ -90,6 +93,19 @@ impl State {
         Ok(self.record_file(FileRecord { provider, warnings, series: series.collect(), ..file }))
     }
 
+    /// If the file is one whose signals were taken before, touched or renamed since, notes that and
+    /// returns true. Taken again, it would undo whatever has corrected it.
+    pub fn recognise(&mut self, file: &FileRecord) -> bool {
+        let earlier = self.folder_files().find(|old| {
+            let is_alike =
+                old.digest.is_some() && old.digest == file.digest && !old.series.is_empty();
+            is_alike && (old.name == file.name || old.modified == file.modified)
+        });
+        let Some(earlier) = earlier.cloned() else { return false };
+        self.list_file(FileRecord { name: file.name.clone(), modified: file.modified, ..earlier });
+        true
+    }
+
     pub fn record_file(&mut self, mut file: FileRecord) -> v1::SignalFile {
         match &file.refusal {
             Some(why) => {
@@ -99,7 +115,13 @@ impl State {
                 .announce(Kind::FileRead, format!("{} was read as {}", file.name, file.provider)),
         }
         file.read_at = self.now;
-        let (files, described) = (&mut self.feed.files, describe(&file));
+        let described = describe(&file);
+        self.list_file(file);
+        described
+    }
+
+    fn list_file(&mut self, file: FileRecord) {
+        let files = &mut self.feed.files;
         files.retain(|old| {
             old.name != file.name || old.modified.is_some() != file.modified.is_some()
         });
@@ -111,7 +133,6 @@ impl State {
             !goes
         });
         self.write(Write::document(Document::SignalFiles, &self.feed.files));
-        described
     }
 
     /// The files of the watched folder, as they were when last read.

@@ -104,3 +104,25 @@ async fn a_dropped_restriction_survives_a_bad_edit_and_goes_with_its_file() {
     let mut manager = Manager::start(folder.path(), "").await;
     eventually(async || manager.restrictions().await.is_empty().then_some(())).await;
 }
+
+#[tokio::test]
+async fn a_file_that_is_touched_or_renamed_does_not_undo_its_correction() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut manager = Manager::start(folder.path(), "").await;
+    let wrong = prices("EUR", "400");
+    for (name, content) in [("wrong.csv", &wrong), ("corrected.csv", &prices("EUR", "99"))] {
+        manager.drop_file(name, content);
+        manager.refusal_of(name).await;
+    }
+    manager.drop_file("wrong.csv", &wrong);
+    manager.drop_file("later.csv", "not a table\n");
+    manager.refusal_of("later.csv").await;
+    let signals = folder.path().join("signals");
+    fs::rename(signals.join("wrong.csv"), signals.join("old.csv")).unwrap();
+    manager.refusal_of("old.csv").await;
+    assert_eq!(manager.price().await, Some(99.0));
+
+    manager.drop_file("right after all.csv", &wrong);
+    manager.refusal_of("right after all.csv").await;
+    assert_eq!(manager.price().await, Some(400.0));
+}
