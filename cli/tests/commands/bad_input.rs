@@ -37,6 +37,8 @@ fn a_wrong_call_exits_with_2_before_any_manager_is_asked() {
         ("submit -- train.py", ["not executable", "interpreter"]),
         ("submit -- 'python train.py'", ["python train.py", "sh -c"]),
         ("submit --gpu-memory 6GiB --gpu-share 0.5 -- true", ["--gpu-memory", "only one"]),
+        ("restrict --gpus 0 --every ''", ["--every", "is empty"]),
+        ("submit --checkpoint-dir '' -- true ''", ["--checkpoint-dir", "is empty"]),
         ("restrict --power 20 --for 1h", ["--power", "20kW"]),
         ("restrict --gpus 1 --from 2h --until 1h", ["before it starts", "--until"]),
     ] {
