@@ -11,6 +11,7 @@ pub struct Program {
     pub name: String,
     pub argv: Vec<String>,
     pub directory: String,
+    pub umask: Option<u32>,
     /// Stored apart, and only while the job lives.
     #[serde(skip)]
     pub environment: BTreeMap<String, String>,

@@ -118,6 +118,7 @@ class Client:
                 "argv": [os.fspath(word) for word in command],
                 "directory": str(Path(directory).absolute()),
                 "environment": dict(os.environ if environment is None else environment),
+                "umask": _umask(),
             },
             "sizes": _fields.sizes(gpus, gpus) if isinstance(gpus, int) else _fields.sizes(*gpus),
             "resize": _RESIZE_MODES[resize],
@@ -240,3 +241,10 @@ def _status(job: Any) -> JobStatus:
         failures=job.failures,
         checkpoint_dir=Path(job.checkpoint_dir),
     )
+
+
+def _umask() -> int | None:
+    """From /proc, since `os.umask` would change it for a moment under other threads."""
+    status = Path("/proc/self/status")
+    lines = status.read_bytes().splitlines() if status.exists() else []
+    return next((int(line.split()[1], 8) for line in lines if line.startswith(b"Umask:")), None)

@@ -11,6 +11,7 @@ use nix::errno::Errno;
 use nix::libc;
 use nix::sys::prctl;
 use nix::sys::signal::{Signal, kill};
+use nix::sys::stat::{Mode, umask};
 use nix::unistd::Pid;
 use tokio::time::sleep;
 
@@ -39,10 +40,14 @@ impl Family {
             .stderr(output)
             // So that a script's `kill 0` spares the keeper.
             .process_group(0);
+        let mask = command.umask.map(Mode::from_bits_truncate);
         #[allow(unsafe_code)]
-        // SAFETY: between fork and exec the closure makes one system call and allocates nothing.
+        // SAFETY: between fork and exec the closure only makes system calls, and allocates nothing.
         unsafe {
-            head.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?));
+            head.pre_exec(move || {
+                mask.map(umask);
+                Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)
+            });
         }
         let head = head.spawn();
         let head =

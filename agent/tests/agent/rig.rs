@@ -146,6 +146,7 @@ impl Rig {
     pub fn script(&self, script: &str) -> Launch {
         Launch {
             command: Some(Command {
+                umask: None,
                 argv: ["sh", "-c", script].map(Into::into).into(),
                 directory: self.folder.path().to_str().unwrap().into(),
                 environment: [("PATH".into(), std::env::var("PATH").unwrap())].into(),

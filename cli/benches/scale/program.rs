@@ -82,6 +82,6 @@ pub async fn control(dir: &StateDir) -> ControlClient<Connection> {
 pub fn submission(argv: &[&str], spec: v1::JobSpec) -> v1::SubmitRequest {
     let argv = argv.iter().map(ToString::to_string).collect();
     let environment = [("PATH".into(), "/usr/bin:/bin".into())].into();
-    let command = Some(v1::Command { argv, directory: "/".into(), environment });
+    let command = Some(v1::Command { argv, directory: "/".into(), environment, umask: None });
     v1::SubmitRequest { spec: Some(v1::JobSpec { command, ..spec }), ..Default::default() }
 }

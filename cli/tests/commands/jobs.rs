@@ -120,3 +120,14 @@ fn a_reader_that_leaves_early_is_no_error() {
         assert!(output.status.success() && output.stderr.is_empty(), "{line}: {output:?}");
     }
 }
+
+#[test]
+fn a_job_keeps_its_submitters_umask_and_its_own_shell_variables() {
+    let ebbtide = Instance::running();
+    let script = "size=own; echo ${size} {size} $(umask)";
+    ebbtide.write("submit", &format!("umask 027; exec \"$1\" submit -- sh -c '{script}'"));
+    let inner = ebbtide.json(&format!("submit --gpus 0 -- sh submit {}", crate::instance::EBBTIDE));
+    ebbtide.ok(&format!("wait {}", inner["id"]));
+    ebbtide.ok("wait last");
+    assert_eq!(ebbtide.ok("logs last"), "own 1 0027\n");
+}

@@ -20,9 +20,15 @@ impl State {
     pub(super) fn launch(&self, job: &Job, worker: &Worker) -> Option<v1::Launch> {
         let (program, position) = (self.programs.get(&job.id)?, &worker.position);
         let fill_in = |argument: &String| {
-            argument
-                .replace("{size}", &position.world_size.to_string())
-                .replace("{restart_count}", &position.restart_count.to_string())
+            let values =
+                [("{size}", position.world_size), ("{restart_count}", position.restart_count)];
+            values.into_iter().fold(argument.clone(), |text, (placeholder, value)| {
+                // After a `$`, the braces are those of a shell's variable.
+                let variable = format!("${placeholder}");
+                let parts =
+                    text.split(&variable).map(|it| it.replace(placeholder, &value.to_string()));
+                parts.collect::<Vec<_>>().join(&variable)
+            })
         };
         let gpu_share = self.gpu_share(job, worker);
         let mut variables = self.variables(job, worker, program)?;
@@ -31,6 +37,7 @@ impl State {
             command: Some(v1::Command {
                 argv: program.argv.iter().map(fill_in).collect(),
                 directory: program.directory.clone(),
+                umask: program.umask,
                 // A job may submit another, which must not take the first one's for its own.
                 environment: (program.environment.iter())
                     .filter(|(name, _)| !OPTIONAL_VARIABLES.contains(&name.as_str()))

@@ -100,12 +100,13 @@ fn demand(demand: &v1::Demand) -> Result<Demand, Status> {
 }
 
 fn program(spec: v1::JobSpec, idempotency_key: String) -> Result<Program, Status> {
-    let v1::Command { argv, directory, environment } = spec.command.unwrap_or_default();
+    let v1::Command { argv, directory, environment, umask } = spec.command.unwrap_or_default();
     let texts = || {
         let paths = [&directory, &spec.checkpoint_dir];
         argv.iter().chain(paths).chain(environment.keys()).chain(environment.values())
     };
     require(argv.first().is_some_and(|program| !program.is_empty()), "the command is missing")?;
+    require(umask.is_none_or(|umask| umask <= 0o777), "a umask is at most 0777")?;
     require(Path::new(&directory).is_absolute(), "the command's directory must be absolute")?;
     require(!texts().any(|text| text.contains('\0')), "the command holds a NUL character")?;
     require(
@@ -135,6 +136,7 @@ fn program(spec: v1::JobSpec, idempotency_key: String) -> Result<Program, Status
         name: name("the name", spec.name)?.unwrap_or_else(program_name),
         argv,
         directory,
+        umask,
         environment,
         idempotency_key: name("the idempotency key", idempotency_key)?,
         profile: name("the profile's name", spec.profile)?,

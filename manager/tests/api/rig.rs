@@ -47,7 +47,8 @@ pub fn node_report() -> v1::NodeReport {
 
 pub fn spec() -> v1::JobSpec {
     let environment = [("SECRET".into(), "swordfish".into())].into();
-    let command = v1::Command { argv: vec!["true".into()], directory: "/".into(), environment };
+    let command =
+        v1::Command { argv: vec!["true".into()], directory: "/".into(), environment, umask: None };
     v1::JobSpec { command: Some(command), ..Default::default() }
 }
 

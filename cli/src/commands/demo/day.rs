@@ -89,6 +89,7 @@ impl Task {
         JobSpec {
             name: self.name.into(),
             command: Some(Command {
+                umask: None,
                 argv: argv.map(String::from).into(),
                 directory: "/".into(),
                 ..Command::default()

@@ -9,6 +9,7 @@ use anyhow::{Context, bail, ensure};
 use ebbtide_proto::v1::demand::Gpu;
 use ebbtide_proto::v1::{self, JobSpec, ResizeMode};
 use ebbtide_scheduler::Sizes;
+use nix::sys::stat::{Mode, umask};
 use nix::unistd::{AccessFlags, access};
 
 use super::options::{GpuCount, IfLate, Options, Resize};
@@ -38,7 +39,12 @@ pub fn build(options: Options) -> anyhow::Result<JobSpec> {
     let checkpoint_dir = options.checkpoint_dir.map(|dir| Path::new(&directory).join(dir));
     Ok(JobSpec {
         name: options.name.unwrap_or_default(),
-        command: Some(v1::Command { argv, directory, environment: environment() }),
+        command: Some(v1::Command {
+            argv,
+            directory,
+            environment: environment(),
+            umask: Some(own_umask()),
+        }),
         sizes: Some(v1::Sizes { min: sizes.min(), max: sizes.max() }),
         resize: resize.into(),
         demand: Some(demand),
@@ -93,6 +99,13 @@ fn deadline(when: &When) -> anyhow::Result<prost_types::Timestamp> {
 
 fn length(length: Option<Length>) -> anyhow::Result<Option<prost_types::Duration>> {
     Ok(length.map(|Length(span)| Duration::from(span).try_into()).transpose()?)
+}
+
+/// It can be read only by setting it.
+fn own_umask() -> u32 {
+    let mask = umask(Mode::S_IRWXG | Mode::S_IRWXO);
+    umask(mask);
+    mask.bits()
 }
 
 fn environment() -> BTreeMap<String, String> {
