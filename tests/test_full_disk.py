@@ -1,6 +1,7 @@
 """A state folder whose disk fills up."""
 
 import os
+import shutil
 import subprocess
 from contextlib import suppress
 
@@ -44,3 +45,12 @@ def test_a_full_disk_refuses_new_work_and_loses_nothing_acknowledged(local, smal
     assert local.submit("--", "true") == kept + 1
     local.ebbtide("down")
     assert manager.wait() == 0
+
+
+def test_a_jobs_output_leaves_room_to_cancel_it(local, small_disk):
+    local.start("up")
+    local.wait_for_nodes(1)
+    job = local.submit("--", "sh", "-c", "yes | head -c 40000000; touch written; sleep 999")
+    wait_for("the output", (local.home / "written").exists)
+    local.ebbtide("cancel", job)
+    assert shutil.disk_usage(small_disk).free > 8 << 20

@@ -5,11 +5,20 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use nix::sys::statvfs::fstatvfs;
+
+/// Output leaves this much of the disk to the store, so that its job can still be cancelled.
+const RESERVE_BYTES: u64 = 16 << 20;
+/// On a network file system each look at the free space is a call to the server.
+const BYTES_BETWEEN_LOOKS: usize = 64 << 10;
+
 pub struct Log {
     path: PathBuf,
     limit: u64,
     file: Option<File>,
     size: u64,
+    /// What may be written before the next look at the free space.
+    allowance: usize,
 }
 
 impl Log {
@@ -20,6 +29,7 @@ impl Log {
             limit: if limit == 0 { u64::MAX } else { limit },
             file: None,
             size: 0,
+            allowance: 0,
         }
     }
 
@@ -46,6 +56,15 @@ impl Log {
             let mut file = self.file.take().map_or_else(|| self.open(), Ok)?;
             let room = usize::try_from(self.limit.saturating_sub(self.size)).unwrap_or(usize::MAX);
             let (now, later) = bytes.split_at(self.portion(bytes, room));
+            if self.allowance < now.len() {
+                let disk = fstatvfs(&file).ok().filter(|disk| disk.blocks() > 0);
+                let free = disk.map(|it| it.blocks_available().saturating_mul(it.fragment_size()));
+                if free.is_some_and(|free| free < RESERVE_BYTES) {
+                    return Err(io::ErrorKind::StorageFull.into());
+                }
+                self.allowance = BYTES_BETWEEN_LOOKS;
+            }
+            self.allowance = self.allowance.saturating_sub(now.len());
             file.write_all(now)?;
             self.size += now.len() as u64;
             if later.is_empty() {
