@@ -23,11 +23,17 @@ pub struct Lease {
     /// Since when it has had neither a manager nor a worker.
     abandoned_since: Option<Instant>,
     has_had_orders: bool,
+    saw_handover: bool,
 }
 
 impl Lease {
     pub fn begin() -> Self {
-        Self { started_at: SystemTime::now(), abandoned_since: None, has_had_orders: false }
+        Self {
+            started_at: SystemTime::now(),
+            abandoned_since: None,
+            has_had_orders: false,
+            saw_handover: false,
+        }
     }
 
     pub fn note_orders(&mut self) {
@@ -36,6 +42,11 @@ impl Lease {
 
     /// Why the lease should end, if its node has only cost money for too long.
     pub fn reason_to_give_up(&mut self, is_abandoned: bool, outage: &Outage) -> Option<String> {
+        // The successor that has ended it needs a moment to answer.
+        let is_handover = matches!(outage, Outage::Handover { .. });
+        if std::mem::replace(&mut self.saw_handover, is_handover) && !is_handover {
+            self.abandoned_since = None;
+        }
         self.abandoned_since =
             self.abandoned_since.or(Some(Instant::now())).filter(|_| is_abandoned);
         let (timeout, cause) = match outage {

@@ -5,7 +5,7 @@
 use std::time::{Duration, SystemTime};
 
 use crate::tool::{self, field};
-use crate::{JobId, SlurmError, host_list, option_value};
+use crate::{JobId, SlurmError, host_list, option_value, script_options};
 
 /// Slurm sends a job's `--signal` up to this much early. It is also the lead if none is given.
 const SIGNAL_EARLINESS: Duration = Duration::from_secs(60);
@@ -102,9 +102,7 @@ impl Allocation {
 }
 
 fn signal_lead(script: &str) -> Option<Duration> {
-    let options = script.lines().filter_map(|line| line.strip_prefix("#SBATCH"));
-    let words: Vec<_> = options.flat_map(str::split_whitespace).map(String::from).collect();
-    let lead = match option_value(&words, "--signal", None)?.split_once('@') {
+    let lead = match option_value(&script_options(script), "--signal", None)?.split_once('@') {
         Some((_, seconds)) => Duration::from_secs(seconds.parse::<u16>().ok()?.into()),
         None => SIGNAL_EARLINESS,
     };

@@ -42,6 +42,11 @@ impl Obstacle {
         }
     }
 
+    /// Whether it counts the user's own jobs alone.
+    pub fn is_limit_on_the_user(reason: &str) -> bool {
+        reason.contains("PerUser") || reason == "AssocMaxJobsLimit"
+    }
+
     /// `None` if waiting is enough.
     pub fn remedy(self) -> Option<&'static str> {
         match self {

@@ -27,11 +27,31 @@ pub enum SlurmError {
 }
 
 impl SlurmError {
+    /// Whether the site keeps the answer from users, as with `PrivateData=nodes`.
+    pub fn is_denial(&self) -> bool {
+        self.says(&["permission denied"])
+    }
+
+    /// Whether `sbatch` has refused a job for its nodes, CPUs, memory or GPUs.
+    pub fn is_about_size(&self) -> bool {
+        self.says(&[
+            "PerJob",
+            "PerNode",
+            "Node count",
+            "node configuration",
+            "Memory",
+            "processors",
+        ])
+    }
+
+    fn says(&self, phrases: &[&str]) -> bool {
+        matches!(self, Self::Refused { message, .. } if phrases.iter().any(|it| message.contains(it)))
+    }
+
     /// Whether Slurm itself said no, so that the same call would fail again.
     pub fn is_verdict(&self) -> bool {
         let out_of_reach = ["Unable to contact", "timed out", "Zero Bytes", "temporarily"];
-        matches!(self, Self::Refused { message, .. }
-            if !out_of_reach.iter().any(|words| message.contains(words)))
+        matches!(self, Self::Refused { .. }) && !self.says(&out_of_reach)
     }
 }
 
@@ -66,7 +86,7 @@ pub async fn output(
 pub async fn retried<T>(query: impl AsyncFn() -> Result<T, SlurmError>) -> Result<T, SlurmError> {
     for delay in RETRY_DELAYS_S {
         match query().await {
-            Err(SlurmError::Refused { message, .. }) if message.contains("Invalid job id") => break,
+            Err(error) if error.is_denial() || error.says(&["Invalid job id"]) => break,
             Err(SlurmError::Missing { .. }) => break,
             Err(error) => tracing::warn!("{error}; trying again in {delay} s"),
             answer => return answer,

@@ -88,6 +88,17 @@ def test_scancel_of_a_lease_or_of_the_manager_lets_jobs_save_and_ends_the_leases
     assert "dismissed by the manager" in max(centre.state_dir.glob("leases/*")).read_text()
 
 
+def test_a_manager_that_is_cancelled_with_its_successor_ends_its_leases(centre):
+    start_manager(centre, LONG_GRACE + pool() + successor())
+    saver = Saver(centre)
+    saver.wait_until("started", 1)
+    next_one = wait_for_lease(centre, "a successor", lambda lease: not lease["pool"])["id"]
+    centre.run("scancel", next_one)
+    centre.run("scancel", centre.allocation)
+    wait_for_states(centre, "COMPLETED")
+    assert saver.count("saved") == 1
+
+
 def test_scancel_of_a_held_allocation_lets_jobs_save(site):
     site.sbatch(nodes=1)
     saver = Saver(site)

@@ -105,13 +105,30 @@ def test_a_job_that_goes_to_another_cluster_is_refused_and_no_local_job_is_cance
     assert "Remove --clusters" in wait_for_warning(centre, "the cluster far")
     assert (centre.home / "cancelled").read_text().startswith("--clusters=far --name=ebbtide-")
 
-    # Even if the answer names no cluster, a job of another name is not ours.
-    centre.wrap("sbatch", f"echo {mine}")
-    centre.wrap("scancel", 'exec $real "$@"')
+
+def test_a_job_of_another_name_is_never_cancelled_whatever_its_id(centre):
+    start_manager(centre, pool())
+    mine = centre.run("sbatch", "--parsable", "-Ja-mine", "--wrap=sleep 9999").stdout.strip()
+    # The answer that another cluster might give, after which no listing sets it right.
+    centre.wrap("sbatch", f"touch ~/submitted; echo {mine}")
+    centre.wrap("squeue", '[ ! -e ~/submitted ] && exec $real "$@"')
+    centre.wrap("scancel", '$real "$@"; echo "$@" >~/cancelled')
+    job = centre.submit("--", "true")
     wait_for("the id to be taken", lambda: centre.json("status")["leases"])
-    centre.ebbtide("down")
-    centre.wait_for_allocation_to_end()
+    centre.ebbtide("cancel", job)
+    cancelled = centre.home / "cancelled"
+    wait_for("scancel", lambda: cancelled.exists() and mine in cancelled.read_text().split())
     assert slurm_jobs(centre, "%T", of="mine") == [("RUNNING",)]
+
+
+def test_leases_work_where_slurm_keeps_its_nodes_private(centre):
+    with (centre.testbed.folder / "slurm.conf").open("a") as conf:
+        conf.write("PrivateData=nodes,partitions\n")
+    centre.testbed.shell("scontrol reconfigure")
+    wait_for("privacy", lambda: centre.run("scontrol", "show", "node", check=False).returncode)
+    start_manager(centre, pool())
+    centre.wait_for_success(centre.submit("--gpus=2", "--memory=1GiB", "--", "true"))
+    assert centre.json("status")["warnings"] == []
 
 
 def test_a_held_allocation_has_its_gpus_on_both_sockets(make_site):

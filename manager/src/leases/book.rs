@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use ebbtide_scheduler::cluster::{Inventory, Node};
+use ebbtide_scheduler::cluster::Node;
 use ebbtide_scheduler::{Instant, JobId, Span};
 use ebbtide_slurm::{Obstacle, Phase, QueuedJob, Resources, Site, SlurmError, UNLISTED};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::lease::{Lease, Stage};
+use super::lease::{Lease, Stage, host_of};
 use super::pool::{BackOff, PoolState};
 use super::{Pool, ROUND};
 use crate::clock;
@@ -17,6 +17,9 @@ use crate::journal::Kind;
 const REMEMBERED_WAITS: usize = 5;
 /// For how long a lease that has ended is still shown.
 const AFTERLIFE: Span = Span::from_hours(1);
+
+/// An agent tries Slurm for 40 s, and then waits 30 s for NVML.
+const ATTACH_TIMEOUT: Span = Span::from_mins(2);
 
 /// The last few queue waits of each pool, latest first.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -130,7 +133,7 @@ impl Book {
         if let Some(pool) = pool.filter(|_| cause.contains("time-min")) {
             // A site that cuts the time limit below it. The next lease shows to what.
             pool.learn(now, None).refuses_time_min = true;
-        } else if !(error.is_verdict() && self.learn_from_unusual(now, asked, &cause)) {
+        } else if !(error.is_about_size() && self.learn_from_unusual(now, asked, &cause)) {
             self.fail(now, asked, format!("{cause}; `ebbtide doctor` tests the config"));
         }
     }
@@ -142,6 +145,9 @@ impl Book {
         if lease.resources != usual {
             let note = format!("Slurm refuses more CPUs or RAM than the GPUs' share ({why})");
             pool.learn(now, Some(note)).resources = usual;
+        } else if lease.nodes > 1 && lease.exceeds_user_limit {
+            let note = format!("Slurm allows you fewer than {} nodes at once ({why})", lease.nodes);
+            pool.learn(now, Some(note)).most_nodes = Some(lease.nodes - 1);
         } else if lease.nodes > 1 {
             let note = format!("Slurm refuses several nodes in one lease ({why})");
             pool.learn(now, Some(note)).refuses_gangs = true;
@@ -195,9 +201,12 @@ impl Book {
             self.adopt(now, pool, job);
         }
         let live = self.leases.values().filter(|lease| !lease.has_ended());
+        let runs =
+            |job: &QueuedJob| !matches!(Phase::of(&job.state), Phase::Pending | Phase::Ended);
+        let is_alone = !queue.iter().any(|job| runs(job) && Some(job.id.0) != self.own.id);
         let mut ended = Vec::new();
         for id in live.map(|lease| lease.id).collect_vec() {
-            if self.take_listing(now, id, ours.get(&id).map(|&(_, job)| job)) {
+            if self.take_listing(now, id, ours.get(&id).map(|&(_, job)| job), is_alone) {
                 ended.push(id);
             }
         }
@@ -220,12 +229,13 @@ impl Book {
             was_obstructed: true,
             ..Lease::default()
         };
-        lease.take_listing(now, job);
+        lease.take_listing(now, job, false);
         // A predecessor has a successor's name.
         let is_past =
             lease.is_successor() && lease.started().is_some() && Some(asked_at) <= self.own.start
                 || matches!(lease.phase(), Phase::Completing | Phase::Ended);
-        if is_past || self.leases.contains_key(&lease.id) {
+        // One listing may have left it out by mistake.
+        if is_past || self.leases.get(&lease.id).is_some_and(|known| known.state != UNLISTED) {
             return;
         }
         match self.pool(pool) {
@@ -242,11 +252,17 @@ impl Book {
     }
 
     /// Returns whether the lease has ended.
-    fn take_listing(&mut self, now: Instant, id: u32, job: Option<&QueuedJob>) -> bool {
+    fn take_listing(
+        &mut self,
+        now: Instant,
+        id: u32,
+        job: Option<&QueuedJob>,
+        is_alone: bool,
+    ) -> bool {
         let Some(lease) = self.leases.get_mut(&id) else { return false };
         let before = lease.clone();
         match job {
-            Some(job) => lease.take_listing(now, job),
+            Some(job) => lease.take_listing(now, job, is_alone),
             None => (lease.state, lease.end) = (UNLISTED.into(), Some(lease.last_seen)),
         }
         if lease.is_successor() {
@@ -254,7 +270,8 @@ impl Book {
                 job.and_then(|job| job.time_limit).map(Span::from).unwrap_or_default();
         }
         let lease = lease.clone();
-        if job.is_some() && (&before.state, &before.reason) != (&lease.state, &lease.reason) {
+        let outline = |it: &Lease| (it.state.clone(), it.reason.clone(), it.exceeds_user_limit);
+        if job.is_some() && outline(&before) != outline(&lease) {
             let kind =
                 if lease.blockage().is_some() { Kind::LeaseFailed } else { Kind::LeaseChanged };
             self.news.push((kind, lease.status(), Some(id)));
@@ -265,7 +282,8 @@ impl Book {
             self.learn_time_limit(now, &lease, granted.into());
         }
         let why = lease.reason.as_deref().unwrap_or_default();
-        if lease.obstacle() == Some(Obstacle::Size) && self.learn_from_unusual(now, &lease, why) {
+        let is_too_large = lease.obstacle() == Some(Obstacle::Size) || lease.exceeds_user_limit;
+        if is_too_large && lease.is_wanted() && self.learn_from_unusual(now, &lease, why) {
             self.leases.entry(id).and_modify(|lease| lease.stage = Stage::Unwanted);
         }
         let has_ended = job.is_none() || lease.phase() == Phase::Ended;
@@ -304,7 +322,10 @@ impl Book {
         let awaited = self.leases.values().filter(|it| it.stage == Stage::Awaited && is_meant(it));
         let dues = awaited.filter_map(|lease| {
             let wait = self.wait(&self.pool(&lease.pool)?.config);
-            Some((lease.id, lease.estimate_due(now, wait, next_end)))
+            let due = lease.estimate_due(now, wait, next_end);
+            // Each change makes a new plan.
+            let (early, late) = (due.min(lease.due) - now, due.max(lease.due) - now);
+            (early < late * 0.9).then_some((lease.id, due))
         });
         for (id, due) in dues.collect_vec() {
             self.leases.entry(id).and_modify(|lease| lease.due = due);
@@ -322,9 +343,10 @@ impl Book {
             lease.has_run_work |= nodes.iter().any(|node| node.workers().next().is_some());
             lease.last_seen = nodes.iter().map(|node| node.read_at).fold(lease.last_seen, Ord::max);
             if lease.stage == Stage::Awaited && nodes.len() >= lease.nodes as usize {
-                self.attached(now, id, &nodes[0].inventory);
+                self.attached(now, id, &nodes);
             }
         }
+        self.give_up_on_absent_agents(now, nodes);
         self.revise_dues(now, |lease| lease.due < now + ROUND * 1.5);
         self.pools.iter_mut().for_each(|pool| pool.forget_the_outdated(now));
         self.refusals.retain(|&(at, _)| now < at + AFTERLIFE);
@@ -332,17 +354,25 @@ impl Book {
             .retain(|_, it| !matches!(it.stage, Stage::Ended { at } if at + AFTERLIFE <= now));
     }
 
-    fn attached(&mut self, now: Instant, id: u32, granted: &Inventory) {
+    fn attached(&mut self, now: Instant, id: u32, nodes: &[&Node]) {
         let Some(lease) = self.leases.get_mut(&id) else { return };
-        let found = granted.devices.iter().map(|device| device.gpu_type.as_str()).counts();
-        let is_it = |name: &str| name == lease.gpu_type;
-        if !found.iter().any(|(name, &count)| is_it(name) && count >= lease.gpus as usize) {
-            let found =
-                found.iter().map(|(name, count)| format!("{count} of type {name}")).join(", ");
-            let cause =
-                format!("got {found}; set the pool's `gpu_type` and `gpus` to what it gets");
-            return self.lose(now, id, cause, Vec::new());
+        for Node { name, inventory, .. } in nodes {
+            let host = host_of(name.as_str());
+            let found = inventory.devices.iter().map(|device| device.gpu_type.as_str()).counts();
+            if inventory.devices.iter().any(|device| device.faulty) {
+                let cause = format!(
+                    "got a GPU that does not work on {host}; see leases/{id}.out in the state folder"
+                );
+                return self.lose(now, id, cause, vec![host.into()]);
+            } else if found.get(&*lease.gpu_type).is_none_or(|&count| count < lease.gpus as usize) {
+                let found =
+                    found.iter().map(|(name, count)| format!("{count} of type {name}")).join(", ");
+                let cause =
+                    format!("got {found}; set the pool's `gpu_type` and `gpus` to what it gets");
+                return self.lose(now, id, cause, Vec::new());
+            }
         }
+        let Some(granted) = nodes.first().map(|node| &node.inventory) else { return };
         lease.stage = Stage::Held;
         let lease = lease.clone();
         if !lease.was_obstructed {
@@ -365,6 +395,25 @@ impl Book {
         if let Some(asked) = asked_mib.filter(|&asked| mib < asked) {
             let note = format!("Slurm grants {mib} of the {asked} MiB of RAM that are asked for");
             pool.learn(now, Some(note)).resources.memory_mib = Some(mib);
+        }
+    }
+
+    fn give_up_on_absent_agents(&mut self, now: Instant, attached: &[Node]) {
+        let is_overdue = |lease: &&Lease| {
+            let since = lease.running_since.filter(|_| !lease.is_successor());
+            lease.stage == Stage::Awaited && since.is_some_and(|at| at + ATTACH_TIMEOUT <= now)
+        };
+        for Lease { id, mut node_names, .. } in
+            self.leases.values().filter(is_overdue).cloned().collect_vec()
+        {
+            node_names.retain(|host| {
+                !attached.iter().any(|it| it.name.as_str() == format!("{host}+{id}"))
+            });
+            let hosts = node_names.join(",");
+            let cause = format!(
+                "runs, but no agent has attached on {hosts}; see leases/{id}.out in the state folder"
+            );
+            self.lose(now, id, cause, node_names);
         }
     }
 

@@ -118,7 +118,8 @@ impl Book {
     pub fn release(&mut self, now: Instant, id: u32) {
         let Some(lease) = self.leases.get_mut(&id) else { return };
         if lease.is_wanted() || lease.stage == Stage::Unwanted {
-            let leaves = lease.has_attached || lease.fault.is_some() && lease.started().is_some();
+            let leaves = lease.has_attached
+                || lease.fault.is_some() && lease.started().is_some() && !lease.is_successor();
             lease.stage =
                 Stage::Released { cancel_at: if leaves { now + LEAVING_TIME } else { now } };
         }
@@ -164,6 +165,11 @@ impl Book {
         has_work: bool,
         overlaps: bool,
     ) -> Option<Call> {
+        let unwanted =
+            self.leases.values().find(|it| it.is_successor() && it.stage == Stage::Unwanted);
+        if let Some(id) = unwanted.map(|lease| lease.id) {
+            self.release(now, id);
+        }
         let span = self.own.start.zip(self.own.end).zip(config).filter(|_| overlaps);
         let overlap = span.map(|((start, end), config)| {
             let lead = self.own.signal_lead + config.queue_wait;

@@ -8,6 +8,7 @@ use ebbtide_scheduler::cluster::Closing;
 use ebbtide_scheduler::{Instant, Span};
 use ebbtide_slurm::{Allocation, JobId, QueuedJob, Site, SlurmError};
 use itertools::Itertools;
+use tokio::time::timeout;
 use tonic::Status;
 
 use super::{AgentCommand, Book, Call, Lease, ROUND, Stage};
@@ -17,6 +18,9 @@ use crate::state::Surroundings;
 
 /// Between queries: while a lease is on its way in or out, while all are held, and without any.
 const QUERY_INTERVALS: [Span; 3] = [Span::from_secs(10), Span::from_secs(30), Span::from_mins(5)];
+
+/// Slurm kills a job that it has told to stop after as little as a few seconds.
+const LAST_QUERY_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Driver {
     around: Surroundings,
@@ -69,6 +73,18 @@ impl Book {
     }
 }
 
+/// A list without the manager's own job is a wrapper's failure, not an empty queue.
+async fn list() -> Result<Vec<QueuedJob>, SlurmError> {
+    let queue = ebbtide_slurm::queue().await?;
+    match JobId::current().filter(|&own| queue.iter().all(|job| job.id != own)) {
+        Some(own) => Err(SlurmError::Refused {
+            tool: "squeue",
+            message: format!("it does not list job {own}"),
+        }),
+        None => Ok(queue),
+    }
+}
+
 impl Driver {
     pub fn new(around: &Surroundings, handle: Handle) -> Self {
         Self {
@@ -105,17 +121,18 @@ impl Driver {
             if !std::mem::take(&mut self.must_list) || !self.around.config().uses_the_queue() {
                 break;
             }
-            queue = ebbtide_slurm::queue().await.ok();
+            queue = list().await.ok();
         }
         Ok(())
     }
 
     /// How the manager is to end when it is told to by a signal.
     pub async fn closing(&self) -> Result<Closing, Status> {
-        let will_follow = |successor: &Lease| successor.blockage().is_none();
-        let follows =
-            self.handle.ask(move |state| Ok(state.leases.successor().is_some_and(will_follow)));
-        Ok(if follows.await? { Closing::Handover } else { Closing::Shutdown })
+        let queued = self.handle.ask(|state| Ok(state.leases.successor().is_some())).await?;
+        // It may have been cancelled a moment before the manager was.
+        let listing = if queued { timeout(LAST_QUERY_TIMEOUT, list()).await.ok() } else { None };
+        let queue = listing.and_then(Result::ok);
+        self.handle.change(|state| Ok(state.closing(queue))).await
     }
 
     async fn round(&mut self) -> Result<bool, Status> {
@@ -151,8 +168,14 @@ impl Driver {
 
     async fn query(&mut self, surveys: bool, found: &mut Findings) -> Result<(), SlurmError> {
         self.must_list = true;
-        found.site = if surveys { Some(Site::survey().await?) } else { None };
-        found.queue = Some(ebbtide_slurm::queue().await?);
+        if surveys {
+            found.site = Some(
+                Site::survey()
+                    .await
+                    .or_else(|error| error.is_denial().then(Site::default).ok_or(error))?,
+            );
+        }
+        found.queue = Some(list().await?);
         self.must_list = false;
         if let Some(own) = JobId::current().filter(|_| !self.knows_signal_lead) {
             // Not worth a warning: the scripts of some sites' jobs cannot be read back.

@@ -13,6 +13,9 @@ const START_UP: Span = Span::from_secs(6);
 /// What a wait is taken to last at least, if it is for more than a turn and Slurm gives no estimate.
 const LONG_WAIT: Span = Span::from_mins(10);
 
+/// Slurm revises the reasons of pending jobs about once a minute.
+const REASON_LAG: Span = Span::from_secs(70);
+
 /// Stored as JSON, so a new field needs a default.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Lease {
@@ -44,6 +47,14 @@ pub struct Lease {
     pub metered: f64,
     /// The latest time at which it is known to have run.
     pub last_seen: Instant,
+
+    /// Since when this manager has seen it run, and seen none of the user's other jobs do so.
+    #[serde(skip)]
+    pub running_since: Option<Instant>,
+    #[serde(skip)]
+    pub alone_since: Option<Instant>,
+    /// A limit on the user holds it back, and no job is left whose end could lift that.
+    pub exceeds_user_limit: bool,
 
     /// The rest is as Slurm last listed it. `state` is empty until it has.
     pub state: String,
@@ -94,7 +105,12 @@ impl Lease {
     /// `None` unless it is pending and still wanted.
     pub fn obstacle(&self) -> Option<Obstacle> {
         let is_pending = self.stage == Stage::Awaited && self.phase() == Phase::Pending;
-        is_pending.then(|| self.reason.as_deref().map_or(Obstacle::Turn, Obstacle::of))
+        is_pending.then(|| match self.reason.as_deref() {
+            _ if self.exceeds_user_limit => Obstacle::Fault(
+                "it alone exceeds a limit on you: ask for less, or have that raised",
+            ),
+            reason => reason.map_or(Obstacle::Turn, Obstacle::of),
+        })
     }
 
     /// If Slurm will never start it as things are, why, and what to do.
@@ -117,13 +133,20 @@ impl Lease {
         self.started().map_or(Span::ZERO, |start| (until - start).max(Span::ZERO))
     }
 
-    pub fn take_listing(&mut self, now: Instant, job: &QueuedJob) {
+    /// `is_alone` is whether the user runs no job beside the manager's.
+    pub fn take_listing(&mut self, now: Instant, job: &QueuedJob, is_alone: bool) {
+        self.alone_since =
+            self.alone_since.or(Some(now)).filter(|_| is_alone && !self.is_successor());
+        self.exceeds_user_limit = job.reason.as_deref().is_some_and(Obstacle::is_limit_on_the_user)
+            && self.alone_since.is_some_and(|since| since + REASON_LAG <= now);
         (self.state, self.reason) = (job.state.clone(), job.reason.clone());
         (self.start, self.end) = (job.start.map(clock::instant), job.end.map(clock::instant));
         self.node_names.clone_from(&job.nodes);
         self.was_obstructed |= self.obstacle().is_some_and(|obstacle| obstacle != Obstacle::Turn);
         if self.phase() == Phase::Running {
             self.last_seen = now;
+            // A prolog, which Slurm gives as the reason, may take as long as it likes.
+            self.running_since = self.running_since.or(Some(now)).filter(|_| job.reason.is_none());
         }
     }
 
@@ -169,4 +192,9 @@ impl Lease {
         };
         format!("Slurm job {id} ({whose}) {state}{outlook}")
     }
+}
+
+/// Slurm's name for the node that a lease's agent calls `NODE+JOBID`.
+pub fn host_of(node: &str) -> &str {
+    node.rsplit_once('+').map_or(node, |(host, _)| host)
 }

@@ -18,7 +18,7 @@ use ebbtide_scheduler::Span;
 pub use book::Book;
 pub use calls::{AgentCommand, Call};
 pub use driver::{Driver, Findings};
-pub use lease::{Lease, SUCCESSOR, Stage};
+pub use lease::{Lease, SUCCESSOR, Stage, host_of};
 pub use settings::{Pool, Successor};
 
 pub const ROUND: Span = Span::from_secs(2);

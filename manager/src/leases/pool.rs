@@ -60,12 +60,13 @@ pub struct PoolState {
 pub struct Limits {
     pub resources: Resources,
     pub time_limit: Option<Span>,
+    pub most_nodes: Option<u32>,
     pub sliced_gpus: Option<u32>,
     pub refuses_gangs: bool,
     pub refuses_time_min: bool,
     /// For people.
     pub notes: Vec<String>,
-    known_until: Instant,
+    known_until: Option<Instant>,
 }
 
 impl PoolState {
@@ -81,7 +82,7 @@ impl PoolState {
     pub fn learn(&mut self, now: Instant, note: Option<String>) -> &mut Limits {
         let note = note.filter(|note| !self.limits.notes.contains(note));
         self.limits.notes.extend(note);
-        self.limits.known_until = now + MEMORY_OF_LIMITS;
+        self.limits.known_until.get_or_insert(now + MEMORY_OF_LIMITS);
         &mut self.limits
     }
 
@@ -91,7 +92,7 @@ impl PoolState {
 
     pub fn forget_the_outdated(&mut self, now: Instant) {
         self.avoided_until.retain(|_, until| now < *until);
-        if now >= self.limits.known_until {
+        if self.limits.known_until.is_some_and(|until| until <= now) {
             self.limits = Limits::default();
         }
     }

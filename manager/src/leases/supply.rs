@@ -1,6 +1,6 @@
 //! The book, as the scheduler needs to know it.
 
-use ebbtide_scheduler::cluster::{self, LeasePool, LeaseStage, Node, Supply, Terms};
+use ebbtide_scheduler::cluster::{self, LeaseParameters, LeasePool, LeaseStage, Node, Supply};
 use ebbtide_scheduler::{Cpus, Instant, Mib, Span};
 use ebbtide_slurm::{Obstacle, Resources, Site};
 use itertools::Itertools;
@@ -36,6 +36,7 @@ impl Book {
                 && self.site.as_ref().is_none_or(has_gpus),
             pools,
             own_allocation: self.own.id.map(|id| id.to_string()),
+            handover: self.own.end.zip(self.successor().and_then(Lease::expected_start)),
             own_signal_lead: self.own.signal_lead,
             successor: config
                 .successor
@@ -59,9 +60,12 @@ impl Book {
             sliced_gpus: pool.limits.sliced_gpus,
             usual: resources(pool.usual()),
             most: resources(pool.most()),
-            most_nodes: config.most_nodes,
+            most_nodes: config.most_nodes.min(pool.limits.most_nodes.unwrap_or(u32::MAX)),
             allows_gangs: !pool.limits.refuses_gangs,
-            terms: Terms { wait: self.wait(config), time_limit: Some(pool.time_limit()) },
+            parameters: LeaseParameters {
+                wait: self.wait(config),
+                time_limit: Some(pool.time_limit()),
+            },
             linger: config.linger,
             paused_until: if is_blocked { Instant::NEVER } else { pool.back_off.until },
             earliest_start: leases
@@ -76,7 +80,7 @@ impl Book {
     }
 
     /// `None` if no successor can be counted on.
-    fn successor_terms(&self, successor: &Successor) -> Option<Terms> {
+    fn successor_terms(&self, successor: &Successor) -> Option<LeaseParameters> {
         self.own.id.filter(|_| self.successor.cause.is_none())?;
         let queued = self.successor();
         if queued.and_then(Lease::blockage).is_some() {
@@ -87,7 +91,7 @@ impl Book {
         let own_limit = self.own.end.zip(self.own.start).map(|(end, start)| end - start);
         let limit = queued.map(|it| it.time_limit).filter(|&limit| limit > Span::ZERO);
         let wait = successor.queue_wait.max(late.unwrap_or_default());
-        Some(Terms { wait, time_limit: limit.or(own_limit) })
+        Some(LeaseParameters { wait, time_limit: limit.or(own_limit) })
     }
 }
 

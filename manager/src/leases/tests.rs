@@ -163,3 +163,50 @@ fn the_leases_of_a_pool_that_leaves_the_config_are_given_back() {
     book.configure(&[]);
     assert_eq!((pool(&book).most_nodes, &pool(&book).leases[0].stage), (0, &LeaseStage::Ending));
 }
+
+#[test]
+fn a_lease_that_runs_without_an_agent_is_given_up() {
+    let mut book = with_lease(1);
+    let (state, nodes) = ("RUNNING".into(), vec!["n1".into()]);
+    book.reconcile(T0, &[QueuedJob { state, nodes, reason: None, ..pending(7, "us-p", "") }]);
+    book.observe(T0 + Span::from_mins(1), &[]);
+    assert_eq!(book.warnings(), [""; 0]);
+    book.observe(T0 + Span::from_mins(2), &[]);
+    assert!(book.warnings()[0].contains("no agent has attached on n1"));
+    assert_eq!(pool(&book).leases[0].stage, LeaseStage::Ending);
+}
+
+#[test]
+fn only_a_refusal_that_is_about_size_makes_a_pool_ask_for_less() {
+    for (message, allows_gangs) in
+        [("QOSMaxSubmitJobPerUserLimit", true), ("Node count specification invalid", false)]
+    {
+        let mut book = book();
+        let gang = ask(&book, T0, &[need("p", 2)]).remove(0);
+        book.refused(T0, &gang, &SlurmError::Refused { tool: "sbatch", message: message.into() });
+        assert_eq!(pool(&book).allows_gangs, allows_gangs);
+    }
+}
+
+#[test]
+fn a_limit_on_the_user_is_a_fault_once_no_other_job_is_left_to_end() {
+    let queue = [pending(7, "us-p", "QOSMaxGRESPerUser")];
+    let other = QueuedJob { state: "RUNNING".into(), ..pending(3, "by-hand", "") };
+    let after_listings = |nodes, queue: &[QueuedJob]| {
+        let mut book = with_lease(nodes);
+        book.reconcile(T0, queue);
+        book.reconcile(T0 + Span::from_mins(2), queue);
+        (pool(&book).paused_until == Instant::NEVER, pool(&book).most_nodes)
+    };
+    assert_eq!(after_listings(1, &[queue[0].clone(), other]), (false, 9));
+    assert_eq!(after_listings(1, &queue), (true, 9));
+    assert_eq!(after_listings(4, &queue), (false, 3));
+}
+
+#[test]
+fn a_lease_that_one_listing_left_out_is_taken_back() {
+    let mut book = with_lease(1);
+    book.reconcile(T0, &[]);
+    book.reconcile(T0, &[pending(7, "us-p", "Priority")]);
+    assert!(book.leases[&7].is_wanted());
+}

@@ -1,14 +1,14 @@
 //! Where the book of leases meets the cluster.
 
 use ebbtide_proto::v1;
-use ebbtide_scheduler::cluster::{Event, LeaseMove, Node};
+use ebbtide_scheduler::cluster::{Closing, Event, LeaseMove, Node};
 use ebbtide_scheduler::{Instant, Span};
 use ebbtide_slurm::{JobId, Phase, QueuedJob, SlurmError};
 use itertools::Itertools;
 use tonic::Status;
 
 use super::State;
-use crate::leases::{AgentCommand, Call, Findings, Lease, ROUND, Stage};
+use crate::leases::{AgentCommand, Call, Findings, Lease, ROUND, Stage, host_of};
 use crate::wire;
 
 /// Of the leases that have ended, this many are shown.
@@ -78,6 +78,15 @@ impl State {
         Ok(())
     }
 
+    /// A manager hands over if a successor is there to follow it.
+    pub fn closing(&mut self, queue: Option<Vec<QueuedJob>>) -> Closing {
+        queue.inspect(|queue| self.take_listing(queue));
+        match self.leases.successor().filter(|successor| successor.blockage().is_none()) {
+            Some(_) => Closing::Handover,
+            None => Closing::Shutdown,
+        }
+    }
+
     /// The leases' agents stop their workers and leave, even if the manager is killed meanwhile.
     pub fn release_all(&mut self, queue: Option<Vec<QueuedJob>>, is_for_good: bool) -> Vec<Call> {
         self.leases.observe(self.now, self.cluster.nodes());
@@ -127,7 +136,7 @@ impl State {
             self.notify(Event::LastReport { report: last.into(), at });
         }
         let Some(id) = self.leases.lease_of(&report.allocation).map(|it| it.id) else { return };
-        let host = report.node.rsplit_once('+').map_or(&*report.node, |(host, _)| host).to_owned();
+        let host = host_of(&report.node).to_owned();
         let Some(lease) = self.leases.leases.get_mut(&id) else { return };
         lease.last_seen = lease.last_seen.max(at);
         if lease.started().is_none() {
@@ -136,7 +145,8 @@ impl State {
         if report.stopping {
             self.take_lease_news(report);
         } else if started_at < self.around.started_at || farewell.fault.is_empty() {
-            self.leases.release(self.now, id);
+            // Work may still run on the lease's other nodes.
+            lease.stage = if lease.is_wanted() { Stage::Unwanted } else { lease.stage };
         } else {
             let cause = format!("gave up on {host}: {}", farewell.fault);
             self.leases.lose(self.now, id, cause, vec![host]);

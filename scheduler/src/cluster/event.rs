@@ -153,7 +153,7 @@ pub enum Refusal {
     #[error(
         "the job is rigid and takes {}, but its nodes have a time limit of {}, which leaves it \
          {}; let it pause with --resize restart or in-place, or ask the admin for a longer limit",
-        whole_minutes(*.length), whole_minutes(*.time_limit), whole_minutes(*.usable)
+        to_the_minute(*.length), to_the_minute(*.time_limit), to_the_minute(*.usable)
     )]
     TooLong { length: Span, time_limit: Span, usable: Span },
     #[error("a job that is never resized needs one size, not {0}; or choose a way to resize it")]
@@ -176,6 +176,6 @@ pub enum Refusal {
     Closing,
 }
 
-fn whole_minutes(span: Span) -> Span {
+fn to_the_minute(span: Span) -> Span {
     Span::from_mins((span.secs() / 60.0).round() as i64)
 }

@@ -37,7 +37,7 @@ pub use job::{Job, JobSpec, JobState, Outcome, Promise};
 pub use leasing::{LeaseMove, LeaseNeed};
 pub use node::{Device, Exit, Inventory, Node, NodeReport, NodeState, Reading, WorkerReport};
 pub use settings::{Liveness, Rating, Settings};
-pub use supply::{Lease, LeasePool, LeaseStage, Resources, Supply, Terms};
+pub use supply::{Lease, LeaseParameters, LeasePool, LeaseStage, Resources, Supply};
 pub use view::{DeviceView, Doubt, NodeView, Why};
 pub use worker::{Position, Worker, WorkerId};
 

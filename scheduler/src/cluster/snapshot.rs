@@ -145,10 +145,14 @@ impl Cluster {
         for device in self.fleet.reserve().iter().flat_map(|node| &node.inventory.devices) {
             tallies.entry(&device.gpu_type).or_default().usable += Gpus::ONE;
         }
-        for prospect in self.prospects(now) {
-            let tally = tallies.entry(prospect.gpu_type).or_default();
-            for window in prospect.windows(self.settings.time_limit_lead) {
-                *tally.windows.entry(window).or_default() += prospect.gpus;
+        for capacity in self.expected_capacity(now) {
+            let tally = tallies.entry(capacity.gpu_type).or_default();
+            let gap = self.supply.handover.filter(|(end, next)| end < next);
+            let (gap_from, gap_until) = gap.unwrap_or((Instant::NEVER, Instant::NEVER));
+            for (from, until) in capacity.windows(self.settings.time_limit_lead) {
+                for window in [(from, until.min(gap_from)), (from.max(gap_until), until)] {
+                    *tally.windows.entry(window).or_default() += capacity.gpus;
+                }
             }
         }
         let horizon = self.horizon();

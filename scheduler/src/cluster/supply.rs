@@ -20,8 +20,10 @@ pub struct Supply {
     pub own_allocation: Option<String>,
     /// How long before its time limit Slurm may tell that allocation to stop.
     pub own_signal_lead: Span,
+    /// From its end until Slurm expects the next one, if Slurm has said. Nothing is leased meanwhile.
+    pub handover: Option<(Instant, Instant)>,
     /// The allocation that will follow it, if one will.
-    pub successor: Option<Terms>,
+    pub successor: Option<LeaseParameters>,
 }
 
 /// Nodes of one kind that can be had as Slurm jobs of their own.
@@ -39,7 +41,7 @@ pub struct LeasePool {
     pub most_nodes: u32,
     /// Whether one lease may have several nodes.
     pub allows_gangs: bool,
-    pub terms: Terms,
+    pub parameters: LeaseParameters,
     /// How long a node is kept beyond the time it would take to get it back.
     pub linger: Span,
     /// After a failure, nothing is asked for before this.
@@ -59,7 +61,7 @@ pub struct Resources {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Terms {
+pub struct LeaseParameters {
     /// From asking until the agent attaches.
     pub wait: Span,
     pub time_limit: Option<Span>,
@@ -93,19 +95,21 @@ pub enum LeaseStage {
 }
 
 /// Some devices that come at `from`, and again after each time limit.
-pub(super) struct Prospect<'a> {
+pub(super) struct ExpectedCapacity<'a> {
     pub gpu_type: &'a GpuType,
     pub gpus: Gpus,
     from: Instant,
-    terms: Terms,
+    parameters: LeaseParameters,
 }
 
-impl Prospect<'_> {
+impl ExpectedCapacity<'_> {
     /// When the devices can be used. `lead` is lost at the end of each term.
     pub fn windows(&self, lead: Span) -> Vec<(Instant, Instant)> {
-        let Some(limit) = self.terms.time_limit else { return vec![(self.from, Instant::NEVER)] };
+        let Some(limit) = self.parameters.time_limit else {
+            return vec![(self.from, Instant::NEVER)];
+        };
         let starts =
-            (0..=TERMS_AHEAD).map(|term| self.from + (limit + self.terms.wait) * term as f64);
+            (0..=TERMS_AHEAD).map(|term| self.from + (limit + self.parameters.wait) * term as f64);
         let mut windows = starts.map(|start| (start, start + limit - lead)).collect_vec();
         windows.retain(|(start, end)| start < end);
         if let Some((_, end)) = windows.last_mut() {
@@ -151,7 +155,7 @@ impl LeasePool {
 
     /// When a node would attach that was asked for as soon after `when` as can be.
     pub(super) fn start_if_asked_at(&self, when: Instant) -> Instant {
-        (when.max(self.paused_until) + self.terms.wait).max(self.earliest_start)
+        (when.max(self.paused_until) + self.parameters.wait).max(self.earliest_start)
     }
 }
 
@@ -198,14 +202,14 @@ impl Cluster {
         missing.collect()
     }
 
-    pub(super) fn prospects(&self, now: Instant) -> Vec<Prospect<'_>> {
-        let mut prospects = Vec::new();
+    pub(super) fn expected_capacity(&self, now: Instant) -> Vec<ExpectedCapacity<'_>> {
+        let mut expected = Vec::new();
         for pool in &self.supply.pools {
-            let LeasePool { gpu_type, terms, .. } = pool;
+            let LeasePool { gpu_type, parameters, .. } = pool;
             let if_asked_at = |when: Instant| pool.start_if_asked_at(when.max(now));
             let mut expect = |nodes: u32, from| {
                 let gpus = Gpus::whole(pool.gpus) * nodes;
-                prospects.push(Prospect { gpu_type, gpus, from, terms: *terms });
+                expected.push(ExpectedCapacity { gpu_type, gpus, from, parameters: *parameters });
             };
             expect(pool.unasked_nodes(), if_asked_at(now));
             for lease in &pool.leases {
@@ -221,17 +225,20 @@ impl Cluster {
                 }
             }
         }
-        prospects.extend(self.renewals(now));
-        prospects.retain(|prospect| prospect.gpus > Gpus::ZERO && prospect.from < Instant::NEVER);
-        prospects
+        expected.extend(self.renewals(now));
+        expected.retain(|capacity| capacity.gpus > Gpus::ZERO && capacity.from < Instant::NEVER);
+        expected
     }
 
     /// The devices of the manager's own allocation, as its successors will hold them.
-    fn renewals(&self, now: Instant) -> Vec<Prospect<'_>> {
-        let Some(Terms { wait, time_limit }) = self.supply.successor else { return Vec::new() };
+    fn renewals(&self, now: Instant) -> Vec<ExpectedCapacity<'_>> {
+        let Some(LeaseParameters { wait, time_limit }) = self.supply.successor else {
+            return Vec::new();
+        };
         // A successor is told to stop as early as this allocation is.
         let lost = self.own_lead() - self.settings.time_limit_lead;
-        let terms = Terms { wait: wait + lost, time_limit: time_limit.map(|limit| limit - lost) };
+        let parameters =
+            LeaseParameters { wait: wait + lost, time_limit: time_limit.map(|limit| limit - lost) };
         let mut counts = BTreeMap::<(&GpuType, Instant), Gpus>::new();
         for Node { inventory, .. } in self.own_nodes() {
             let Some(end) = inventory.ends_at else { continue };
@@ -239,8 +246,9 @@ impl Cluster {
                 *counts.entry((&device.gpu_type, end.max(now) + wait)).or_default() += Gpus::ONE;
             }
         }
-        let prospect = |((gpu_type, from), gpus)| Prospect { gpu_type, gpus, from, terms };
-        counts.into_iter().map(prospect).collect()
+        let capacity =
+            |((gpu_type, from), gpus)| ExpectedCapacity { gpu_type, gpus, from, parameters };
+        counts.into_iter().map(capacity).collect()
     }
 
     /// What the plan uses of a type, less what is held. It is negative where there is some to spare.
@@ -263,8 +271,8 @@ impl Cluster {
 
     /// For each type, when the plan first needs more than is held.
     pub(super) fn first_shortfalls(&self, now: Instant) -> BTreeMap<GpuType, Instant> {
-        let prospects = self.prospects(now);
-        let types = prospects.iter().map(|prospect| prospect.gpu_type).unique();
+        let expected = self.expected_capacity(now);
+        let types = expected.iter().map(|capacity| capacity.gpu_type).unique();
         let first = |gpu_type: &GpuType| {
             let shortfall = self.shortfall(now, gpu_type);
             let (start, ..) = shortfall.pieces(now, Instant::NEVER).find(|p| p.2 > Gpus::ZERO)?;
@@ -274,7 +282,7 @@ impl Cluster {
     }
 
     /// Whether the job's plan lasts into a time that needs nodes not yet held.
-    pub(super) fn counts_on_prospects(&self, job: &Job) -> bool {
+    pub(super) fn counts_on_expected_capacity(&self, job: &Job) -> bool {
         self.plan.stretches(job.id).iter().any(|stretch| {
             self.shortfalls.get(&stretch.allotment.gpu_type).is_some_and(|&from| from < stretch.end)
         })
@@ -294,7 +302,8 @@ impl Cluster {
         let unasked = pools.filter(|pool| pool.unasked_nodes() > 0);
         let pool = unasked.min_by_key(|pool| pool.fault.is_some())?;
         let status = || format!("one is about to be asked for in pool {}", pool.name);
-        let is_needed = self.counts_on_prospects(job) || self.unseated.contains_key(&job.id);
+        let is_needed =
+            self.counts_on_expected_capacity(job) || self.unseated.contains_key(&job.id);
         Some((pool.fault.clone().or_else(|| is_needed.then(status))?, false))
     }
 }

@@ -79,7 +79,7 @@ impl Cluster {
         let Allotment { gpu_type, size } = allotment;
         let mut rooms = Vec::new();
         for pool in self.supply.pools.iter().filter(|pool| pool.gpu_type == *gpu_type) {
-            rooms.push(anew(pool.terms.time_limit?, self.settings.time_limit_lead));
+            rooms.push(anew(pool.parameters.time_limit?, self.settings.time_limit_lead));
         }
         let ranks = |node: &Node| node.empty_host().room_for(&job.spec.demand, gpu_type);
         let held = self.fleet.nodes().iter().filter(|node| !node.is_leased);

@@ -156,7 +156,7 @@ impl Cluster {
             None
         } else if job.workload.fraction_done(job.submitted).is_none() {
             Some(Doubt::UnknownLength)
-        } else if job.promise == Some(Promise::Pending) || self.counts_on_prospects(job) {
+        } else if job.promise == Some(Promise::Pending) || self.counts_on_expected_capacity(job) {
             Some(Doubt::NodesNotHeld)
         } else if job.workload.is_guess() {
             Some(Doubt::GuessedLength)

@@ -2,7 +2,7 @@
 
 use ebbtide_scheduler::cluster::{
     Admission, Closing, Device, Doubt, Event, Exit, JobSpec, JobState, Lease, LeaseMove, LeaseNeed,
-    LeasePool, LeaseStage, Promise, Refusal, Resources, Supply, Terms,
+    LeaseParameters, LeasePool, LeaseStage, Promise, Refusal, Resources, Supply,
 };
 use ebbtide_scheduler::energy::{Account, Limit};
 use ebbtide_scheduler::planning::Allotment;
@@ -31,7 +31,7 @@ fn pool(leases: Vec<Lease>) -> LeasePool {
         most: Resources { memory: Some(Mib(32_768)), ..USUAL },
         most_nodes: 3,
         allows_gangs: true,
-        terms: Terms { wait: WAIT, time_limit: Some(Span::from_hours(24)) },
+        parameters: LeaseParameters { wait: WAIT, time_limit: Some(Span::from_hours(24)) },
         linger: Span::from_mins(5),
         paused_until: Instant::EPOCH,
         earliest_start: Instant::EPOCH,
@@ -59,8 +59,8 @@ fn offer(rig: &mut Rig, leases: Vec<Lease>) {
 }
 
 fn with_limit(time_limit: Span, leases: Vec<Lease>) -> LeasePool {
-    let terms = Terms { wait: Span::from_secs(10), time_limit: Some(time_limit) };
-    LeasePool { terms, ..pool(leases) }
+    let parameters = LeaseParameters { wait: Span::from_secs(10), time_limit: Some(time_limit) };
+    LeasePool { parameters, ..pool(leases) }
 }
 
 fn attach_until(rig: &mut Rig, allocation: &str, ends_at: Option<Instant>) {
@@ -330,7 +330,7 @@ fn a_deadline_beyond_the_allocation_is_promised_only_with_a_successor() {
     offer(&mut rig, vec![]);
     let long = exact(5.0, rig.now + Span::from_hours(12));
     assert!(matches!(rig.try_submit(long.clone()), Ok(Admission::Declined(_))));
-    let successor = Some(Terms { wait: WAIT, time_limit: Some(Span::from_hours(2)) });
+    let successor = Some(LeaseParameters { wait: WAIT, time_limit: Some(Span::from_hours(2)) });
     rig.send(Event::Supply(Supply { successor, ..own_allocation() }));
     let id = rig.submit(long);
     assert_eq!(rig.cluster.doubt(rig.job(id)), Some(Doubt::NodesNotHeld));
@@ -393,4 +393,14 @@ fn gpus_are_leased_for_a_job_that_needs_none_only_if_it_can_run_nowhere_else() {
     attach_cpu_node(&mut rig, None);
     rig.submit(spec);
     assert_eq!(moves(&rig), []);
+}
+
+#[test]
+fn nothing_is_promised_on_nodes_that_would_have_to_be_leased_while_no_manager_runs() {
+    let mut rig = Rig::new(&[]);
+    let handover = Some((rig.now + WAIT, rig.now + Span::from_hours(10)));
+    rig.send(Event::Supply(Supply { pools: vec![pool(vec![])], handover, ..own_allocation() }));
+    let [during, after] = [9, 12].map(|hours| exact(1.0, rig.now + Span::from_hours(hours)));
+    assert!(matches!(rig.try_submit(during), Ok(Admission::Declined(_))));
+    assert_eq!(rig.try_submit(after), Ok(Admission::Accepted));
 }

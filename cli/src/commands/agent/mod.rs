@@ -71,7 +71,10 @@ async fn serve(args: Args, global: &Global) -> anyhow::Result<()> {
     };
     // Where Slurm knows of no GPU on the node, any that it has is the job's to use.
     let grant = match step.as_ref().map(|(_, grant)| grant) {
-        Some(grant) if grant.gpus.is_empty() && Node::query(&grant.node).await?.gpus.is_empty() => {
+        Some(grant)
+            if grant.gpus.is_empty()
+                && Node::query(&grant.node).await.is_ok_and(|node| node.gpus.is_empty()) =>
+        {
             None
         }
         grant => grant,

@@ -45,7 +45,10 @@ impl Cluster {
         }
         let mut moves: Vec<_> = packing.needs().map(LeaseMove::Acquire).collect();
         for pool in &self.supply.pools {
-            let mut wanted = if packing.lacks_room_in(pool) { 0 } else { self.wanted(now, pool) };
+            let is_in_question =
+                |lease: &Lease| is_late(now, pool, lease) && !needed.contains(&*lease.allocation);
+            let may_keep = !packing.lacks_room_in(pool) && pool.leases.iter().any(is_in_question);
+            let mut wanted = if may_keep { self.wanted(now, pool) } else { 0 };
             for lease in &pool.leases {
                 let is_kept = needed.contains(lease.allocation.as_str())
                     || wanted > 0 && is_late(now, pool, lease);
@@ -119,5 +122,5 @@ impl Cluster {
 }
 
 fn is_late(now: Instant, pool: &LeasePool, lease: &Lease) -> bool {
-    matches!(lease.stage, LeaseStage::Awaited { due, .. } if due > now + pool.terms.wait)
+    matches!(lease.stage, LeaseStage::Awaited { due, .. } if due > now + pool.parameters.wait)
 }

@@ -148,7 +148,7 @@ impl<'a> Packing<'a> {
         let own = cluster.fleet.nodes().iter().filter(|node| !node.is_leased);
         self.slots.extend(own.map(|node| held(node, Source::Own, now)));
         for pool in &cluster.supply.pools {
-            let soonest = now + pool.terms.wait + self.interval;
+            let soonest = now + pool.parameters.wait + self.interval;
             let leases = pool.leases.iter().filter(|it| Some(it.allocation.as_str()) != left_out);
             // Several nodes go back only together, so small jobs should not settle on them.
             for lease in leases.sorted_by_key(|lease| lease.nodes) {
@@ -223,7 +223,7 @@ impl<'a> Packing<'a> {
                 None => return,
             }
         }
-        for pool in self.pools_for(piece) {
+        for pool in if missing > 0 { self.pools_for(piece) } else { Vec::new() } {
             missing -= self.book(piece, missing, |slot| slot.is_coming_from(pool));
             while missing > 0 && self.add_lease(piece, pool, 1, missing) {
                 missing -= self.book(piece, missing, |slot| slot.is_coming_from(pool));
@@ -294,7 +294,7 @@ impl<'a> Packing<'a> {
     fn add_lease(&mut self, piece: Piece, pool: &'a LeasePool, nodes: u32, ranks: u32) -> bool {
         let Piece { job, start, end, .. } = piece;
         let (lead, length) = (self.cluster.settings.time_limit_lead, end - start);
-        let time_limit = pool.terms.time_limit.unwrap_or(Instant::NEVER - Instant::EPOCH);
+        let time_limit = pool.parameters.time_limit.unwrap_or(Instant::NEVER - Instant::EPOCH);
         let is_rigid = job.spec.resize == Resize::Never;
         if pool.paused_until > self.now || is_rigid && length + lead > time_limit {
             return false;
@@ -319,7 +319,7 @@ impl<'a> Packing<'a> {
             [least, ample].map(|time| (time + lead + TOLERATED_DELAY).min(time_limit));
         let source = Source::New { pool: &pool.name, need: self.needs.len() };
         let (host, from) = (pool.model(resources).empty_host(), pool.start_if_asked_at(self.now));
-        let slot = || Slot::new(source, host.clone(), from, from + ample_time - lead);
+        let slot = || Slot::new(source, host.clone(), from, from.max(start) + ample_time - lead);
         self.slots.extend(std::iter::repeat_with(slot).take(nodes as usize));
         let name = pool.name.clone();
         let need = LeaseNeed { pool: name, job: job.id, nodes, resources, least_time, ample_time };
@@ -341,6 +341,9 @@ impl<'a> Packing<'a> {
                 let device = slot.free_devices(piece).next();
                 slot.book(piece.start, Booking { job: piece.job, device, end: piece.end });
                 left -= 1;
+            }
+            if left == 0 {
+                break;
             }
         }
         ranks - left
@@ -378,6 +381,7 @@ impl<'a> Slot<'a> {
         };
         let room = if lasts { self.host.room_for(&job.spec.demand, gpu_type) } else { 0 };
         match job.spec.demand.gpu {
+            _ if room == 0 => 0,
             GpuNeed::None => room,
             _ => room.min(self.free_devices(piece).count() as u32),
         }
