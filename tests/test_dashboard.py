@@ -12,7 +12,7 @@ import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 from selenium import webdriver
 
-from harness.waiting import PATIENCE_S, wait_for
+from harness.waiting import TIMEOUT_S, wait_for
 
 CHROMIUM_FLAGS = [
     "--headless",
@@ -42,7 +42,7 @@ def browser(tmp_path_factory):
     options = webdriver.ChromeOptions()
     options.binary_location = chromium
     options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
-    options.timeouts = {"script": int(PATIENCE_S * 1000)}
+    options.timeouts = {"script": int(TIMEOUT_S * 1000)}
     profile = f"--user-data-dir={tmp_path_factory.mktemp('chromium')}"
     for flag in [*CHROMIUM_FLAGS, profile, *(["--no-sandbox"] if os.geteuid() == 0 else [])]:
         options.add_argument(flag)
@@ -67,7 +67,7 @@ def visible_text(browser):
 
 
 def get(url, path, token=None):
-    with closing(HTTPConnection(urlsplit(url).netloc, timeout=PATIENCE_S)) as connection:
+    with closing(HTTPConnection(urlsplit(url).netloc, timeout=TIMEOUT_S)) as connection:
         connection.request(
             "GET", path, headers={"Authorization": f"Bearer {token}"} if token else {}
         )

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from harness.waiting import PATIENCE_S, wait_for
+from harness.waiting import TIMEOUT_S, wait_for
 
 SAVES_WHEN_STOPPED = """
     setsid sleep 600 &
@@ -33,7 +33,7 @@ def up_with_a_job(local):
 def test_a_signal_lets_jobs_save_and_the_next_start_resumes_them(local, number):
     up, job = up_with_a_job(local)
     up.send_signal(number)
-    assert up.wait(PATIENCE_S) == 0
+    assert up.wait(TIMEOUT_S) == 0
     assert events(local) == ["started", "saved"]
     assert not local.processes()
 
@@ -46,7 +46,7 @@ def test_down_ends_the_supervisor(local):
     up, _ = up_with_a_job(local)
     local.ebbtide("down")
     assert events(local) == ["started", "saved"]
-    assert up.wait(PATIENCE_S) == 0
+    assert up.wait(TIMEOUT_S) == 0
     assert not local.processes()
 
 
@@ -61,7 +61,7 @@ def test_a_stop_while_the_manager_is_dead_still_lets_jobs_save(local):
     up, _ = up_with_a_job(local)
     local.find("manager").signal(signal.SIGKILL)
     up.terminate()
-    assert up.wait(PATIENCE_S) == 0
+    assert up.wait(TIMEOUT_S) == 0
     assert events(local) == ["started", "saved"]
     assert not local.processes()
 
@@ -121,5 +121,5 @@ def test_dismissed_agents_stay_away_while_a_client_holds_up_the_manager(local):
     local.start("events", "--follow")
     wait_for("the client", lambda: "was submitted\n" in local.output())
     up.send_signal(signal.SIGUSR1)
-    assert up.wait(PATIENCE_S) == 0
+    assert up.wait(TIMEOUT_S) == 0
     assert "starting it again" not in local.output()

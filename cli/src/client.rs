@@ -30,17 +30,17 @@ pub async fn connect(dir: &StateDir, token: &Token) -> Result<Control, ConnectEr
         .max_encoding_message_size(LARGEST_MESSAGE_BYTES))
 }
 
-/// Repeats `attempt` while the manager is away, for at most `patience`. If there is no sign of a
+/// Repeats `attempt` while the manager is away, for at most `timeout`. If there is no sign of a
 /// manager to begin with, it gives up at once.
 pub async fn outlast_absence<T>(
-    patience: Duration,
+    timeout: Duration,
     mut attempt: impl AsyncFnMut() -> anyhow::Result<T>,
 ) -> anyhow::Result<T> {
     let began = Instant::now();
     let mut failures = 0;
     loop {
         let error = match attempt().await {
-            Err(error) if is_absence(&error) && began.elapsed() < patience => error,
+            Err(error) if is_absence(&error) && began.elapsed() < timeout => error,
             outcome => return outcome,
         };
         if failures == 0 {

@@ -255,7 +255,7 @@ impl Config {
 
     /// With pools and outside any Slurm job, it runs on a machine that is not ours to load.
     pub fn is_on_a_login_node(&self) -> bool {
-        !self.pools.is_empty() && ebbtide_slurm::JobId::current().is_none()
+        !self.pools.is_empty() && ebbtide_slurm::SlurmJobId::current().is_none()
     }
 
     pub(crate) fn day(&self) -> Span {

@@ -13,7 +13,7 @@ use tokio::process::Command;
 use crate::journal::Kind;
 use crate::state::Surroundings;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The `[hook]` table of `ebbtide.toml`.
 #[derive(Clone, Debug, Deserialize)]
@@ -59,7 +59,7 @@ async fn run(argv: &[String], event: &Event) -> Result<(), String> {
         command.env("EBBTIDE_JOB_NAME", &event.job_name);
     }
     let mut child = command.spawn().map_err(|error| format!("cannot run {program}: {error}"))?;
-    match tokio::time::timeout(PATIENCE, child.wait()).await {
+    match tokio::time::timeout(TIMEOUT, child.wait()).await {
         Ok(Ok(status)) if status.success() => Ok(()),
         Ok(Ok(status)) => Err(status.to_string()),
         Ok(Err(error)) => Err(error.to_string()),
@@ -68,7 +68,7 @@ async fn run(argv: &[String], event: &Event) -> Result<(), String> {
             if let Some(group) = child.id() {
                 killpg(Pid::from_raw(group.cast_signed()), Signal::SIGKILL).ok();
             }
-            Err(format!("it was killed after {} s", PATIENCE.as_secs()))
+            Err(format!("it was killed after {} s", TIMEOUT.as_secs()))
         }
     }
 }

@@ -11,7 +11,7 @@ use tonic::Status;
 use crate::access::digest;
 use crate::event_loop::{Handle, off_the_loop};
 use crate::folder::{File, Folder};
-use crate::state::{FileRecord, MOST_RESTRICTIONS, State, Surroundings};
+use crate::state::{FileRecord, MAX_RESTRICTIONS, State, Surroundings};
 
 /// Network file systems send no events.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -127,9 +127,9 @@ fn understand(file: File, options: &Options) -> Result<Content, String> {
         format!("line {line}: {}", error.message())
     });
     Some(parsed?.into_restrictions())
-        .filter(|restrictions| restrictions.len() <= MOST_RESTRICTIONS)
+        .filter(|restrictions| restrictions.len() <= MAX_RESTRICTIONS)
         .map(Content::Restrictions)
-        .ok_or_else(|| format!("it holds over {MOST_RESTRICTIONS} restrictions; use `every`"))
+        .ok_or_else(|| format!("it holds over {MAX_RESTRICTIONS} restrictions; use `every`"))
 }
 
 /// A refused file leaves in force whatever was, also its own earlier restrictions.

@@ -24,7 +24,7 @@ pub async fn listen(
 ) -> Result<(TcpListener, String), ListenError> {
     let network = &config.network;
     let has_remote_agents =
-        ebbtide_slurm::JobId::current().is_some() || config.is_on_a_login_node();
+        ebbtide_slurm::SlurmJobId::current().is_some() || config.is_on_a_login_node();
     let ip = match &network.interface {
         Some(interface) => address_of(interface)?,
         None if has_remote_agents => Ipv4Addr::UNSPECIFIED.into(),

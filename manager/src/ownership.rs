@@ -32,32 +32,32 @@ pub struct Ownership {
     host: String,
     epoch: u64,
     /// How long a claim must stand still before it may be taken over.
-    patience: Duration,
+    timeout: Duration,
     /// The number of the last write, and when it was known to have been in time.
     beat: Mutex<(u64, Instant)>,
     _lock: Option<File>,
 }
 
 impl Ownership {
-    pub const PATIENCE: Duration = Duration::from_secs(15);
+    pub const TIMEOUT: Duration = Duration::from_secs(15);
 
-    /// Blocks for `patience` if the last owner was on another host and did not say goodbye.
-    pub fn claim(folder: &Path, host: &str, patience: Duration) -> Result<Self, OwnershipError> {
+    /// Blocks for `timeout` if the last owner was on another host and did not say goodbye.
+    pub fn claim(folder: &Path, host: &str, timeout: Duration) -> Result<Self, OwnershipError> {
         let claims = folder.join("owner");
         fs::create_dir_all(&claims).map_err(at(&claims))?;
         let path = claims.join("lock");
         let lock = File::create(&path).map_err(at(&path))?;
         match lock.try_lock() {
-            Ok(()) => Self::claim_with(folder, host, patience, Some(lock)),
+            Ok(()) => Self::claim_with(folder, host, timeout, Some(lock)),
             Err(TryLockError::WouldBlock) => Err(taken(folder)),
-            Err(TryLockError::Error(_)) => Self::claim_with(folder, host, patience, None),
+            Err(TryLockError::Error(_)) => Self::claim_with(folder, host, timeout, None),
         }
     }
 
     fn claim_with(
         folder: &Path,
         host: &str,
-        patience: Duration,
+        timeout: Duration,
         lock: Option<File>,
     ) -> Result<Self, OwnershipError> {
         let last = last_epoch(folder)?;
@@ -66,10 +66,10 @@ impl Ownership {
         // Locks do work within one host.
         let is_dead = lock.is_some() && seen.split_whitespace().next() == Some(host);
         if last > 0 && !is_dead && !seen.contains(RELEASED) {
-            tracing::info!("waiting up to {patience:?} to see whether the last manager still runs");
+            tracing::info!("waiting up to {timeout:?} to see whether the last manager still runs");
             let started = Instant::now();
-            while started.elapsed() < patience {
-                std::thread::sleep(patience / 30);
+            while started.elapsed() < timeout {
+                std::thread::sleep(timeout / 30);
                 if read() != seen {
                     return Err(taken(folder));
                 }
@@ -89,7 +89,7 @@ impl Ownership {
         }
         fs::remove_file(claim_file(folder, last.saturating_sub(1))).ok();
         let (folder, host, beat) = (folder.into(), host.into(), Mutex::new((0, Instant::now())));
-        Ok(Self { folder, host, epoch: last + 1, patience, beat, _lock: lock })
+        Ok(Self { folder, host, epoch: last + 1, timeout, beat, _lock: lock })
     }
 
     /// Rises with each owner.
@@ -97,11 +97,11 @@ impl Ownership {
         self.epoch
     }
 
-    /// Call it several times within the patience, and before each commit. It seldom does any I/O.
+    /// Call it several times within the timeout, and before each commit. It seldom does any I/O.
     pub fn confirm(&self) -> Result<(), OwnershipError> {
         let mut beat = self.beat.lock().unwrap_or_else(PoisonError::into_inner);
         let started = Instant::now();
-        if started - beat.1 < self.patience / 8 {
+        if started - beat.1 < self.timeout / 8 {
             return Ok(());
         }
         let written = self.write(&(beat.0 + 1).to_string());

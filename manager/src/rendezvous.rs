@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use tonic::Status;
 
 /// For one generation's keys and values together.
-const MOST_BYTES: usize = 16 << 20;
+const MAX_BYTES: usize = 16 << 20;
 const BYTES_FOR_AN_ENTRY: usize = 64;
 
 #[derive(Clone, Default)]
@@ -127,8 +127,8 @@ impl Board {
     fn put(&mut self, key: String, value: Vec<u8>) -> Result<(), Status> {
         let size = |value: &Vec<u8>| BYTES_FOR_AN_ENTRY + key.len() + value.len();
         let bytes = self.bytes - self.entries.get(&key).map_or(0, size) + size(&value);
-        if bytes > MOST_BYTES {
-            let mib = MOST_BYTES >> 20;
+        if bytes > MAX_BYTES {
+            let mib = MAX_BYTES >> 20;
             let message =
                 format!("the store holds {mib} MiB at most; send state between the workers");
             return Err(Status::resource_exhausted(message));
@@ -173,7 +173,7 @@ mod tests {
     fn the_store_is_bounded_but_a_key_can_be_rewritten_for_ever() {
         let rendezvous = Rendezvous::default();
         publish(&rendezvous, 1);
-        let set = |key: &str| rendezvous.set(JOB, 1, key.into(), vec![0; MOST_BYTES / 2]);
+        let set = |key: &str| rendezvous.set(JOB, 1, key.into(), vec![0; MAX_BYTES / 2]);
         (0..3).for_each(|_| set("a").unwrap());
         assert_eq!(set("b").unwrap_err().code(), Code::ResourceExhausted);
     }

@@ -28,7 +28,7 @@ use crate::store::{Store, StoreError};
 use crate::{Config, clock, dashboard, hook, intake};
 
 /// How long submissions wait for the allocation's agents.
-const ASSEMBLY_PATIENCE: Duration = Duration::from_secs(20);
+const ASSEMBLY_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long dismissed agents, and then open calls, have to end.
 const FAREWELL: Duration = Duration::from_secs(3);
 const SCRUB_INTERVAL: Duration = Duration::from_secs(10);
@@ -145,7 +145,7 @@ async fn claim(
 ) -> Result<Option<Ownership>, ServeError> {
     loop {
         let (folder, host) = (home.path().to_owned(), host.to_owned());
-        match spawn_blocking(move || Ownership::claim(&folder, &host, Ownership::PATIENCE)).await? {
+        match spawn_blocking(move || Ownership::claim(&folder, &host, Ownership::TIMEOUT)).await? {
             Err(OwnershipError::Taken { .. }) if is_successor() => {}
             claimed => return Ok(Some(claimed?)),
         }
@@ -168,7 +168,7 @@ async fn gate(home: &Home, store: &Store) -> Result<Gate, ServeError> {
 /// Apart from the event loop, so that a long commit is not taken for a death.
 async fn keep_claim(ownership: Arc<Ownership>) -> ServeError {
     loop {
-        tokio::time::sleep(Ownership::PATIENCE / 6).await;
+        tokio::time::sleep(Ownership::TIMEOUT / 6).await;
         let ownership = ownership.clone();
         match spawn_blocking(move || ownership.confirm()).await {
             Ok(Ok(())) => {}
@@ -250,7 +250,7 @@ async fn scrub_after_jobs(store: Store, around: Surroundings) {
 
 async fn await_assembly(handle: Handle, is_on_a_login_node: bool, assembled: CancellationToken) {
     let assembly = async {
-        let nodes = match ebbtide_slurm::JobId::current() {
+        let nodes = match ebbtide_slurm::SlurmJobId::current() {
             Some(job) => {
                 Allocation::query(job).await.map_or(1, |allocation| allocation.nodes.len())
             }
@@ -262,7 +262,7 @@ async fn await_assembly(handle: Handle, is_on_a_login_node: bool, assembled: Can
             move |state: &State| state.cluster.nodes().iter().filter(is_up).count() >= nodes;
         handle.wait_until(move |state| has_come(state) && state.leases.is_ready()).await
     };
-    timeout(ASSEMBLY_PATIENCE, assembly).await.ok();
+    timeout(ASSEMBLY_TIMEOUT, assembly).await.ok();
     handle.apply(State::assembled).await.ok();
     assembled.cancel();
 }

@@ -2,7 +2,7 @@
 
 import operator
 
-_MOST_RANKS = 2**32 - 1
+_MAX_RANKS = 2**32 - 1
 
 
 def duration(seconds: float) -> dict[str, int]:
@@ -12,7 +12,7 @@ def duration(seconds: float) -> dict[str, int]:
 
 def sizes(least: int, most: int) -> dict[str, int]:
     least, most = operator.index(least), operator.index(most)
-    if not 1 <= least <= most <= _MOST_RANKS:
+    if not 1 <= least <= most <= _MAX_RANKS:
         raise ValueError(f"{least}..{most} is no range of sizes: it needs 1 <= min <= max")
     return {"min": least, "max": most}
 

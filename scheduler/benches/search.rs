@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use divan::Bencher;
 use ebbtide_scheduler::planning::{
-    Allotment, CostSearch, Forecast, Phase, Policy, Pool, Prunings, Running, Settings, Snapshot,
-    Task, Way,
+    Allotment, Configuration, CostSearch, Forecast, Phase, Policy, Pool, Prunings, Running,
+    Settings, Snapshot, Task,
 };
 use ebbtide_scheduler::{Gpus, Instant, JobId, Span, Steps, Watts};
 use rand::rngs::ChaCha8Rng;
@@ -31,7 +31,7 @@ fn task(id: u64, sizes: &[u32], now: Instant, random: &mut ChaCha8Rng) -> Task {
     let alone_s = 600.0 * 144_f64.powf(random.random_range(0.0..1.0));
     let ways = GPU_TYPES.into_iter().flat_map(|gpu_type| {
         let step_s = random.random_range(0.7..1.4);
-        sizes.iter().map(move |&size| Way {
+        sizes.iter().map(move |&size| Configuration {
             allotment: Allotment { gpu_type: gpu_type.into(), size },
             gpus: Gpus::whole(size),
             step_s: step_s / f64::from(size).powf(0.85),

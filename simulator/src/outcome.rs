@@ -3,7 +3,7 @@
 use std::io;
 
 use ebbtide_scheduler::Instant;
-use ebbtide_scheduler::planning::Stretch;
+use ebbtide_scheduler::planning::Segment;
 
 use crate::report::table::as_text;
 use crate::scenario::{Job, Scenario};
@@ -22,13 +22,13 @@ pub struct JobOutcome {
     pub promised: bool,
     /// `None` for a job that was declined or could not be finished.
     pub finish: Option<Instant>,
-    pub stretches: Vec<Stretch>,
+    pub stretches: Vec<Segment>,
     pub draws: Vec<Draw>,
 }
 
 impl JobOutcome {
     /// What `job` achieves and draws in these stretches, which are in order.
-    pub fn replayed(job: &Job, stretches: Vec<Stretch>) -> Self {
+    pub fn replayed(job: &Job, stretches: Vec<Segment>) -> Self {
         let mut outcome = Self::default();
         let mut steps_done = 0.0;
         for stretch in &stretches {
@@ -48,7 +48,7 @@ impl Outcome {
         writer.write_record(["job", "start_s", "end_s", "gpu_type", "gpus"])?;
         let seconds = |when: Instant| (when - scenario.start).secs();
         for (job, outcome) in scenario.jobs.iter().zip(&self.jobs) {
-            for Stretch { start, end, allotment } in &outcome.stretches {
+            for Segment { start, end, allotment } in &outcome.stretches {
                 let (name, gpu_type) = (as_text(&job.name), as_text(allotment.gpu_type.as_str()));
                 writer.serialize((
                     name,

@@ -1,6 +1,6 @@
 //! How a job really advances, whatever the scheduler believes.
 
-use ebbtide_scheduler::planning::{Allotment, Stretch};
+use ebbtide_scheduler::planning::{Allotment, Segment};
 use ebbtide_scheduler::{Instant, Span, Watts};
 
 use crate::scenario::{Job, JobPhase};
@@ -41,7 +41,7 @@ impl Job {
     }
 
     /// Runs the job on from `steps_done`. It stalls in a phase that cannot run on the allotment.
-    pub(crate) fn advance(&self, steps_done: f64, stretch: &Stretch) -> Advance {
+    pub(crate) fn advance(&self, steps_done: f64, stretch: &Segment) -> Advance {
         self.advance_to(steps_done, self.steps(), stretch)
     }
 
@@ -50,9 +50,9 @@ impl Job {
         &self,
         mut steps_done: f64,
         last_step: f64,
-        stretch: &Stretch,
+        stretch: &Segment,
     ) -> Advance {
-        let Stretch { start, end, allotment } = stretch;
+        let Segment { start, end, allotment } = stretch;
         let available_s = (*end - *start).secs();
         let (mut draws, mut elapsed_s, mut phase_end) = (Vec::<Draw>::new(), 0.0, 0.0);
         for phase in &self.phases {

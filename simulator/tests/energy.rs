@@ -1,7 +1,7 @@
 //! The scheduler under prices and power limits, through whole simulations.
 #![allow(clippy::unwrap_used)]
 
-use ebbtide_scheduler::planning::Stretch;
+use ebbtide_scheduler::planning::Segment;
 use ebbtide_scheduler::{Instant, Interval, Signal, Span, Watts};
 use ebbtide_simulator::report::Report;
 use ebbtide_simulator::scenario::PowerLimit;
@@ -83,10 +83,10 @@ fn prices_beyond_the_lookahead_do_not_change_the_schedule_before_they_come_into_
     let upside_down = Signal::new(price.unit().clone(), upside_down.collect()).unwrap();
     changed.signals.price = price.overlaid(&upside_down).ok();
 
-    let early = |outcome: &Outcome| -> Vec<Stretch> {
+    let early = |outcome: &Outcome| -> Vec<Segment> {
         let all = outcome.jobs.iter().flat_map(|job| &job.stretches);
         let begun = all.filter(|stretch| stretch.start < in_sight);
-        begun.map(|stretch| Stretch { end: stretch.end.min(in_sight), ..stretch.clone() }).collect()
+        begun.map(|stretch| Segment { end: stretch.end.min(in_sight), ..stretch.clone() }).collect()
     };
     let policies: [fn(&Scenario) -> Outcome; 2] =
         [|scenario| run(scenario, PolicyChoice::Search), |scenario| carbon_scaler(scenario, 1.5)];

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use ebbtide_scheduler::planning::Stretch;
+use ebbtide_scheduler::planning::Segment;
 use ebbtide_scheduler::{Instant, Span, Watts};
 use ebbtide_simulator::{
     Failures, JobOutcome, Options, Outcome, PolicyChoice, Recipe, Scenario, Summary, simulate,
@@ -49,8 +49,8 @@ fn troubled(seed: u64) -> Options {
 }
 
 /// Each job's stretches, as far as they lie before `cut`.
-fn before(outcome: &Outcome, cut: Instant) -> Vec<Vec<Stretch>> {
-    let clip = |stretch: &Stretch| Stretch { end: stretch.end.min(cut), ..stretch.clone() };
+fn before(outcome: &Outcome, cut: Instant) -> Vec<Vec<Segment>> {
+    let clip = |stretch: &Segment| Segment { end: stretch.end.min(cut), ..stretch.clone() };
     let early =
         |job: &JobOutcome| job.stretches.iter().filter(|s| s.start < cut).map(clip).collect();
     outcome.jobs.iter().map(early).filter(|early: &Vec<_>| !early.is_empty()).collect()

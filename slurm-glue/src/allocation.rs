@@ -5,14 +5,14 @@
 use std::time::{Duration, SystemTime};
 
 use crate::tool::{self, field};
-use crate::{JobId, SlurmError, host_list, option_value, script_options};
+use crate::{SlurmError, SlurmJobId, host_list, option_value, script_options};
 
 /// Slurm sends a job's `--signal` up to this much early. It is also the lead if none is given.
 const SIGNAL_EARLINESS: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Allocation {
-    pub id: JobId,
+    pub id: SlurmJobId,
     /// Without those that have failed or been given back.
     pub nodes: Vec<Grant>,
     /// Where the batch script runs. `None` for a job from `salloc`, which has none.
@@ -40,14 +40,14 @@ pub struct Gpu {
 }
 
 impl Allocation {
-    pub async fn query(id: JobId) -> Result<Self, SlurmError> {
+    pub async fn query(id: SlurmJobId) -> Result<Self, SlurmError> {
         let text = tool::call("scontrol", &["--details", "show", "job", &id.to_string()]).await?;
         Self::parse(id, &text)
             .map_err(|text| SlurmError::Unexpected { tool: "scontrol", text: text.into() })
     }
 
     /// Tries again for most of a minute.
-    pub async fn query_at_start(id: JobId) -> Result<Self, SlurmError> {
+    pub async fn query_at_start(id: SlurmJobId) -> Result<Self, SlurmError> {
         tool::retried(|| Self::query(id)).await
     }
 
@@ -56,7 +56,7 @@ impl Allocation {
     }
 
     /// How long before the time limit the script's `--signal` may come, if it has one.
-    pub async fn signal_lead(id: JobId) -> Result<Option<Duration>, SlurmError> {
+    pub async fn signal_lead(id: SlurmJobId) -> Result<Option<Duration>, SlurmError> {
         let arguments = ["write", "batch_script", &id.to_string(), "-"];
         Ok(signal_lead(&tool::call("scontrol", &arguments).await?))
     }
@@ -71,7 +71,7 @@ impl Allocation {
     }
 
     /// The error is the text that made no sense.
-    fn parse(id: JobId, text: &str) -> Result<Self, &str> {
+    fn parse(id: SlurmJobId, text: &str) -> Result<Self, &str> {
         // Asked for an array's first id, scontrol shows all its jobs.
         let head = format!("JobId={id} ");
         let mut lines = text.lines().skip_while(|line| !line.starts_with(&head));
@@ -168,7 +168,7 @@ JobId=7 JobName=a name with BatchHost=x NodeList=y
 ";
 
     fn parse(text: &str) -> Allocation {
-        Allocation::parse(JobId(7), text).unwrap()
+        Allocation::parse(SlurmJobId(7), text).unwrap()
     }
 
     #[test]
@@ -246,6 +246,9 @@ JobId=7 JobName=a name with BatchHost=x NodeList=y
     #[test]
     fn a_line_that_makes_no_sense_is_quoted() {
         let text = JOB.replace("CPU_IDs=0-1 ", "CPU_IDs=many ");
-        assert_eq!(Allocation::parse(JobId(7), &text), Err("Nodes=n3 CPU_IDs=many Mem=0 GRES="));
+        assert_eq!(
+            Allocation::parse(SlurmJobId(7), &text),
+            Err("Nodes=n3 CPU_IDs=many Mem=0 GRES=")
+        );
     }
 }

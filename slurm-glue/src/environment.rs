@@ -31,16 +31,16 @@ const KEPT: [&str; 9] = [
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct JobId(pub u32);
+pub struct SlurmJobId(pub u32);
 
-impl JobId {
+impl SlurmJobId {
     /// The job that this process runs in, if any.
     pub fn current() -> Option<Self> {
         env::var("SLURM_JOB_ID").ok()?.parse().ok().map(Self)
     }
 }
 
-impl fmt::Display for JobId {
+impl fmt::Display for SlurmJobId {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.0.fmt(f)
     }

@@ -24,7 +24,7 @@ mod tool;
 pub use accounting::{Access, User};
 pub use allocation::{Allocation, Gpu, Grant};
 pub use batch_script::{batch_script, script_options, time_option};
-pub use environment::{JobId, job_name, node_name};
+pub use environment::{SlurmJobId, job_name, node_name};
 pub use limits::{Limit, Limits};
 pub use options::{forbidden_option, option_value};
 pub use partition::Partition;

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use itertools::{Itertools, chain};
 
-use crate::{JobId, SlurmError, host_list, tool};
+use crate::{SlurmError, SlurmJobId, host_list, tool};
 
 /// The first field tells these lines from a wrapper's. Those of `--json` change between releases.
 const FORMAT: &str = "--format=job|%A|%T|%V|%S|%e|%l|%D|%N|%r|%j";
@@ -14,7 +14,7 @@ pub const UNLISTED: &str = "UNLISTED";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct QueuedJob {
-    pub id: JobId,
+    pub id: SlurmJobId,
     pub name: String,
     /// As Slurm spells it, such as `PENDING`.
     pub state: String,
@@ -63,7 +63,7 @@ fn queued_job(line: &str) -> Option<QueuedJob> {
     let (id, state, submitted, start, end, limit, count, nodes, reason, name) =
         line.strip_prefix("job|")?.splitn(10, '|').collect_tuple()?;
     Some(QueuedJob {
-        id: JobId(id.parse().ok()?),
+        id: SlurmJobId(id.parse().ok()?),
         name: name.into(),
         state: state.into(),
         reason: Some(reason.into()).filter(|reason| reason != "None"),
@@ -78,12 +78,12 @@ fn queued_job(line: &str) -> Option<QueuedJob> {
 }
 
 /// Calls `sbatch`. After an error the job may have been submitted all the same.
-pub async fn submit(name: &str, arguments: &[String]) -> Result<JobId, SlurmError> {
+pub async fn submit(name: &str, arguments: &[String]) -> Result<SlurmJobId, SlurmError> {
     let own = ["--parsable".into(), format!("--job-name={name}")];
     let text = tool::call("sbatch", &[&own, arguments].concat()).await?;
     let answer = text.lines().rev().find_map(|line| {
         let (id, cluster) = line.trim().split_once(';').unwrap_or((line.trim(), ""));
-        Some((JobId(id.parse().ok()?), cluster))
+        Some((SlurmJobId(id.parse().ok()?), cluster))
     });
     match answer {
         Some((id, "")) => Ok(id),
@@ -108,15 +108,15 @@ pub async fn try_out(arguments: &[String]) -> Result<Option<SystemTime>, SlurmEr
 }
 
 /// Spares any job that is not called `name`, whatever its id.
-pub async fn cancel(name: &str, jobs: &[JobId]) -> Result<(), SlurmError> {
+pub async fn cancel(name: &str, jobs: &[SlurmJobId]) -> Result<(), SlurmError> {
     // A job that has ended by itself is no error.
     let options = ["--quiet".into(), format!("--name={name}")];
-    let arguments = chain(options, jobs.iter().map(JobId::to_string)).collect_vec();
+    let arguments = chain(options, jobs.iter().map(SlurmJobId::to_string)).collect_vec();
     tool::call("scancel", &arguments).await.map(drop)
 }
 
 /// Lets pending jobs start in a gap of this length. They keep their places.
-pub async fn lower_time_min(jobs: &[JobId], time_min: Duration) -> Result<(), SlurmError> {
+pub async fn lower_time_min(jobs: &[SlurmJobId], time_min: Duration) -> Result<(), SlurmError> {
     let (jobs, minutes) = (jobs.iter().join(","), time_min.as_secs().div_ceil(60));
     let arguments = ["update".into(), format!("JobId={jobs}"), format!("TimeMin={minutes}")];
     tool::call("scontrol", &arguments).await.map(drop)

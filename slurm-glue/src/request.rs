@@ -7,7 +7,7 @@ use itertools::{Itertools, chain};
 use serde::{Deserialize, Serialize};
 
 use crate::step::{STEP_OPTIONS, shielded};
-use crate::{JobId, Settings, option_value};
+use crate::{Settings, SlurmJobId, option_value};
 
 /// How a site names the GPUs that are asked for.
 #[derive(Clone, Debug, PartialEq)]
@@ -100,7 +100,7 @@ impl LeaseRequest<'_> {
 /// Makes a job of `arguments` that may start when `earlier` has ended, however it ends, or once
 /// that has run for `overlap_from`.
 pub fn following(
-    earlier: JobId,
+    earlier: SlurmJobId,
     overlap_from: Option<Duration>,
     arguments: &[String],
 ) -> Vec<String> {

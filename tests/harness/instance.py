@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from harness import processes
-from harness.waiting import PATIENCE_S, wait_for
+from harness.waiting import TIMEOUT_S, wait_for
 
 ENDED = ("succeeded", "failed", "cancelled")
 
@@ -41,7 +41,7 @@ class Instance:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            timeout=PATIENCE_S,
+            timeout=TIMEOUT_S,
         )
         assert not check or done.returncode == 0, f"{argv} failed: {done.stderr}"
         return done

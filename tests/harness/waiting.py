@@ -4,13 +4,13 @@ import os
 import time
 
 # Only a test that is failing waits this long, so it can be generous to a loaded machine.
-PATIENCE_S = float(os.environ.get("EBBTIDE_TEST_PATIENCE_S", "300"))
+TIMEOUT_S = float(os.environ.get("EBBTIDE_TEST_TIMEOUT_S", "300"))
 
 
-def wait_for(what, probe, patience_s=PATIENCE_S, interval_s=0.2):
+def wait_for(what, probe, timeout_s=TIMEOUT_S, interval_s=0.2):
     """Returns the first true value that `probe` gives."""
-    deadline = time.monotonic() + patience_s
+    deadline = time.monotonic() + timeout_s
     while not (value := probe()):
-        assert time.monotonic() < deadline, f"waited {patience_s} s in vain for {what}"
+        assert time.monotonic() < deadline, f"waited {timeout_s} s in vain for {what}"
         time.sleep(interval_s)
     return value

@@ -7,7 +7,7 @@ use ebbtide_proto::v1::{Device, DeviceKind, Readings};
 
 use super::Load;
 
-const MOST_GPUS: u32 = 1024;
+const MAX_GPUS: u32 = 1024;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct SimulatedGpus {
@@ -33,7 +33,7 @@ impl SimulatedGpus {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("expected a type and a count from 1 to {MOST_GPUS}, such as v100:4")]
+#[error("expected a type and a count from 1 to {MAX_GPUS}, such as v100:4")]
 pub struct MalformedSimulation;
 
 impl FromStr for SimulatedGpus {
@@ -42,7 +42,7 @@ impl FromStr for SimulatedGpus {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let (gpu_type, count) = text.split_once(':').ok_or(MalformedSimulation)?;
         match count.parse() {
-            Ok(count @ 1..=MOST_GPUS) if !gpu_type.is_empty() => Ok(Self::new(gpu_type, count)),
+            Ok(count @ 1..=MAX_GPUS) if !gpu_type.is_empty() => Ok(Self::new(gpu_type, count)),
             _ => Err(MalformedSimulation),
         }
     }

@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::transport::{Identity, Server, ServerTlsConfig};
 use tonic::{Request, Response, Status, Streaming};
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 pub const FOR_EVER: Duration = Duration::from_secs(3600);
 
 #[derive(Clone)]
@@ -132,7 +132,7 @@ impl Rig {
     }
 
     pub async fn agent_exit(&mut self) {
-        timeout(PATIENCE, &mut self.agent).await.unwrap().unwrap().unwrap();
+        timeout(TIMEOUT, &mut self.agent).await.unwrap().unwrap().unwrap();
     }
 
     pub fn order(&self, change: impl FnOnce(&mut Orders)) {
@@ -165,7 +165,7 @@ impl Rig {
     pub async fn report_where(&self, holds: impl Fn(&NodeReport) -> bool) -> NodeReport {
         let mut reports = self.manager.reports.subscribe();
         let found =
-            timeout(PATIENCE, reports.wait_for(|report| report.sequence > 0 && holds(report)));
+            timeout(TIMEOUT, reports.wait_for(|report| report.sequence > 0 && holds(report)));
         let found = found.await.map(|report| report.unwrap().clone());
         found
             .unwrap_or_else(|_| panic!("the last report was {:#?}", *self.manager.reports.borrow()))
@@ -206,7 +206,7 @@ pub async fn until(holds: impl Fn() -> bool) {
             sleep(Duration::from_millis(10)).await;
         }
     };
-    timeout(PATIENCE, poll).await.expect("the condition never held");
+    timeout(TIMEOUT, poll).await.expect("the condition never held");
 }
 
 pub fn lives(pid: &str) -> bool {

@@ -20,7 +20,7 @@
 #include <unistd.h>
 
 enum { SUCCESS = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, INSUFFICIENT_SIZE = 7, HANG = -1 };
-enum { NO_GPU = -1, MOST_PROCESSES = 64, LEAST_LIMIT = 100000, RATED_LIMIT = 250000 };
+enum { NO_GPU = -1, MAX_PROCESSES = 64, LEAST_LIMIT = 100000, RATED_LIMIT = 250000 };
 static const unsigned long long MIB = 1 << 20;
 
 /* 1 + the GPU's index, plus 256 times 1 + the instance's. */
@@ -92,7 +92,7 @@ static unsigned workers_on(Device device, Process *workers) {
   write_uuid(device, uuid, sizeof uuid);
   unsigned count = 0;
   DIR *proc = opendir("/proc");
-  for (struct dirent *entry; count < MOST_PROCESSES && (entry = readdir(proc));) {
+  for (struct dirent *entry; count < MAX_PROCESSES && (entry = readdir(proc));) {
     long long held = atoi(entry->d_name) ? held_by(entry->d_name, uuid) : -1;
     if (held >= 0) workers[count++] = (Process){atoi(entry->d_name), held, -1, -1};
   }
@@ -101,7 +101,7 @@ static unsigned workers_on(Device device, Process *workers) {
 }
 
 static int is_busy(Device device) {
-  Process workers[MOST_PROCESSES];
+  Process workers[MAX_PROCESSES];
   return workers_on(device, workers) > 0;
 }
 
@@ -179,7 +179,7 @@ int nvmlDeviceSetPowerManagementLimit(Device device, unsigned milliwatts) {
 
 int nvmlDeviceGetMemoryInfo_v2(Device device, Memory *memory) {
   ENTER(gpu_of(device));
-  Process workers[MOST_PROCESSES];
+  Process workers[MAX_PROCESSES];
   memory->total = (instance_of(device) < 0 ? 16384 : 4864) * MIB;
   for (unsigned i = workers_on(device, workers); i--;) memory->used += workers[i].memory;
   memory->free = memory->total - memory->used;
@@ -195,7 +195,7 @@ int nvmlDeviceGetTotalEnergyConsumption(Device device, unsigned long long *milli
 
 int nvmlDeviceGetComputeRunningProcesses_v3(Device device, unsigned *count, Process *processes) {
   ENTER(gpu_of(device));
-  Process workers[MOST_PROCESSES];
+  Process workers[MAX_PROCESSES];
   unsigned room = *count;
   *count = workers_on(device, workers);
   if (*count > room) return INSUFFICIENT_SIZE;

@@ -24,10 +24,10 @@ pub struct Args {
 }
 
 pub fn run(Args { follow }: Args, global: &Global) -> anyhow::Result<ExitCode> {
-    let patience = if follow { Duration::MAX } else { Duration::ZERO };
+    let timeout = if follow { Duration::MAX } else { Duration::ZERO };
     // A new stream begins with the oldest event again, and a new manager with sequence 1.
     let mut shown = None;
-    client::block_on(client::outlast_absence(patience, async || {
+    client::block_on(client::outlast_absence(timeout, async || {
         let mut control = global.control().await?;
         let mut events = control.watch_events(WatchEventsRequest { follow }).await?.into_inner();
         while let Some(event) = events.message().await? {

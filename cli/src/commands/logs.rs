@@ -29,11 +29,11 @@ pub struct Args {
 
 pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
     client::block_on(async {
-        let patience = if args.follow { Duration::MAX } else { Duration::ZERO };
+        let timeout = if args.follow { Duration::MAX } else { Duration::ZERO };
         let find = async || args.job.id(&mut global.control().await?).await;
-        let id = client::outlast_absence(patience, find).await?;
+        let id = client::outlast_absence(timeout, find).await?;
         let mut bookmarks = HashMap::<u64, Bookmark>::new();
-        client::outlast_absence(patience, async || {
+        client::outlast_absence(timeout, async || {
             let request = ReadLogsRequest { id, follow: args.follow };
             let mut chunks = global.control().await?.read_logs(request).await?.into_inner();
             bookmarks.values_mut().for_each(|bookmark| bookmark.received = 0);

@@ -15,7 +15,7 @@ use crate::processes;
 
 pub const EBBTIDE: &str = env!("CARGO_BIN_EXE_ebbtide");
 /// Only a test that is about to fail waits this long.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 const CONFIG: &str = "[network]\ninterface = 'lo'\n[agent]\ncpu_slots = 4\n";
 
 pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
@@ -24,7 +24,7 @@ pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
         if let Some(found) = look() {
             return found;
         }
-        assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(began.elapsed() < TIMEOUT, "gave up waiting until {what}");
         thread::sleep(Duration::from_millis(100));
     }
 }
@@ -121,7 +121,7 @@ impl Instance {
         let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let (done, output) = std::sync::mpsc::channel();
         thread::spawn(move || done.send(child.wait_with_output().unwrap()));
-        output.recv_timeout(PATIENCE).unwrap_or_else(|_| panic!("`{line}` hangs"))
+        output.recv_timeout(TIMEOUT).unwrap_or_else(|_| panic!("`{line}` hangs"))
     }
 
     /// The stdout of a command that must succeed.

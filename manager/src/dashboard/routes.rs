@@ -56,7 +56,7 @@ async fn overview(
     State(observer): State<Arc<Observer>>,
     uri: Uri,
     headers: HeaderMap,
-) -> Result<Response, Refusal> {
+) -> Result<Response, HttpError> {
     require_viewer(&observer, &headers)?;
     let selection = Selection::from_query(uri.query().unwrap_or_default());
     Ok(reply("application/json", overview::gather(&observer, &selection).await?.to_string()))
@@ -65,7 +65,7 @@ async fn overview(
 async fn metrics(
     State(observer): State<Arc<Observer>>,
     headers: HeaderMap,
-) -> Result<Response, Refusal> {
+) -> Result<Response, HttpError> {
     require_viewer(&observer, &headers)?;
     let picture = observer.picture().await?;
     let text = metrics::encode(&picture, &observer.events);
@@ -84,15 +84,15 @@ fn reply(content_type: &'static str, body: impl IntoResponse) -> Response {
     (SAFEGUARDS, [(header::CONTENT_TYPE, content_type)], body).into_response()
 }
 
-struct Refusal(Status);
+struct HttpError(Status);
 
-impl From<Status> for Refusal {
+impl From<Status> for HttpError {
     fn from(status: Status) -> Self {
         Self(status)
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for HttpError {
     fn into_response(self) -> Response {
         let body = reply("text/plain; charset=utf-8", format!("{}\n", self.0.message()));
         match self.0.code() {

@@ -14,7 +14,7 @@ use crate::wire;
 
 const PAGE: usize = 16;
 /// Of a job's past stretches, and of its planned ones.
-const MOST_STRETCHES: usize = 500;
+const MAX_STRETCHES: usize = 500;
 
 #[derive(Default)]
 pub struct Selection {
@@ -111,8 +111,8 @@ pub async fn jobs(
             "ended": time(job.ended_at),
             "spending": spending,
             "reason": reason,
-            "past": past.iter().tail(MOST_STRETCHES).map(stretch).collect_vec(),
-            "planned": planned.take(MOST_STRETCHES).map(stretch).collect_vec(),
+            "past": past.iter().tail(MAX_STRETCHES).map(stretch).collect_vec(),
+            "planned": planned.take(MAX_STRETCHES).map(stretch).collect_vec(),
         }));
     }
     Ok(page.with_rows(rows))

@@ -188,8 +188,11 @@ impl Book {
             return None;
         }
         let overlap_from = overlap.map(|(_, run)| run.into());
-        let arguments =
-            ebbtide_slurm::following(ebbtide_slurm::JobId(own), overlap_from, &config.sbatch_args);
+        let arguments = ebbtide_slurm::following(
+            ebbtide_slurm::SlurmJobId(own),
+            overlap_from,
+            &config.sbatch_args,
+        );
         let lease = Lease { pool: SUCCESSOR.into(), asked_at: now, nodes: 1, ..Lease::default() };
         Some(Call::Submit { lease: lease.into(), arguments })
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use ebbtide_proto::v1::Farewell;
 use ebbtide_scheduler::cluster::Closing;
 use ebbtide_scheduler::{Instant, Span};
-use ebbtide_slurm::{Allocation, JobId, QueuedJob, Site, SlurmError};
+use ebbtide_slurm::{Allocation, QueuedJob, Site, SlurmError, SlurmJobId};
 use itertools::Itertools;
 use tokio::time::timeout;
 use tonic::Status;
@@ -76,7 +76,7 @@ impl Book {
 /// A list without the manager's own job is a wrapper's failure, not an empty queue.
 async fn list() -> Result<Vec<QueuedJob>, SlurmError> {
     let queue = ebbtide_slurm::queue().await?;
-    match JobId::current().filter(|&own| queue.iter().all(|job| job.id != own)) {
+    match SlurmJobId::current().filter(|&own| queue.iter().all(|job| job.id != own)) {
         Some(own) => Err(SlurmError::Refused {
             tool: "squeue",
             message: format!("it does not list job {own}"),
@@ -177,7 +177,7 @@ impl Driver {
         }
         found.queue = Some(list().await?);
         self.must_list = false;
-        if let Some(own) = JobId::current().filter(|_| !self.knows_signal_lead) {
+        if let Some(own) = SlurmJobId::current().filter(|_| !self.knows_signal_lead) {
             // Not worth a warning: the scripts of some sites' jobs cannot be read back.
             let lead = Allocation::signal_lead(own).await;
             self.knows_signal_lead = lead.as_ref().err().is_none_or(SlurmError::is_verdict);
@@ -195,7 +195,7 @@ impl Driver {
     }
 
     async fn make(&mut self, call: Call) -> Result<(), Status> {
-        let slurm_ids = |ids: Vec<u32>| ids.into_iter().map(JobId).collect_vec();
+        let slurm_ids = |ids: Vec<u32>| ids.into_iter().map(SlurmJobId).collect_vec();
         let outcome = match call {
             Call::Submit { .. } if self.must_list => Ok(()),
             Call::Submit { lease, arguments } => return self.submit(*lease, &arguments).await,

@@ -47,7 +47,7 @@ fn with_lease(nodes: u32) -> Book {
 
 fn pending(id: u32, name: &str, reason: &str) -> QueuedJob {
     QueuedJob {
-        id: ebbtide_slurm::JobId(id),
+        id: ebbtide_slurm::SlurmJobId(id),
         name: name.into(),
         state: "PENDING".into(),
         reason: Some(reason.into()),

@@ -12,7 +12,7 @@ use super::{Replies, Reply, Services};
 use crate::access::require_job;
 use crate::wire;
 
-const DEFAULT_PATIENCE: Span = Span::from_secs(30);
+const DEFAULT_TIMEOUT: Span = Span::from_secs(30);
 
 #[tonic::async_trait]
 impl Training for Services {
@@ -49,7 +49,7 @@ impl Training for Services {
 
     async fn regroup(&self, request: Request<RegroupRequest>) -> Reply<RegroupResponse> {
         let (job, RegroupRequest { worker, generation, patience }) = require_job(request)?;
-        let patience = patience.map_or(DEFAULT_PATIENCE, wire::span);
+        let patience = patience.map_or(DEFAULT_TIMEOUT, wire::span);
         let regroup =
             Event::Regroup { worker: wire::worker_id(job, worker)?, generation, patience };
         self.handle.change(|state| state.handle(regroup)).await?;

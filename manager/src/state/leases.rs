@@ -3,7 +3,7 @@
 use ebbtide_proto::v1;
 use ebbtide_scheduler::cluster::{Closing, Event, LeaseMove, Node};
 use ebbtide_scheduler::{Instant, Span};
-use ebbtide_slurm::{JobId, Phase, QueuedJob, SlurmError};
+use ebbtide_slurm::{Phase, QueuedJob, SlurmError, SlurmJobId};
 use itertools::Itertools;
 use tonic::Status;
 
@@ -68,10 +68,10 @@ impl State {
     pub fn take_submission(
         &mut self,
         lease: Lease,
-        answer: Result<JobId, SlurmError>,
+        answer: Result<SlurmJobId, SlurmError>,
     ) -> Result<(), Status> {
         match answer {
-            Ok(JobId(id)) => self.leases.submitted(Lease { id, ..lease }),
+            Ok(SlurmJobId(id)) => self.leases.submitted(Lease { id, ..lease }),
             Err(error) => self.leases.refused(self.now, &lease, &error),
         }
         self.tell_supply();

@@ -22,7 +22,7 @@ use tokio::sync::watch;
 use tonic::Status;
 
 pub use agents::Link;
-pub use restrictions::MOST_RESTRICTIONS;
+pub use restrictions::MAX_RESTRICTIONS;
 pub use signals::FileRecord;
 
 use crate::access::Gate;
@@ -106,7 +106,7 @@ impl State {
         let policy: Arc<dyn Policy> = Arc::new(CostSearch::new(config.scheduler.clone()));
         let mut leases = Book::new(
             around.job_name_prefix(),
-            ebbtide_slurm::JobId::current().map(|id| id.0),
+            ebbtide_slurm::SlurmJobId::current().map(|id| id.0),
             store.document(Document::QueueWaits).await?,
             store.document(Document::Leases).await?,
         );

@@ -11,7 +11,7 @@ use crate::journal::Kind;
 use crate::store::{Document, Write};
 use crate::wire;
 
-pub const MOST_RESTRICTIONS: usize = 1000;
+pub const MAX_RESTRICTIONS: usize = 1000;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Book {
@@ -40,9 +40,9 @@ impl State {
             let message = format!("the restriction ends at {until}, which has passed");
             return Err(Status::invalid_argument(message));
         } else if self.restrictions().iter().filter(|it| it.file.is_empty()).count()
-            >= MOST_RESTRICTIONS
+            >= MAX_RESTRICTIONS
         {
-            let message = format!("there are {MOST_RESTRICTIONS} restrictions; lift some first");
+            let message = format!("there are {MAX_RESTRICTIONS} restrictions; lift some first");
             return Err(Status::resource_exhausted(message));
         }
         let warnings = self.out_of_reach(&restriction).into_iter().collect();

@@ -21,7 +21,7 @@ pub use submission::submission;
 pub use training::{training_report, worker_id};
 
 /// More than any job has, and few enough to count without care.
-const MOST_RANKS: u32 = 65_536;
+const MAX_RANKS: u32 = 65_536;
 const LONGEST_NAME: usize = 256;
 /// The end of the year 9999, where protobuf's timestamps end.
 const LAST_SECOND: i64 = 253_402_200_000;
@@ -51,8 +51,8 @@ pub fn interval(start: Instant, end: Instant, value: f64) -> v1::Interval {
 
 pub fn sizes(sizes: Option<v1::Sizes>) -> Result<Sizes, Status> {
     let v1::Sizes { min, max } = sizes.ok_or_else(|| invalid("`sizes` is missing"))?;
-    if max > MOST_RANKS {
-        return Err(invalid(format!("a job has at most {MOST_RANKS} ranks, not {max}")));
+    if max > MAX_RANKS {
+        return Err(invalid(format!("a job has at most {MAX_RANKS} ranks, not {max}")));
     }
     Sizes::new(min, max).map_err(invalid)
 }

@@ -11,7 +11,7 @@ use tonic::Status;
 
 use super::{instant, invalid, name};
 
-const MOST_DEVICES: usize = 4096;
+const MAX_DEVICES: usize = 4096;
 
 /// Agents know a worker by one number.
 pub fn pack(WorkerId { job, serial }: WorkerId) -> u64 {
@@ -29,11 +29,11 @@ pub fn node_report(report: &v1::NodeReport) -> Result<NodeReport, Status> {
              of Ebbtide on every node",
             report.protocol
         )));
-    } else if report.devices.len() > MOST_DEVICES
+    } else if report.devices.len() > MAX_DEVICES
         || !report.devices.iter().map(|d| &d.id).all_unique()
     {
         return Err(invalid(format!(
-            "a node has at most {MOST_DEVICES} devices, each with its own id"
+            "a node has at most {MAX_DEVICES} devices, each with its own id"
         )));
     }
     let node = name("a node's name", report.node.clone())?;

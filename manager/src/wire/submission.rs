@@ -15,8 +15,8 @@ use crate::program::Program;
 
 const LARGEST_COMMAND_BYTES: usize = 1 << 20;
 const LONGEST_STOP_GRACE: Span = Span::from_hours(1);
-const MOST_RETRIES: u32 = 1000;
-const MOST_GPU_TYPES: usize = 64;
+const MAX_RETRIES: u32 = 1000;
+const MAX_GPU_TYPES: usize = 64;
 const FURTHEST_AHEAD: Span = Span::from_hours(10 * 366 * 24);
 
 pub fn submission(request: v1::SubmitRequest) -> Result<(JobSpec, Program), Status> {
@@ -53,7 +53,7 @@ fn job_spec(spec: &v1::JobSpec) -> Result<JobSpec, Status> {
         (Span::ZERO..=LONGEST_STOP_GRACE).contains(&stop_grace),
         "the stop grace is 1h at most",
     )?;
-    require(retries <= MOST_RETRIES, "a job gets 1000 retries at most")?;
+    require(retries <= MAX_RETRIES, "a job gets 1000 retries at most")?;
     require(
         spec.watts_per_gpu.is_none_or(|watts| (1.0..1e5).contains(&watts)),
         "a GPU's draw must be from 1 to 100000 watts",
@@ -87,7 +87,7 @@ fn demand(demand: &v1::Demand) -> Result<Demand, Status> {
     };
     require((0.0..1e6).contains(&demand.cpus), "the CPUs must be from 0 to a million")?;
     require(
-        demand.gpu_types.len() <= MOST_GPU_TYPES
+        demand.gpu_types.len() <= MAX_GPU_TYPES
             && demand.gpu_types.iter().all(|name| name.len() <= LONGEST_NAME),
         "name at most 64 GPU types, as `ebbtide nodes` shows them",
     )?;

@@ -21,7 +21,7 @@ _USUAL_NAMES = {
     LRScheduler: "scheduler",
     torch.amp.GradScaler: "scaler",
 }
-_MOST_VALUES_COPIED_EACH_STEP = 256
+_MAX_VALUES_COPIED_EACH_STEP = 256
 _ATOMS = {bool, int, float, str, type(None)}
 
 
@@ -144,12 +144,12 @@ def _copy_if_small(value: Any) -> Any:
     """It runs at every step, so it goes straight through what a scheduler's state is made of."""
     if type(value) in _ATOMS:
         return value
-    if type(value) is dict and len(value) <= _MOST_VALUES_COPIED_EACH_STEP:
+    if type(value) is dict and len(value) <= _MAX_VALUES_COPIED_EACH_STEP:
         return {key: _copy_if_small(item) for key, item in value.items()}
-    if type(value) is list and len(value) <= _MOST_VALUES_COPIED_EACH_STEP:
+    if type(value) is list and len(value) <= _MAX_VALUES_COPIED_EACH_STEP:
         return [_copy_if_small(item) for item in value]
-    leaves = list(islice(_plain.leaves(value), _MOST_VALUES_COPIED_EACH_STEP + 1))
-    if len(leaves) > _MOST_VALUES_COPIED_EACH_STEP or any(
+    leaves = list(islice(_plain.leaves(value), _MAX_VALUES_COPIED_EACH_STEP + 1))
+    if len(leaves) > _MAX_VALUES_COPIED_EACH_STEP or any(
         getattr(leaf, "nbytes", 0) > 8192 or getattr(leaf, "is_cuda", False) for leaf in leaves
     ):
         raise _TooLargeError

@@ -12,7 +12,7 @@ from ebbtide.torch._group import Group
 
 # A vote costs a round trip, so short steps share one. Training goes on while a switch waits for it.
 _SECONDS_BETWEEN_VOTES = 0.5
-_MOST_STEPS_BETWEEN_VOTES = 64
+_MAX_STEPS_BETWEEN_VOTES = 64
 _DRIFT_TOLERANCE = 1e-6
 
 
@@ -48,6 +48,6 @@ def vote(
     return Verdict(
         stop=bool(any_stop),
         switch=bool(all_switch),
-        steps_to_next_vote=min(max(steps, 1), _MOST_STEPS_BETWEEN_VOTES),
+        steps_to_next_vote=min(max(steps, 1), _MAX_STEPS_BETWEEN_VOTES),
         drifted=highest - lowest > _DRIFT_TOLERANCE * highest,
     )

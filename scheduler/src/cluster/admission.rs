@@ -9,9 +9,9 @@ use crate::{Instant, JobId, Resize, Sizes, Span, placement};
 
 /// How far back, and how many, arrivals are remembered.
 const ARRIVAL_MEMORY: Span = Span::from_hours(14 * 24);
-const MOST_ARRIVALS: usize = 2000;
+const MAX_ARRIVALS: usize = 2000;
 /// Each is a search of its own on the event loop.
-const MOST_RETRIED_ADMISSIONS: usize = 16;
+const MAX_RETRIED_ADMISSIONS: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Admission {
@@ -117,7 +117,7 @@ impl Cluster {
             return Ok(());
         }
         Err(match self.fleet.refusal(&spec.demand, sizes.min()) {
-            Some(placement::Refusal::NoGpus) => Refusal::NoGpus,
+            Some(placement::Misfit::NoGpus) => Refusal::NoGpus,
             refusal => refusal.map_or(Refusal::NoUsableSize, Refusal::NeverFits),
         })
     }
@@ -126,7 +126,7 @@ impl Cluster {
         let Some(arrival) = arrival else { return };
         let arrivals = Arc::make_mut(&mut self.arrivals);
         let outdated = arrivals.partition_point(|old| old.at < arrival.at - ARRIVAL_MEMORY);
-        arrivals.drain(..outdated.max((arrivals.len() + 1).saturating_sub(MOST_ARRIVALS)));
+        arrivals.drain(..outdated.max((arrivals.len() + 1).saturating_sub(MAX_ARRIVALS)));
         arrivals.push(arrival);
     }
 
@@ -140,7 +140,7 @@ impl Cluster {
         };
         let live = self.jobs.values().filter(|job| job.ended.is_none());
         let ids: Vec<_> =
-            live.filter(open).map(|job| job.id).take(MOST_RETRIED_ADMISSIONS).collect();
+            live.filter(open).map(|job| job.id).take(MAX_RETRIED_ADMISSIONS).collect();
         for &id in &ids {
             self.set_promise(id, Promise::Pending);
             let snapshot = self.snapshot(now);

@@ -6,8 +6,8 @@ use super::replan::Staleness;
 use super::throttle::hungriest_way;
 use super::tick::outlives;
 use super::{Closing, Cluster, Job, Node, ON_TIME, Worker};
-use crate::placement::{self, Request, Seat};
-use crate::planning::{Allotment, Stretch};
+use crate::placement::{self, Request, Slot};
+use crate::planning::{Allotment, Segment};
 use crate::{GpuNeed, GpuType, Gpus, Instant, JobId, Resize, Span};
 
 /// How long others may use the turn of a job that found no seats, unless a worker ends first.
@@ -17,7 +17,7 @@ type Target = (JobId, Option<Allotment>);
 
 impl Cluster {
     pub(super) fn dispatch(&mut self, now: Instant) {
-        let has_begun = |stretches: &[Stretch]| stretches.first().is_some_and(|s| s.start <= now);
+        let has_begun = |stretches: &[Segment]| stretches.first().is_some_and(|s| s.start <= now);
         let mut targets = (self.planned_jobs())
             .filter(|(job, plan)| job.ended.is_none() && (job.held.is_some() || has_begun(plan)))
             .map(|(job, _)| (job, self.target(now, job)))
@@ -170,7 +170,7 @@ impl Cluster {
         }
     }
 
-    fn put_off(&mut self, now: Instant, id: JobId, refusal: placement::Refusal) {
+    fn put_off(&mut self, now: Instant, id: JobId, refusal: placement::Misfit) {
         self.unseated.insert(id, (now + RESEAT_DELAY, refusal));
         self.unsettle(now, Staleness::Disturbed);
     }
@@ -185,7 +185,7 @@ impl Cluster {
         &mut self,
         id: JobId,
         request: &Request,
-    ) -> Option<Result<Vec<Seat>, placement::Refusal>> {
+    ) -> Option<Result<Vec<Slot>, placement::Misfit>> {
         self.jobs.get(&id).filter(|job| job.spec.resize == Resize::Never)?;
         let finish = self.plan.finish(id)?;
         let ends_early = |node: &Node| self.usable_until(node) < finish;
@@ -225,7 +225,7 @@ impl Cluster {
         })
     }
 
-    fn seat(&mut self, now: Instant, id: JobId, target: &Allotment, seats: &[Seat]) {
+    fn seat(&mut self, now: Instant, id: JobId, target: &Allotment, seats: &[Slot]) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let spots = seats.iter().map(|&seat| self.fleet.spot(seat)).collect();
         for worker in job.crew.hire(id, &target.gpu_type, spots, job.spec.per_node) {

@@ -142,7 +142,7 @@ pub enum Refusal {
     #[error("the deadline {0} has passed; give a later one")]
     DeadlinePassed(Instant),
     #[error("the job can never run on this cluster: {0}")]
-    NeverFits(placement::Refusal),
+    NeverFits(placement::Misfit),
     #[error(
         "the job needs a GPU, but none is held and no pool is configured; `ebbtide init` writes \
          pools. To run on CPUs, give --gpus 0 or --gpu-type cpu, or set `agent.cpu_slots`"

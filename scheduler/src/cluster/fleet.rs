@@ -8,7 +8,7 @@ use itertools::Itertools;
 use super::crew::Spot;
 use super::node::{Node, NodeState, Tenant};
 use super::{Device, Settings, Supply, Worker};
-use crate::placement::{self, Host, Request, Seat};
+use crate::placement::{self, Host, Request, Slot};
 use crate::planning::Allotment;
 use crate::profile::Offer;
 use crate::{Demand, GpuType, Gpus, Instant, NodeName};
@@ -108,16 +108,16 @@ impl Fleet {
         self.update(&worker.node, |node| drop(node.tenants.insert(worker.id, tenant)));
     }
 
-    pub fn seats<'a>(&'a self, worker: &'a Worker) -> impl Iterator<Item = Seat> + 'a {
+    pub fn seats<'a>(&'a self, worker: &'a Worker) -> impl Iterator<Item = Slot> + 'a {
         self.index.get(&worker.node).into_iter().flat_map(move |&host| {
-            worker.seats.iter().map(move |seat| Seat {
+            worker.seats.iter().map(move |seat| Slot {
                 host,
                 device: seat.as_ref().and_then(|id| self.nodes[host].device_index(id)),
             })
         })
     }
 
-    pub fn spot(&self, seat: Seat) -> Spot {
+    pub fn spot(&self, seat: Slot) -> Spot {
         let node = &self.nodes[seat.host];
         (node.name.clone(), seat.device.map(|device| node.inventory.devices[device].id.clone()))
     }
@@ -188,9 +188,9 @@ impl Fleet {
     }
 
     /// Why `ranks` of this demand would not fit even on idle nodes.
-    pub fn refusal(&self, demand: &Demand, ranks: u32) -> Option<placement::Refusal> {
+    pub fn refusal(&self, demand: &Demand, ranks: u32) -> Option<placement::Misfit> {
         let hosts: Vec<_> = self.suitable(demand).map(|(_, host)| host).collect();
-        placement::Refusal::for_good(&hosts, &Request::new(demand.clone(), ranks))
+        placement::Misfit::for_good(&hosts, &Request::new(demand.clone(), ranks))
     }
 
     /// Where there are GPUs, a job that needs a device gets CPU slots only by naming them.

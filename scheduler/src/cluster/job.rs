@@ -125,9 +125,9 @@ pub(super) struct Failures {
 }
 
 /// How long a script may take to join before it is planned as one that never will.
-pub(super) const JOIN_PATIENCE: Span = Span::from_mins(2);
+pub(super) const JOIN_TIMEOUT: Span = Span::from_mins(2);
 /// How long a job whose work is done may take to exit before a limit or a shutdown stops it.
-const FINISH_PATIENCE: Span = Span::from_secs(10);
+const FINISH_TIMEOUT: Span = Span::from_secs(10);
 
 impl Job {
     pub(super) fn new(now: Instant, Submission { id, spec, profile }: Submission) -> Self {
@@ -200,11 +200,11 @@ impl Job {
     pub(super) fn join_deadline(&self) -> Option<Instant> {
         let awaited = self.spec.resize == Resize::InPlace && !self.crew.has_joined;
         (awaited && self.held.is_some() && !self.never_joined)
-            .then(|| self.held_since + JOIN_PATIENCE)
+            .then(|| self.held_since + JOIN_TIMEOUT)
     }
 
     pub(super) fn finish_deadline(&self) -> Option<Instant> {
-        self.finishing_since.map(|since| since + FINISH_PATIENCE)
+        self.finishing_since.map(|since| since + FINISH_TIMEOUT)
     }
 
     /// Whether what runs is what is held, so that measurements say something about `held`.

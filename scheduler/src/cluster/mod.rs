@@ -75,7 +75,7 @@ pub struct Cluster {
     /// From when the plan needs nodes of each type that are not held yet.
     shortfalls: BTreeMap<GpuType, Instant>,
     /// Jobs that the plan starts but that found no seats, and when to try again.
-    unseated: BTreeMap<JobId, (Instant, placement::Refusal)>,
+    unseated: BTreeMap<JobId, (Instant, placement::Misfit)>,
     caps: throttle::Caps,
     closing: Option<Closing>,
     wake_at: Instant,

@@ -8,7 +8,7 @@ use crate::planning::{Plan, Snapshot, Violation, broken_promises, check};
 use crate::{Instant, Span};
 
 /// How long starts and stops wait for a search, which may well undo what the repair decided.
-const SEARCH_PATIENCE: Span = Span::from_millis(250);
+const SEARCH_TIMEOUT: Span = Span::from_millis(250);
 /// After a long search, repairs alone serve for this many times as long. Else a large cluster would
 /// search without a break, and move jobs for gains that the next search undoes.
 const REST_PER_SEARCH: f64 = 5.0;
@@ -86,7 +86,7 @@ impl Cluster {
             state.search_wanted = false;
             if !snapshot.tasks.is_empty() {
                 (state.searching_since, state.searched_at) = (Some(now), Some(now));
-                state.hold_until = (!just_answered).then(|| now + SEARCH_PATIENCE);
+                state.hold_until = (!just_answered).then(|| now + SEARCH_TIMEOUT);
                 self.effects.search = Some(Snapshot { plan: self.plan.clone(), ..snapshot });
             }
         }
@@ -111,7 +111,7 @@ impl Cluster {
     pub(super) fn take_search_result(&mut self, now: Instant, plan: Plan) {
         let state = &mut self.replanning;
         let took = state.searching_since.take().map(|since| now - since);
-        let was_long = took.filter(|&took| took > SEARCH_PATIENCE);
+        let was_long = took.filter(|&took| took > SEARCH_TIMEOUT);
         state.rest_until = was_long.map(|took| now + (took * REST_PER_SEARCH).min(LONGEST_REST));
         (state.hold_until, state.just_answered) = (None, true);
         let is_current = state.searched_at.take() == Some(now);

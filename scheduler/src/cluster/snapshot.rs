@@ -11,13 +11,13 @@ use crate::{GpuType, Gpus, Instant, Resize, Sizes, Span, Steps, Watts};
 
 /// Recurring restrictions are spelled out until the last deadline, within these bounds.
 const LEAST_RESTRICTION_HORIZON: Span = Span::from_hours(30 * 24);
-const MOST_RESTRICTION_HORIZON: Span = Span::from_hours(366 * 24);
+const MAX_RESTRICTION_HORIZON: Span = Span::from_hours(366 * 24);
 /// What a job that does not resize in place is taken to lose in a failure: a checkpoint interval.
 const LOST_WORK: Span = Span::from_mins(10);
 /// A device whose memory stays taken for this long is not about to come free.
-pub(super) const CLEANUP_PATIENCE: Span = Span::from_secs(30);
+pub(super) const CLEANUP_TIMEOUT: Span = Span::from_secs(30);
 /// Slack for a failure never takes more than this part of the time until a deadline.
-const MOST_SLACK: f64 = 0.05;
+const MAX_SLACK: f64 = 0.05;
 
 impl Cluster {
     pub(super) fn snapshot(&mut self, now: Instant) -> Snapshot {
@@ -62,7 +62,7 @@ impl Cluster {
     pub(super) fn look_ahead(&mut self, now: Instant) {
         let lead = self.settings.restriction_lead;
         let horizon = self.last_deadline.map_or(Span::ZERO, |deadline| deadline - now);
-        let horizon = horizon.clamp(LEAST_RESTRICTION_HORIZON, MOST_RESTRICTION_HORIZON);
+        let horizon = horizon.clamp(LEAST_RESTRICTION_HORIZON, MAX_RESTRICTION_HORIZON);
         self.limits = energy::limits(&self.restrictions, now, horizon, lead);
         if self.replanning.outlook_is_current && now < self.outlook.refresh_at {
             return;
@@ -121,7 +121,7 @@ impl Cluster {
         let restart = self.settings.restart_cost(job.spec.resize);
         let noticing = liveness.silence + liveness.grace + job.spec.stop_grace;
         let lost = if job.spec.resize == Resize::InPlace { Span::ZERO } else { LOST_WORK };
-        restart + (restart + noticing + lost).min((deadline - job.submitted) * MOST_SLACK)
+        restart + (restart + noticing + lost).min((deadline - job.submitted) * MAX_SLACK)
     }
 
     pub(super) fn pools(&self, now: Instant) -> Vec<Pool> {
@@ -176,7 +176,7 @@ impl Cluster {
     /// A node that takes no new work still carries the jobs that cannot move off it.
     fn capacity(&self, now: Instant, node: &Node, index: usize) -> Gpus {
         let device = &node.inventory.devices[index];
-        let stays_unclean = node.unclean_since(index).is_some_and(|t| t + CLEANUP_PATIENCE <= now);
+        let stays_unclean = node.unclean_since(index).is_some_and(|t| t + CLEANUP_TIMEOUT <= now);
         if device.faulty || stays_unclean || node.ending || !self.fleet.counts(device) {
             return Gpus::ZERO;
         } else if node.is_available() {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::{Cluster, Job, Node};
-use crate::planning::{Allotment, Forecast, Snapshot, Task, Way};
+use crate::planning::{Allotment, Configuration, Forecast, Snapshot, Task};
 use crate::{DeviceId, GpuNeed, JobId, Watts};
 
 /// The power limit of each of a throttled job's devices.
@@ -74,12 +74,15 @@ impl Cluster {
     }
 }
 
-fn current_way(task: &Task) -> Option<&Way> {
+fn current_way(task: &Task) -> Option<&Configuration> {
     hungriest_way(task, &task.running.as_ref()?.allotment)
 }
 
 /// The way on `allotment` that draws the most, in any of the job's phases.
-pub(super) fn hungriest_way<'a>(task: &'a Task, allotment: &Allotment) -> Option<&'a Way> {
+pub(super) fn hungriest_way<'a>(
+    task: &'a Task,
+    allotment: &Allotment,
+) -> Option<&'a Configuration> {
     let ways = task.forecast.phases.iter().flat_map(|phase| &phase.ways);
     ways.filter(|way| way.allotment == *allotment).max_by(|a, b| a.watts.0.total_cmp(&b.watts.0))
 }

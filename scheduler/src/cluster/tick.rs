@@ -1,9 +1,9 @@
 //! All that happens because time has passed.
 
 use super::replan::Staleness;
-use super::snapshot::CLEANUP_PATIENCE;
+use super::snapshot::CLEANUP_TIMEOUT;
 use super::{Cluster, Job, NodeState, ON_TIME};
-use crate::planning::Stretch;
+use crate::planning::Segment;
 use crate::{Instant, JobId, Span};
 
 impl Cluster {
@@ -64,7 +64,7 @@ impl Cluster {
             (0..node.readings.len()).filter_map(|device| node.unclean_since(device))
         });
         (limits.into_iter().flatten())
-            .chain(unclean.map(|since| since + CLEANUP_PATIENCE))
+            .chain(unclean.map(|since| since + CLEANUP_TIMEOUT))
             .chain([self.outlook.refresh_at])
             .filter(|&when| when > now)
             .fold(Instant::NEVER, Instant::min)
@@ -79,7 +79,7 @@ impl Cluster {
     }
 
     /// Each job with its stretches. With thousands waiting, looking each up would be most of a tick.
-    pub(super) fn planned_jobs(&self) -> impl Iterator<Item = (&Job, &[Stretch])> {
+    pub(super) fn planned_jobs(&self) -> impl Iterator<Item = (&Job, &[Segment])> {
         let mut plan = self.plan.iter().peekable();
         self.jobs.iter().map(move |(id, job)| {
             while plan.next_if(|(planned, _)| planned < id).is_some() {}
@@ -87,7 +87,7 @@ impl Cluster {
         })
     }
 
-    fn next_job_timeout(&self, now: Instant, job: &Job, stretches: &[Stretch]) -> Instant {
+    fn next_job_timeout(&self, now: Instant, job: &Job, stretches: &[Segment]) -> Instant {
         let mut turns = stretches.iter().flat_map(|stretch| [stretch.start, stretch.end]);
         let next_turn = turns.find(|&when| when > now).filter(|_| job.ended.is_none());
         if job.workers().is_empty() {

@@ -11,7 +11,7 @@ const START_UP: f64 = 0.05;
 const LONGEST_START_UP: Span = Span::from_mins(2);
 /// A guessed length's margin is cut to this part of the limit, so that a node that has been held
 /// for a moment still serves.
-const MOST_OF_LIMIT: f64 = 0.8;
+const MAX_SHARE_OF_LIMIT: f64 = 0.8;
 
 /// The longest that any allocation could run a job without a break.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -53,7 +53,7 @@ impl Cluster {
                         phase.ways.retain(|other| other.allotment != way.allotment);
                     }
                 }
-                sure.max(usable * MOST_OF_LIMIT).secs() / length.secs()
+                sure.max(usable * MAX_SHARE_OF_LIMIT).secs() / length.secs()
             } else {
                 1.0
             };

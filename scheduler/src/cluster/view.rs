@@ -19,7 +19,7 @@ pub enum Why {
     NeverJoined,
     AwaitingJoin,
     Stranded,
-    Unseated(placement::Refusal),
+    Unseated(placement::Misfit),
     AwaitingNewcomers {
         size: u32,
     },

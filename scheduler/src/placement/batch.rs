@@ -8,11 +8,11 @@ use super::draft::Draft;
 use super::greedy::Greedy;
 use super::pricing::{Price, Pricing};
 use super::vacancy::room;
-use super::{Host, Layout, Request, Seat};
+use super::{Host, Layout, Request, Slot};
 use crate::{Cpus, GpuNeed, Gpus, Mib};
 
 /// For each request of the batch, its seats if it has any.
-pub type Seating = Vec<Option<Vec<Seat>>>;
+pub type Seating = Vec<Option<Vec<Slot>>>;
 
 /// Less is better, and each field outranks those after it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -91,7 +91,7 @@ impl<'a> Batch<'a> {
         let is_plain = |request: &Request| {
             request.demand.gpu == GpuNeed::Whole && request.beside_gpus(1) == (Cpus::ZERO, Mib(0))
         };
-        let is_together = |seats: &Vec<Seat>| seats.iter().map(|seat| seat.host).all_equal();
+        let is_together = |seats: &Vec<Slot>| seats.iter().map(|seat| seat.host).all_equal();
         (self.viable().into_iter()).all(|index| {
             is_plain(self.requests[index])
                 && solution.seating[index].as_ref().is_some_and(is_together)

@@ -3,7 +3,7 @@
 use itertools::{Either, Itertools};
 
 use super::vacancy::Vacancy;
-use super::{Host, Request, Seat};
+use super::{Host, Request, Slot};
 use crate::Gpus;
 
 /// The hosts as they would be. Only those that a search touches are ever copied.
@@ -46,13 +46,13 @@ impl<'a> Draft<'a> {
         self.host(index).ranks() != self.hosts[index].ranks()
     }
 
-    pub fn still_has(&self, request: &Request, seats: &[Seat]) -> bool {
-        let mut by_host = seats.chunk_by(Seat::shares_host);
+    pub fn still_has(&self, request: &Request, seats: &[Slot]) -> bool {
+        let mut by_host = seats.chunk_by(Slot::shares_host);
         by_host.all(|together| self.vacancy(request, together[0].host).still_has(together))
     }
 
-    pub fn book(&mut self, request: &Request, seats: &[Seat]) {
-        for together in seats.chunk_by(Seat::shares_host) {
+    pub fn book(&mut self, request: &Request, seats: &[Slot]) {
+        for together in seats.chunk_by(Slot::shares_host) {
             let index = together[0].host;
             if !self.is_touched(index) {
                 self.touched.push(index);

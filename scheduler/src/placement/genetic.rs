@@ -8,7 +8,7 @@ use rand::RngExt;
 use rand::rngs::ChaCha8Rng;
 use rand::seq::{IndexedRandom, IteratorRandom, SliceRandom};
 
-use super::Seat;
+use super::Slot;
 use super::batch::{Batch, Seating, Solution};
 use super::vacancy::Vacancy;
 
@@ -77,8 +77,8 @@ impl Breeder<'_, '_> {
     /// because requests are good or bad by the company they keep on a host.
     fn crossover(&mut self, mother: &Seating, father: &Seating) -> Seating {
         let mask: u64 = self.random.random();
-        let is_mothers = |seats: &[Seat]| mask >> (seats[0].host % 64) & 1 == 1;
-        let inherit = |(mothers, fathers): (&Option<Vec<Seat>>, &Option<Vec<Seat>>)| {
+        let is_mothers = |seats: &[Slot]| mask >> (seats[0].host % 64) & 1 == 1;
+        let inherit = |(mothers, fathers): (&Option<Vec<Slot>>, &Option<Vec<Slot>>)| {
             let mothers = mothers.as_ref().filter(|seats| is_mothers(seats));
             mothers.or(fathers.as_ref().filter(|seats| !is_mothers(seats))).cloned()
         };
@@ -88,7 +88,7 @@ impl Breeder<'_, '_> {
     /// Unseats a request or all on its host, for repair to seat anew, or sends it somewhere.
     fn mutate(&mut self, seating: &mut Seating) {
         let Some(&gene) = self.genes.choose(self.random) else { return };
-        let host_of = |seats: &Option<Vec<Seat>>| Some(seats.as_ref()?[0].host);
+        let host_of = |seats: &Option<Vec<Slot>>| Some(seats.as_ref()?[0].host);
         match self.random.random_range(0..4) {
             0 => seating[gene] = None,
             1 => {
@@ -109,7 +109,7 @@ impl Breeder<'_, '_> {
     }
 
     /// Seats on this host that the request could have if it were alone.
-    fn any_seats(&mut self, gene: usize, index: usize) -> Option<Vec<Seat>> {
+    fn any_seats(&mut self, gene: usize, index: usize) -> Option<Vec<Slot>> {
         let request = self.batch.requests[gene];
         let vacancy = Vacancy { request, host: &self.batch.hosts[index], index };
         let has_room = |gpu_type: &_| vacancy.room(*gpu_type) == request.ranks;

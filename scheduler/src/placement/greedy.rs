@@ -8,7 +8,7 @@ use itertools::Itertools;
 use super::draft::Draft;
 use super::pricing::{Price, Pricing};
 use super::vacancy::Vacancy;
-use super::{Device, Layout, Request, Seat};
+use super::{Device, Layout, Request, Slot};
 use crate::{GpuNeed, GpuType, Gpus};
 
 /// Seats on one or more hosts. Less is better, so ties go to the first host.
@@ -17,7 +17,7 @@ struct Offer {
     new_nodes: u32,
     price: Price,
     /// Those on one host are next to each other.
-    seats: Vec<Seat>,
+    seats: Vec<Slot>,
 }
 
 pub struct Greedy<'a> {
@@ -43,7 +43,7 @@ impl<'a> Greedy<'a> {
 
     /// `shortlist` dates from the empty draft, and is longer than the list of touched hosts can
     /// get. Its order still holds for the untouched ones, so only the first of those is asked.
-    pub fn seat(&self, draft: &Draft, request: &Request, shortlist: &[usize]) -> Option<Vec<Seat>> {
+    pub fn seat(&self, draft: &Draft, request: &Request, shortlist: &[usize]) -> Option<Vec<Slot>> {
         let on_one_node = || {
             let untouched = shortlist.iter().find(|&&host| !draft.is_touched(host));
             let hosts = draft.touched().iter().chain(untouched);
@@ -125,7 +125,7 @@ impl<'a> Greedy<'a> {
         vacancy: Vacancy,
         gpu_type: &GpuType,
         count: usize,
-    ) -> Option<Vec<Seat>> {
+    ) -> Option<Vec<Slot>> {
         let need = vacancy.request.demand.gpu;
         let misfit = |(_, device): &(usize, &Device)| {
             let waste = self.waste_added(device.free(), device.share_for(need));

@@ -12,7 +12,7 @@ use super::genetic::evolve;
 use super::history::History;
 use super::pricing::Pricing;
 use super::waste::Waste;
-use super::{Host, Refusal, Request, Seat, Settings, Weights, load};
+use super::{Host, Misfit, Request, Settings, Slot, Weights, load};
 
 /// More requests than this are searched in parts, so that the work grows with their number only.
 const LARGEST_BATCH: usize = 256;
@@ -53,7 +53,7 @@ impl Placer {
         &mut self,
         hosts: &[Host],
         requests: &[Request],
-    ) -> Vec<Result<Vec<Seat>, Refusal>> {
+    ) -> Vec<Result<Vec<Slot>, Misfit>> {
         let mut answers = vec![Ok(vec![]); requests.len()];
         let mut waiting = requests.iter().positions(|request| request.ranks > 0).collect_vec();
         waiting.sort_by_key(|&index| Reverse(requests[index].priority));
@@ -70,7 +70,7 @@ impl Placer {
                 }
             }
             for (&index, seats) in part.iter().zip(seating) {
-                answers[index] = seats.ok_or_else(|| Refusal::of(&hosts, &requests[index]));
+                answers[index] = seats.ok_or_else(|| Misfit::of(&hosts, &requests[index]));
             }
         }
         answers

@@ -15,7 +15,7 @@ pub struct Request {
     pub priority: i32,
     pub layout: Layout,
     /// The seats that a growing job keeps. New ranks prefer their hosts and avoid their GPUs.
-    pub held: Vec<Seat>,
+    pub held: Vec<Slot>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -28,12 +28,12 @@ pub enum Layout {
 
 /// Where one rank runs, as indices into the hosts and into that host's devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Seat {
+pub struct Slot {
     pub host: usize,
     pub device: Option<usize>,
 }
 
-impl Seat {
+impl Slot {
     pub(super) fn shares_host(&self, other: &Self) -> bool {
         self.host == other.host
     }
@@ -46,13 +46,13 @@ impl Request {
     }
 
     /// Books the seats that this request was given.
-    pub fn book(&self, hosts: &mut [Host], seats: &[Seat]) {
-        for together in seats.chunk_by(Seat::shares_host) {
+    pub fn book(&self, hosts: &mut [Host], seats: &[Slot]) {
+        for together in seats.chunk_by(Slot::shares_host) {
             self.book_on(&mut hosts[together[0].host], together);
         }
     }
 
-    pub(super) fn book_on(&self, host: &mut Host, seats: &[Seat]) {
+    pub(super) fn book_on(&self, host: &mut Host, seats: &[Slot]) {
         for seat in seats {
             host.book(&self.demand, seat.device);
         }

@@ -4,13 +4,13 @@ use std::cmp::Reverse;
 
 use itertools::Itertools;
 
-use super::{Host, Seat};
+use super::{Host, Slot};
 
 /// Chooses `how_many` of a job's `seats`, as ascending indices, so that whole nodes come free.
 ///
 /// Seats on closed hosts and unusable devices go first. Among equals the last ranks go, so that
 /// rank 0 stays.
-pub fn surplus(hosts: &[Host], seats: &[Seat], how_many: usize) -> Vec<usize> {
+pub fn surplus(hosts: &[Host], seats: &[Slot], how_many: usize) -> Vec<usize> {
     let (mut chosen, sound): (Vec<_>, Vec<_>) =
         (0..seats.len()).rev().partition(|&rank| !is_sound(hosts, seats[rank]));
     chosen.truncate(how_many);
@@ -30,7 +30,7 @@ pub fn surplus(hosts: &[Host], seats: &[Seat], how_many: usize) -> Vec<usize> {
     chosen
 }
 
-fn is_sound(hosts: &[Host], seat: Seat) -> bool {
+fn is_sound(hosts: &[Host], seat: Slot) -> bool {
     let Some(host) = hosts.get(seat.host).filter(|host| host.open) else { return false };
     seat.device.is_none_or(|index| host.devices.get(index).is_some_and(|device| device.usable))
 }

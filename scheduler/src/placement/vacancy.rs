@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 
 use super::host::ranks_within;
-use super::{Device, Host, Layout, Request, Seat};
+use super::{Device, Host, Layout, Request, Slot};
 use crate::GpuType;
 
 /// One host as one request sees it.
@@ -54,15 +54,15 @@ impl<'a> Vacancy<'a> {
     }
 
     /// Whether seats that once suited the request are still free.
-    pub fn still_has(self, seats: &[Seat]) -> bool {
+    pub fn still_has(self, seats: &[Slot]) -> bool {
         let is_free =
             |device: usize| self.host.devices[device].has_room_for(self.request.demand.gpu);
         self.has_cpus_and_memory_for(seats.len() as u32)
             && seats.iter().filter_map(|seat| seat.device).all(is_free)
     }
 
-    pub fn seat(self, device: Option<usize>) -> Seat {
-        Seat { host: self.index, device }
+    pub fn seat(self, device: Option<usize>) -> Slot {
+        Slot { host: self.index, device }
     }
 
     fn suitable_devices(self) -> impl Iterator<Item = (usize, &'a Device)> {

@@ -1,6 +1,6 @@
 //! Accepts or rejects a plan. It shares no code with the search, so that it can catch its mistakes.
 
-use super::{Allotment, Plan, Snapshot, Stretch, Task, Way};
+use super::{Allotment, Configuration, Plan, Segment, Snapshot, Task};
 use crate::{GpuType, Gpus, Instant, JobId, Span, Watts};
 
 /// What rounding to milliseconds may add up to in one job.
@@ -71,7 +71,7 @@ pub fn broken_promises(snapshot: &Snapshot, plan: &Plan) -> Vec<JobId> {
 struct Use<'a> {
     start: Instant,
     end: Instant,
-    way: &'a Way,
+    way: &'a Configuration,
     carries_on: bool,
 }
 
@@ -118,7 +118,7 @@ fn replay<'a>(now: Instant, mut work: Work<'a>, plan: &Plan) -> Result<Replay<'a
 }
 
 /// The way on the same allotment, in any phase, that draws the most.
-fn hungriest<'a>(task: &'a Task, way: &'a Way) -> &'a Way {
+fn hungriest<'a>(task: &'a Task, way: &'a Configuration) -> &'a Configuration {
     let ways = task.forecast.phases.iter().flat_map(|phase| &phase.ways);
     let alike = ways.filter(|other| other.allotment == way.allotment);
     alike.max_by(|a, b| a.watts.0.total_cmp(&b.watts.0)).unwrap_or(way)
@@ -158,14 +158,14 @@ impl<'a> Work<'a> {
         self.is_last_phase() && self.steps <= 0.0
     }
 
-    fn way(&self, allotment: &Allotment) -> Option<&'a Way> {
+    fn way(&self, allotment: &Allotment) -> Option<&'a Configuration> {
         let ways = &self.task.forecast.phases.get(self.phase)?.ways;
         ways.iter().find(|way| way.allotment == *allotment)
     }
 
     fn run(
         &mut self,
-        stretch: &Stretch,
+        stretch: &Segment,
         mut from: Instant,
         working_from: Option<Instant>,
         uses: &mut Vec<Use<'a>>,

@@ -12,11 +12,11 @@ mod snapshot;
 mod tests;
 
 pub use check::{Violation, broken_promises, check};
-pub use plan::{Plan, Stretch};
+pub use plan::{Plan, Segment};
 pub use policy::{EarliestFinish, Policy};
 pub use reason::{Obstacle, Reason};
 pub use search::{CostSearch, Tally, budget, reason};
 pub use settings::{Prunings, Settings};
 pub use snapshot::{
-    Allotment, Arrival, Forecast, Limits, Phase, Pool, Running, Snapshot, Task, Way,
+    Allotment, Arrival, Configuration, Forecast, Limits, Phase, Pool, Running, Snapshot, Task,
 };

@@ -8,7 +8,7 @@ use crate::{Instant, JobId};
 
 /// A job's time on one set of devices.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Stretch {
+pub struct Segment {
     pub start: Instant,
     pub end: Instant,
     pub allotment: Allotment,
@@ -24,14 +24,14 @@ pub struct Plan {
 
 #[derive(Clone, Debug, PartialEq)]
 struct Entry {
-    stretches: Vec<Stretch>,
+    stretches: Vec<Segment>,
     finishes: bool,
 }
 
 impl Plan {
     /// From each job's stretches, and whether they do all of its work.
     pub(super) fn from_jobs(
-        jobs: impl Iterator<Item = (JobId, Vec<Stretch>, bool)>,
+        jobs: impl Iterator<Item = (JobId, Vec<Segment>, bool)>,
         memory: Memory,
     ) -> Self {
         let entries = jobs.map(|(job, stretches, finishes)| (job, Entry { stretches, finishes }));
@@ -55,27 +55,27 @@ impl Plan {
         self.memory.tally
     }
 
-    pub fn stretches(&self, job: JobId) -> &[Stretch] {
+    pub fn stretches(&self, job: JobId) -> &[Segment] {
         self.jobs.get(&job).map_or(&[], |entry| &entry.stretches)
     }
 
     /// Gives `job` stretches that do all of its work.
-    pub fn set(&mut self, job: JobId, stretches: Vec<Stretch>) {
+    pub fn set(&mut self, job: JobId, stretches: Vec<Segment>) {
         self.jobs.insert(job, Entry { stretches, finishes: true });
     }
 
     /// Gives `job` stretches that leave some of its work undone.
-    pub fn set_unfinished(&mut self, job: JobId, stretches: Vec<Stretch>) {
+    pub fn set_unfinished(&mut self, job: JobId, stretches: Vec<Segment>) {
         self.jobs.insert(job, Entry { stretches, finishes: false });
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (JobId, &[Stretch])> {
+    pub fn iter(&self) -> impl Iterator<Item = (JobId, &[Segment])> {
         self.jobs.iter().map(|(&job, entry)| (job, entry.stretches.as_slice()))
     }
 
     /// What `job` should hold at `when`.
     pub fn allotment_at(&self, job: JobId, when: Instant) -> Option<&Allotment> {
-        let holds = |stretch: &&Stretch| (stretch.start..stretch.end).contains(&when);
+        let holds = |stretch: &&Segment| (stretch.start..stretch.end).contains(&when);
         self.stretches(job).iter().find(holds).map(|stretch| &stretch.allotment)
     }
 

@@ -96,12 +96,12 @@ pub struct Forecast {
 pub struct Phase {
     pub steps: f64,
     /// Empty while the cluster has nothing that this phase could run on.
-    pub ways: Vec<Way>,
+    pub ways: Vec<Configuration>,
 }
 
 /// One way to run a phase.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Way {
+pub struct Configuration {
     pub allotment: Allotment,
     /// The capacity taken: less than the size for a job that shares devices, zero for one without.
     pub gpus: Gpus,

@@ -4,7 +4,7 @@ use super::declared::{Declared, Row, TablePhase};
 use super::learned::Length;
 use super::speed::{Curve, Estimate, Regime, extrapolation_margin, prior_slowdown};
 use super::workload::{Leg, Workload};
-use crate::planning::{Allotment, Forecast, Phase, Way};
+use crate::planning::{Allotment, Configuration, Forecast, Phase};
 use crate::{GpuType, Gpus, Sizes, Span, Watts};
 
 /// The margin of a length that somebody guessed, or that another job had.
@@ -33,7 +33,7 @@ impl Workload {
             for offer in offers {
                 for size in self.sizes_on(offer, index, leg.sizes.unwrap_or(sizes)) {
                     let allotment = Allotment { gpu_type: offer.gpu_type.clone(), size };
-                    ways.extend(pacer.step_s(leg.regime, &allotment).map(|step_s| Way {
+                    ways.extend(pacer.step_s(leg.regime, &allotment).map(|step_s| Configuration {
                         gpus: offer.share * size,
                         step_s,
                         watts: self.watts(index, &allotment, offer),

@@ -20,7 +20,7 @@ const MEMORY: f64 = 200.0;
 /// A first sample this many times off what another job left means that it was different work.
 const DIFFERENT_WORK: f64 = 1.5;
 /// Bounds what a script that changes its batch size with every step can make us store.
-const MOST_TIMINGS: usize = 128;
+const MAX_TIMINGS: usize = 128;
 
 /// Amdahl's law: the time of a step on `size` ranks with `load` times the work, relative to one
 /// rank with the usual work.
@@ -146,7 +146,7 @@ impl Speeds {
                 self.0.retain(|timing| !timing.inherited);
             }
         }
-        if self.0.len() >= MOST_TIMINGS {
+        if self.0.len() >= MAX_TIMINGS {
             self.0.remove(0);
         }
         self.0.push(Timing {

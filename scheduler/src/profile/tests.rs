@@ -2,7 +2,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::planning::{Allotment, Forecast, Way};
+use crate::planning::{Allotment, Configuration, Forecast};
 use crate::{Gpus, Instant, Sizes, Span, Watts};
 
 const RESTART: Span = Span::from_secs(10);
@@ -25,7 +25,7 @@ fn forecast(workload: &Workload) -> Forecast {
     workload.forecast(&[offer("a100"), offer("t4")], Sizes::new(1, 64).unwrap(), RESTART)
 }
 
-fn way(workload: &Workload, allotment: &Allotment) -> Way {
+fn way(workload: &Workload, allotment: &Allotment) -> Configuration {
     let mut ways = forecast(workload).phases.remove(0).ways.into_iter();
     ways.find(|way| way.allotment == *allotment).unwrap()
 }

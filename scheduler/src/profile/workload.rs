@@ -16,7 +16,7 @@ const TOLERATED_LEAD: f64 = 0.05;
 const TOLERATED_JITTER: Span = Span::from_secs(1);
 /// The least that an overrun adds.
 const LEAST_EXTENSION: Span = Span::from_secs(10);
-const MOST_ANNOUNCED_PHASES: usize = 64;
+const MAX_ANNOUNCED_PHASES: usize = 64;
 
 /// What the state machine keeps about a job's work.
 ///
@@ -45,7 +45,7 @@ pub struct Workload {
     /// How long the stretches so far would have taken one rank.
     worked_s: f64,
     last_size: u32,
-    stretch: Option<CurrentStretch>,
+    stretch: Option<CurrentSegment>,
 }
 
 /// A phase, with its pace on the current allotment.
@@ -60,7 +60,7 @@ pub(super) struct Leg {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct CurrentStretch {
+struct CurrentSegment {
     allotment: Allotment,
     working_from: Instant,
     /// The finish that the published legs led to.
@@ -108,13 +108,13 @@ impl Workload {
         let phase = self.legs.partition_point(|leg| leg.end <= self.step);
         let working_from = now + self.restart(phase, allotment, default_restart);
         let allotment = allotment.clone();
-        self.stretch = Some(CurrentStretch { allotment, working_from, finish: None, reports: 0 });
+        self.stretch = Some(CurrentSegment { allotment, working_from, finish: None, reports: 0 });
         self.pace_legs();
     }
 
     pub fn stopped(&mut self, now: Instant) {
         (self.step, self.step_at) = (self.steps_done(now), now);
-        if let Some(CurrentStretch { allotment, working_from, .. }) = self.stretch.take() {
+        if let Some(CurrentSegment { allotment, working_from, .. }) = self.stretch.take() {
             self.worked_s +=
                 (now - working_from).secs().max(0.0) / prior_slowdown(allotment.size, 1);
             self.last_size = allotment.size;
@@ -308,7 +308,7 @@ impl Workload {
             announced.retain(|phase| phase.from_step > progress.step || before.2.contains(phase));
             announced.sort_by_key(|phase| phase.from_step);
             announced.dedup_by_key(|phase| phase.from_step);
-            announced.truncate(MOST_ANNOUNCED_PHASES);
+            announced.truncate(MAX_ANNOUNCED_PHASES);
             self.announced = announced;
         }
         let reached = self.announced.partition_point(|phase| phase.from_step <= progress.step);

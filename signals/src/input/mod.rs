@@ -91,11 +91,11 @@ fn decode(bytes: &[u8]) -> Cow<'_, str> {
 /// A cell or value without its padding. Only prose is long, and cutting it short bounds the work
 /// that one text can cause wherever it is repeated.
 fn tidy(text: &str) -> Cow<'_, str> {
-    const MOST_BYTES: usize = 500;
+    const MAX_BYTES: usize = 500;
     let text = text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
     match text.len() {
-        ..=MOST_BYTES => text.into(),
-        _ => format!("{}…", &text[..text.floor_char_boundary(MOST_BYTES)]).into(),
+        ..=MAX_BYTES => text.into(),
+        _ => format!("{}…", &text[..text.floor_char_boundary(MAX_BYTES)]).into(),
     }
 }
 

@@ -8,7 +8,7 @@ use crate::unit::UnitClues;
 use crate::{number, words};
 
 /// How far down the header may be.
-const MOST_TITLE_ROWS: usize = 200;
+const MAX_TITLE_ROWS: usize = 200;
 const SUMMARIES: &str = "total totals subtotal sum average avg mean median min minimum max maximum \
     count summe gesamt mittelwert durchschnitt moyenne somme media";
 
@@ -40,7 +40,7 @@ pub fn first_data_row(rows: &[Row]) -> Option<(usize, usize)> {
     let goes_on = |&(at, date): &(usize, usize)| {
         rows.get(at + 1).is_some_and(|next| is_date(next.cell(date)))
     };
-    let dated = (0..rows.len().min(MOST_TITLE_ROWS)).filter_map(dated);
+    let dated = (0..rows.len().min(MAX_TITLE_ROWS)).filter_map(dated);
     let mut best = dated.clone().filter(has_value).filter(goes_on);
     (best.next())
         .or_else(|| dated.clone().find(has_value))

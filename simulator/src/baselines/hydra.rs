@@ -9,7 +9,7 @@ use ebbtide_scheduler::{Instant, JobId, Span};
 use super::Run;
 
 /// The prefixes that are tried in ordering one queue. Only long queues of late jobs need more.
-const MOST_PREFIXES: u32 = 20_000;
+const MAX_PREFIXES: u32 = 20_000;
 
 pub(crate) struct Hydra;
 
@@ -180,7 +180,7 @@ impl<'a> Ordering<'a> {
         let first_without_deadline =
             (fixed..items.len()).find(|&i| items[i].task.deadline.is_none());
         for next in fixed..items.len() {
-            if bound >= self.cost || self.prefixes >= MOST_PREFIXES {
+            if bound >= self.cost || self.prefixes >= MAX_PREFIXES {
                 return;
             } else if items[next].task.deadline.is_some() || Some(next) == first_without_deadline {
                 items[fixed..=next].rotate_right(1);

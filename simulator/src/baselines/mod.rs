@@ -4,7 +4,7 @@
 mod hydra;
 mod queue;
 
-use ebbtide_scheduler::planning::{Allotment, Phase, Stretch, Task, Way};
+use ebbtide_scheduler::planning::{Allotment, Configuration, Phase, Segment, Task};
 use ebbtide_scheduler::{Instant, Span};
 
 pub(crate) use hydra::Hydra;
@@ -23,14 +23,14 @@ fn phases_left(task: &Task) -> impl Iterator<Item = (f64, &Phase)> {
 #[derive(Clone, Copy)]
 struct Run<'a> {
     /// The way of the phase that draws the most.
-    way: &'a Way,
+    way: &'a Configuration,
     restart: Span,
     working: Span,
 }
 
 impl<'a> Run<'a> {
     fn on(task: &'a Task, allotment: &Allotment) -> Option<Self> {
-        let (mut first, mut hungriest, mut seconds) = (None, None::<&Way>, 0.0);
+        let (mut first, mut hungriest, mut seconds) = (None, None::<&Configuration>, 0.0);
         for (steps, phase) in phases_left(task) {
             let way = phase.ways.iter().find(|way| way.allotment == *allotment)?;
             first = first.or(Some(way));
@@ -57,7 +57,7 @@ impl<'a> Run<'a> {
         self.restart + self.working
     }
 
-    fn stretch(&self, start: Instant, end: Instant) -> Vec<Stretch> {
-        vec![Stretch { start, end, allotment: self.way.allotment.clone() }]
+    fn stretch(&self, start: Instant, end: Instant) -> Vec<Segment> {
+        vec![Segment { start, end, allotment: self.way.allotment.clone() }]
     }
 }

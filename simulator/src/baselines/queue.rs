@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use ebbtide_scheduler::planning::{EarliestFinish, Plan, Policy, Snapshot, Task, Way};
+use ebbtide_scheduler::planning::{Configuration, EarliestFinish, Plan, Policy, Snapshot, Task};
 use ebbtide_scheduler::{Gpus, Instant, JobId, Span, Watts};
 use itertools::Itertools;
 
@@ -78,7 +78,7 @@ struct Usage<'a> {
     snapshot: &'a Snapshot,
     at: Instant,
     load: Load,
-    ends: BTreeMap<Instant, Vec<&'a Way>>,
+    ends: BTreeMap<Instant, Vec<&'a Configuration>>,
     at_changes: VecDeque<(Instant, Load)>,
 }
 
@@ -128,14 +128,14 @@ impl<'a> Usage<'a> {
     }
 
     /// The way's pool, and its draw above idle.
-    fn demand(&self, way: &Way) -> Option<(usize, Watts)> {
+    fn demand(&self, way: &Configuration) -> Option<(usize, Watts)> {
         let pools = &self.snapshot.pools;
         let pool = pools.iter().position(|pool| pool.gpu_type == way.allotment.gpu_type)?;
         Some((pool, way.watts - pools[pool].idle * way.gpus.as_f64()))
     }
 
     /// When `way` first does not fit, from now until `end`.
-    fn first_lack(&self, way: &Way, end: Instant) -> Option<Instant> {
+    fn first_lack(&self, way: &Configuration, end: Instant) -> Option<Instant> {
         let Some((pool, watts)) = self.demand(way) else { return Some(self.at) };
         let Snapshot { pools, restrictions, .. } = self.snapshot;
         let lacks = |&(at, load): &(Instant, &Load)| {
@@ -151,7 +151,7 @@ impl<'a> Usage<'a> {
         loads.into_iter().find(lacks).map(|(at, _)| at)
     }
 
-    fn take(&mut self, way: &'a Way, end: Instant) {
+    fn take(&mut self, way: &'a Configuration, end: Instant) {
         let Some((pool, watts)) = self.demand(way) else { return };
         let later = self.at_changes.iter_mut().take_while(|(at, _)| *at < end);
         for load in later.map(|(_, load)| load).chain([&mut self.load]) {

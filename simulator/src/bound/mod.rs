@@ -14,7 +14,7 @@ use crate::scenario::Job;
 use crate::{Outcome, Scenario};
 
 /// The solver needs about a gigabyte for this many.
-const MOST_VARIABLES: usize = 1_000_000;
+const MAX_VARIABLES: usize = 1_000_000;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum BoundError {
@@ -24,7 +24,7 @@ pub enum BoundError {
     Uncovered(Instant),
     #[error("a profile of job `{0}` has no watts")]
     NoWatts(String),
-    #[error("it would take over {MOST_VARIABLES} variables; simulate fewer or shorter jobs")]
+    #[error("it would take over {MAX_VARIABLES} variables; simulate fewer or shorter jobs")]
     TooLarge,
     #[error("the solver gave up: {0}")]
     Unsolved(String),
@@ -49,7 +49,7 @@ pub fn least_cost(scenario: &Scenario, outcome: &Outcome) -> Result<f64, BoundEr
 }
 
 /// A time with one rate and one limit.
-struct Slot {
+struct TimeSlot {
     start: Instant,
     end: Instant,
     /// For a kWh; `None` in a gap of a signal.
@@ -64,7 +64,7 @@ fn slots(
     from: Instant,
     until: Instant,
     program: &mut Program,
-) -> Result<Vec<Slot>, BoundError> {
+) -> Result<Vec<TimeSlot>, BoundError> {
     let signals = &scenario.signals;
     let terms = [(&signals.price, 1.0), (&signals.carbon, signals.carbon_price / 1000.0)];
     let terms: Vec<(&Signal, f64)> = terms
@@ -90,7 +90,7 @@ fn slots(
         let capacity = capacity.iter().map(|(gpu_type, &count)| {
             (gpu_type.clone(), (count, program.at_most(f64::from(count) * hours)))
         });
-        Slot {
+        TimeSlot {
             start,
             end,
             rate: terms.iter().map(|(signal, weight)| Some(signal.at(start)? * weight / 1e3)).sum(),
@@ -124,7 +124,7 @@ impl Program {
         scenario: &Scenario,
         job: &Job,
         due: Instant,
-        slots: &[Slot],
+        slots: &[TimeSlot],
     ) -> Result<(), BoundError> {
         let work = job.phases.iter().map(|_| self.exactly(1.0)).collect_vec();
         let first = slots.partition_point(|slot| slot.end <= job.submit);
@@ -143,7 +143,7 @@ impl Program {
                     self.variable(rate * kw, uses.into_iter().chain(slot.energy.zip(Some(kw))));
                 }
             }
-            if self.costs.len() > MOST_VARIABLES {
+            if self.costs.len() > MAX_VARIABLES {
                 return Err(BoundError::TooLarge);
             }
         }

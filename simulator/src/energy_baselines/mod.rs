@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ebbtide_scheduler::energy::{Fleet, Outlook, Settings, Signals};
-use ebbtide_scheduler::planning::Stretch;
+use ebbtide_scheduler::planning::Segment;
 use ebbtide_scheduler::{GpuType, Instant, Signal, Span, Steps, Watts};
 use itertools::Itertools;
 
@@ -110,7 +110,7 @@ struct Runner<'a> {
     speeds: Vec<Vec<&'a Speed>>,
     due: Instant,
     /// The last one ends when the job would, unless it has been cut short.
-    stretches: Vec<Stretch>,
+    stretches: Vec<Segment>,
     steps_before_last: f64,
     wish: Wish<'a>,
 }
@@ -141,14 +141,14 @@ impl<'a> Runner<'a> {
         }
     }
 
-    fn held(&self, now: Instant) -> Option<&Stretch> {
+    fn held(&self, now: Instant) -> Option<&Segment> {
         self.stretches.last().filter(|stretch| stretch.end > now)
     }
 
     /// The steps done and the phase that they end in, or `None` once the job has finished.
     fn progress(&self, now: Instant) -> Option<(f64, usize)> {
         let done = self.stretches.last().map_or(0.0, |last| {
-            let so_far = Stretch { end: last.end.min(now), ..last.clone() };
+            let so_far = Segment { end: last.end.min(now), ..last.clone() };
             self.job.advance(self.steps_before_last, &so_far).steps_done
         });
         let mut end = 0.0;
@@ -184,7 +184,7 @@ impl<'a> Runner<'a> {
                 last.end = last.end.min(now);
             }
             if let Some(allotment) = granted.clone() {
-                self.stretches.push(Stretch { start: now, end: Instant::NEVER, allotment });
+                self.stretches.push(Segment { start: now, end: Instant::NEVER, allotment });
                 self.steps_before_last = done;
             }
         }

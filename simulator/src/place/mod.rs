@@ -9,7 +9,7 @@ use std::io;
 use std::num::NonZeroUsize;
 
 use ebbtide_scheduler::Gpus;
-use ebbtide_scheduler::placement::{Host, Placer, Refusal, Request, Seat, imbalance};
+use ebbtide_scheduler::placement::{Host, Misfit, Placer, Request, Slot, imbalance};
 use itertools::Itertools;
 
 pub use files::WorkloadError;
@@ -31,7 +31,7 @@ pub struct Workload {
 pub struct Placement<'a> {
     workload: &'a Workload,
     hosts: Vec<Host>,
-    answers: Vec<Result<Vec<Seat>, Refusal>>,
+    answers: Vec<Result<Vec<Slot>, Misfit>>,
     imbalance: f64,
     imbalance_at_half: Option<f64>,
 }

@@ -1,7 +1,7 @@
 //! The figures of a placement.
 
 use ebbtide_scheduler::Gpus;
-use ebbtide_scheduler::placement::{Host, Refusal};
+use ebbtide_scheduler::placement::{Host, Misfit};
 use itertools::izip;
 use serde::Serialize;
 
@@ -75,7 +75,7 @@ impl Placement<'_> {
                 request: name.clone(),
                 priority: request.priority,
                 asked_pct: percent(asked.as_f64(), capacity.as_f64()),
-                never_fits: !matches!(refusal, Refusal::NoRoom { .. }),
+                never_fits: !matches!(refusal, Misfit::NoRoom { .. }),
                 reason: refusal.to_string(),
             }));
         }

@@ -69,17 +69,17 @@ pub(super) fn local(when: Instant, zone: &TimeZone, format: &str) -> String {
 
 /// Round times within `from..=until`, with labels, for an axis.
 pub(super) fn ticks(from: Instant, until: Instant, zone: &TimeZone) -> Vec<(Instant, String)> {
-    const MOST: i64 = 10;
+    const MAX_TICKS: i64 = 10;
     let length = until - from;
     let short = [1, 5, 10, 30, 60, 300, 600, 1800, 3600, 3 * 3600, 6 * 3600].map(Span::from_secs);
     let (instants, format): (Vec<_>, _) =
-        match short.into_iter().find(|step| step.millis() * MOST >= length.millis()) {
+        match short.into_iter().find(|step| step.millis() * MAX_TICKS >= length.millis()) {
             Some(step) => {
                 let offset = Span::from_secs(zone.to_offset(from.timestamp()).seconds().into());
                 let first = (from + offset).floor(step) - offset;
                 let all = std::iter::successors(Some(first), |&tick| Some(tick + step));
                 let format = if step < Span::from_mins(1) { "%T" } else { "%a %H:%M" };
-                (all.take(MOST as usize + 2).collect(), format)
+                (all.take(MAX_TICKS as usize + 2).collect(), format)
             }
             None => {
                 let grain = if length.hours() > 100.0 * 24.0 { Grain::Month } else { Grain::Day };
@@ -89,6 +89,6 @@ pub(super) fn ticks(from: Instant, until: Instant, zone: &TimeZone) -> Vec<(Inst
             }
         };
     let inside: Vec<_> = instants.into_iter().filter(|at| (from..=until).contains(at)).collect();
-    let stride = inside.len().div_ceil(MOST as usize + 1).max(1);
+    let stride = inside.len().div_ceil(MAX_TICKS as usize + 1).max(1);
     inside.into_iter().step_by(stride).map(|at| (at, local(at, zone, format))).collect()
 }

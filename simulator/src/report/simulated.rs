@@ -10,10 +10,10 @@ use jiff::tz::TimeZone;
 use super::{Comparison, Held, JobRecord, JobState, Record, Report};
 use crate::{Outcome, Scenario};
 
-const MOST_YEARS: i64 = 10;
+const MAX_YEARS: i64 = 10;
 
 #[derive(Debug, thiserror::Error)]
-#[error("the run lasts over {MOST_YEARS} years, too long for a report; check the jobs' lengths")]
+#[error("the run lasts over {MAX_YEARS} years, too long for a report; check the jobs' lengths")]
 pub struct TooLong;
 
 impl Report {
@@ -26,7 +26,7 @@ impl Report {
         let jobs = outcome.jobs.iter().chain(&first_come_first_served.jobs);
         let ends = jobs.flat_map(|job| &job.stretches).map(|stretch| stretch.end);
         let until = ends.max().unwrap_or(scenario.start);
-        if until - scenario.start > Span::from_hours(MOST_YEARS * 366 * 24) {
+        if until - scenario.start > Span::from_hours(MAX_YEARS * 366 * 24) {
             return Err(TooLong);
         }
         let ours = record(scenario, outcome, until);

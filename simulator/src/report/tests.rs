@@ -171,7 +171,7 @@ fn an_empty_record_makes_a_page_without_broken_numbers() {
 
 #[test]
 fn a_simulated_report_is_the_summary_plus_the_idle_draw() {
-    use ebbtide_scheduler::planning::Stretch;
+    use ebbtide_scheduler::planning::Segment;
 
     use crate::{JobOutcome, Outcome, Summary};
 
@@ -180,7 +180,7 @@ fn a_simulated_report_is_the_summary_plus_the_idle_draw() {
         let job = &scenario.jobs[0];
         let start = scenario.start + Span::from_hours(at);
         let allotment = job.phases[0].speeds[0].allotment.clone();
-        let stretch = Stretch { start, end: start + Span::from_hours(1), allotment };
+        let stretch = Segment { start, end: start + Span::from_hours(1), allotment };
         Outcome { jobs: vec![JobOutcome::replayed(job, vec![stretch])] }
     };
     let report = Report::simulated(&scenario, &run_at(2), &run_at(0)).unwrap();

@@ -34,7 +34,7 @@ const SIGNAL_INTERVAL: Span = Span::from_hours(1);
 const SIGNAL_HISTORY: Span = Span::from_hours(14 * 24);
 /// If no job comes or goes for this long, those that are left count as unfinished.
 const PATIENCE: Span = Span::from_hours(5 * 365 * 24);
-const MOST_TICKS_AT_ONCE: u32 = 10_000;
+const MAX_TICKS_AT_ONCE: u32 = 10_000;
 
 #[derive(Debug, thiserror::Error)]
 pub enum SimulationError {
@@ -149,7 +149,7 @@ impl<'a> Simulation<'a> {
     fn live_through(&mut self, instant: Instant) -> Result<(), SimulationError> {
         self.now = instant;
         self.show_signals();
-        for _ in 0..MOST_TICKS_AT_ONCE {
+        for _ in 0..MAX_TICKS_AT_ONCE {
             while let Some(&Reverse((_, happening))) =
                 self.agenda.peek().filter(|it| it.0.0 <= instant)
             {

@@ -1,6 +1,6 @@
 //! A job's training script: it does the real work, checkpoints and reports.
 
-use ebbtide_scheduler::planning::{Allotment, Stretch};
+use ebbtide_scheduler::planning::{Allotment, Segment};
 use ebbtide_scheduler::profile::Progress;
 use ebbtide_scheduler::{Instant, Span};
 
@@ -18,7 +18,7 @@ pub(super) struct Script<'a> {
     /// When the current stretch began.
     steps_done: f64,
     /// It has no end yet.
-    current: Option<Stretch>,
+    current: Option<Segment>,
     /// The scheduler believes in work that a failure has undone.
     lost_work: bool,
     pub outcome: JobOutcome,
@@ -35,11 +35,11 @@ impl<'a> Script<'a> {
     }
 
     pub fn start(&mut self, now: Instant, allotment: Allotment) {
-        self.current = Some(Stretch { start: now, end: Instant::NEVER, allotment });
+        self.current = Some(Segment { start: now, end: Instant::NEVER, allotment });
     }
 
     pub fn stop(&mut self, now: Instant) {
-        let stretch = self.current.take().map(|stretch| Stretch { end: now, ..stretch });
+        let stretch = self.current.take().map(|stretch| Segment { end: now, ..stretch });
         let Some(stretch) = stretch.filter(|stretch| stretch.start < now) else { return };
         let advance = self.job.advance(self.steps_done, &stretch);
         self.steps_done = if self.job.rigid { 0.0 } else { advance.steps_done };
@@ -89,7 +89,7 @@ impl<'a> Script<'a> {
     }
 
     fn steps_at(&self, end: Instant) -> f64 {
-        let until = |stretch: &Stretch| Stretch { end, ..stretch.clone() };
+        let until = |stretch: &Segment| Segment { end, ..stretch.clone() };
         let stretch = self.current.as_ref().map(until);
         stretch.map_or(self.steps_done, |s| self.job.advance(self.steps_done, &s).steps_done)
     }

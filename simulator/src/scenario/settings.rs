@@ -13,7 +13,7 @@ use super::sacct::History;
 use super::table::read_text;
 use super::{Infeasible, NodeGroup, PowerLimit, Scenario, Signals};
 
-const MOST_GPUS: u32 = 1_000_000;
+const MAX_GPUS: u32 = 1_000_000;
 
 type Number = Spanned<f64>;
 
@@ -155,8 +155,8 @@ impl Source<'_> {
             let count = self.number("count", &node.count, Count)?;
             let gpus = self.number("gpus", &node.gpus, Count)?;
             total += count * gpus;
-            if total > f64::from(MOST_GPUS) {
-                return Err(self.refuse(&node.count, Fault::TooManyGpus(MOST_GPUS)));
+            if total > f64::from(MAX_GPUS) {
+                return Err(self.refuse(&node.count, Fault::TooManyGpus(MAX_GPUS)));
             }
             let name = node.gpu_type.get_ref().trim();
             let idle = Watts(self.amount("idle_w", &node.idle_w)?.unwrap_or(0.0));

@@ -8,7 +8,7 @@ use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
 use super::error::{Expected, Fault, ScenarioError};
 
 /// A title and notes may stand above the header, but not more lines than this.
-const MOST_LINES_ABOVE_HEADER: usize = 20;
+const MAX_LINES_ABOVE_HEADER: usize = 20;
 
 pub(crate) struct Table {
     file: PathBuf,
@@ -34,7 +34,7 @@ pub(super) fn read_text(file: &Path) -> Result<String, ScenarioError> {
 impl Table {
     pub fn read(file: &Path, needed: &'static [&'static str]) -> Result<Self, ScenarioError> {
         let text = read_text(file)?;
-        let lines: Vec<_> = text.split_inclusive('\n').take(MOST_LINES_ABOVE_HEADER + 1).collect();
+        let lines: Vec<_> = text.split_inclusive('\n').take(MAX_LINES_ABOVE_HEADER + 1).collect();
         let missing = |columns: &[String]| {
             needed.iter().filter(|name| !columns.iter().any(|c| c == *name)).collect::<Vec<_>>()
         };

@@ -11,7 +11,7 @@ use crate::network::Network;
 
 /// Scripts repeat what they have to say once in this many beats.
 const REPEAT: u64 = 5;
-const REGROUP_PATIENCE: Span = Span::from_secs(8);
+const REGROUP_TIMEOUT: Span = Span::from_secs(8);
 
 pub struct Training {
     pub resize: Resize,
@@ -82,7 +82,7 @@ impl Training {
                 trained.as_ref().is_some_and(|(group, _)| !is_whole(group, processes, at));
             match trained {
                 Some((group, _)) if group.number == latest.number && is_stuck && repeats => {
-                    let (generation, patience) = (group.number, REGROUP_PATIENCE);
+                    let (generation, patience) = (group.number, REGROUP_TIMEOUT);
                     at.network.tell_manager(
                         at.now,
                         node,

@@ -17,8 +17,8 @@ use crate::training::{Surroundings, Training};
 const NODES: usize = 3;
 const BEAT: Span = Span::from_secs(1);
 const STORM_BEATS: u64 = 80;
-const MOST_BEATS: u64 = 1000;
-const MOST_EVENTS_IN_A_BEAT: u32 = 2000;
+const MAX_BEATS: u64 = 1000;
+const MAX_EVENTS_IN_A_BEAT: u32 = 2000;
 const KINDS: [Resize; 4] = [Resize::InPlace, Resize::Restart, Resize::Never, Resize::InPlace];
 
 pub struct World {
@@ -51,7 +51,7 @@ impl World {
     }
 
     pub fn run(mut self) -> Result<(), String> {
-        for beat in 0..MOST_BEATS {
+        for beat in 0..MAX_BEATS {
             self.beat(beat).map_err(|fault| format!("at {beat} s, {fault}"))?;
             if self.store.ended.len() == KINDS.len() {
                 return self.check_outcomes();
@@ -92,7 +92,7 @@ impl World {
     }
 
     fn pass_time(&mut self, until: Instant) -> Result<(), String> {
-        for _ in 0..MOST_EVENTS_IN_A_BEAT {
+        for _ in 0..MAX_EVENTS_IN_A_BEAT {
             let wake_at = self.manager.as_ref().map_or(Instant::NEVER, Manager::wake_at);
             self.now = wake_at.min(self.network.next_arrival()).clamp(self.now, until);
             if self.now == until {

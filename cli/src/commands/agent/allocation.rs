@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use ebbtide_slurm::{Allocation, JobId, SlurmError};
+use ebbtide_slurm::{Allocation, SlurmError, SlurmJobId};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -14,7 +14,7 @@ const ROUTINE_INTERVAL: Duration = Duration::from_secs(600);
 const FIRST_INTERVAL: Duration = Duration::from_secs(5);
 
 struct Follower {
-    id: JobId,
+    id: SlurmJobId,
     node: String,
     ends_at: watch::Sender<Option<SystemTime>>,
     stop: CancellationToken,

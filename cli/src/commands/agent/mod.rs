@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use ebbtide_agent::{AssumedGpus, DeviceSource, Hardware, Options, SimulatedGpus};
-use ebbtide_slurm::{Allocation, JobId, Node};
+use ebbtide_slurm::{Allocation, Node, SlurmJobId};
 use tracing::{Instrument, error_span};
 
 use super::Global;
@@ -61,7 +61,7 @@ pub fn keep() -> anyhow::Result<ExitCode> {
 
 async fn serve(args: Args, global: &Global) -> anyhow::Result<()> {
     let stop = args.service.stop_requests()?;
-    let step = match JobId::current().zip(ebbtide_slurm::node_name()) {
+    let step = match SlurmJobId::current().zip(ebbtide_slurm::node_name()) {
         Some((id, node)) => {
             let job = Allocation::query_at_start(id).await?;
             let grant = job.grant_on(&node).cloned();

@@ -6,7 +6,7 @@ use ebbtide_proto::v1::{
     Node, NodeState, SignalStatus,
 };
 use ebbtide_scheduler::Span;
-use ebbtide_slurm::JobId;
+use ebbtide_slurm::SlurmJobId;
 use itertools::Itertools;
 use tonic::{Code, Status};
 
@@ -55,7 +55,7 @@ pub async fn examine(
     // Leases are probed by pool, since there may be hundreds.
     let allocations = nodes.iter().filter_map(|node| node.allocation.parse().ok()).unique();
     for id in allocations.filter(|&id| status.leases.iter().all(|lease| lease.id != id)) {
-        match probe::allocation(JobId(id), &global.state_dir()?).await {
+        match probe::allocation(SlurmJobId(id), &global.state_dir()?).await {
             Ok(seen) => findings.extend(seen),
             Err(error) => findings.push(Check("Network").fault(
                 format!("cannot look at the nodes of job {id}: {}", failure::describe(&error)),

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ebbtide_manager::Config;
 use ebbtide_proto::v1::Lease;
-use ebbtide_slurm::JobId;
+use ebbtide_slurm::SlurmJobId;
 
 use super::route::{self, Probing};
 use super::scheduling::Slurm;
@@ -43,7 +43,7 @@ pub async fn examine(
         // One lease stands for all. If it has just ended, a job of our own takes its place.
         let held = leases.iter().rfind(|it| it.pool == pool.name);
         if let Some(lease) = held
-            && let Ok(seen) = probe::allocation(JobId(lease.id), probing.dir).await
+            && let Ok(seen) = probe::allocation(SlurmJobId(lease.id), probing.dir).await
         {
             findings.extend(seen.into_iter().map(|it| Finding {
                 found: format!("{}: {}", pool.name, it.found),

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 use ebbtide_proto::StateDir;
 use ebbtide_scheduler::{Instant, Span};
-use ebbtide_slurm::{Allocation, JobId};
+use ebbtide_slurm::{Allocation, SlurmJobId};
 use serde::{Deserialize, Serialize};
 
 use super::{Check, Finding};
@@ -58,7 +58,7 @@ pub fn run(global: &Global) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-pub(super) async fn allocation(id: JobId, dir: &StateDir) -> anyhow::Result<Vec<Finding>> {
+pub(super) async fn allocation(id: SlurmJobId, dir: &StateDir) -> anyhow::Result<Vec<Finding>> {
     let began = time::now();
     let program = env::current_exe()?;
     let (program, dir) =

@@ -7,7 +7,7 @@ use std::{env, fs};
 use anyhow::Context;
 use ebbtide_manager::config::Pool;
 use ebbtide_proto::StateDir;
-use ebbtide_slurm::{JobId, LeaseRequest, Obstacle, Phase, QueuedJob, Resources, Site};
+use ebbtide_slurm::{LeaseRequest, Obstacle, Phase, QueuedJob, Resources, Site, SlurmJobId};
 use itertools::{Itertools, chain};
 use tempfile::NamedTempFile;
 use tokio::time::{Instant, sleep};
@@ -26,7 +26,7 @@ const MEMORY_MIB: u64 = 256;
 
 struct Probe<'a> {
     pool: &'a Pool,
-    id: JobId,
+    id: SlurmJobId,
     output: NamedTempFile,
     listed: Option<QueuedJob>,
 }

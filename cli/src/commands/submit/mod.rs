@@ -19,7 +19,7 @@ use crate::job::{self, JobJson};
 use crate::{client, output, random, time};
 
 /// Long enough for `ebbtide up` to replace a manager that has crashed.
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Submit a job, and learn at once whether its deadline will hold
 ///
@@ -89,7 +89,7 @@ fn read_job_file(path: &Path) -> anyhow::Result<Options> {
 
 async fn send(request: &SubmitRequest, global: &Global) -> anyhow::Result<SubmitResponse> {
     let mut sent = false;
-    let answer = client::outlast_absence(PATIENCE, async || {
+    let answer = client::outlast_absence(TIMEOUT, async || {
         let mut control = global.control().await?;
         sent = !request.dry_run;
         Ok(control

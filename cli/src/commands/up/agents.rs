@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ebbtide_manager::Config;
-use ebbtide_slurm::{Allocation, JobId};
+use ebbtide_slurm::{Allocation, SlurmJobId};
 use tokio::process::Command;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
@@ -76,7 +76,7 @@ impl Agents {
 struct Agent {
     command: Command,
     node: String,
-    job: Option<JobId>,
+    job: Option<SlurmJobId>,
 }
 
 impl Agent {

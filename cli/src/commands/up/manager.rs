@@ -23,8 +23,8 @@ use crate::service;
 /// `EX_TEMPFAIL` of sysexits.h.
 const TRY_AGAIN: u8 = 75;
 /// About ten minutes of restarts. An allocation without a manager only costs money.
-const MOST_FAILURES: u32 = 24;
-const MOST_FAILURES_WHILE_STOPPING: u32 = 3;
+const MAX_FAILURES: u32 = 24;
+const MAX_FAILURES_WHILE_STOPPING: u32 = 3;
 const ADDRESS_POLL: Duration = Duration::from_millis(25);
 
 /// Run the manager alone, without agents
@@ -106,7 +106,7 @@ pub(super) async fn keep_running(
             _ => {}
         }
         let delay = back_off.delay(started);
-        let most = if stop.is_cancelled() { MOST_FAILURES_WHILE_STOPPING } else { MOST_FAILURES };
+        let most = if stop.is_cancelled() { MAX_FAILURES_WHILE_STOPPING } else { MAX_FAILURES };
         if back_off.failures() >= most {
             bail!("the manager failed {most} times in a row; see the log above for the cause");
         }

@@ -13,7 +13,7 @@ use std::{env, future};
 
 use anyhow::Context;
 use ebbtide_manager::Config;
-use ebbtide_slurm::{Allocation, JobId};
+use ebbtide_slurm::{Allocation, SlurmJobId};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -70,7 +70,7 @@ pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
         let stop = service::stop_signals()?;
         tokio::select! {
             code = supervise(args, config, global, &stop) => code,
-            () = impatience(&stop) => {
+            () = second_signal(&stop) => {
                 warn!("interrupted again: killing everything");
                 Ok(ExitCode::from(INTERRUPTED))
             }
@@ -85,7 +85,7 @@ async fn supervise(
     stop: &CancellationToken,
 ) -> anyhow::Result<ExitCode> {
     let myself = Myself::new(global)?;
-    let allocation = match JobId::current() {
+    let allocation = match SlurmJobId::current() {
         Some(id) => Some(Allocation::query_at_start(id).await.with_context(|| {
             format!("cannot learn what Slurm job {id} holds (unset SLURM_JOB_ID to run without it)")
         })?),
@@ -108,7 +108,7 @@ async fn supervise(
 }
 
 /// Ends at a Ctrl-C that comes while the jobs are checkpointing.
-async fn impatience(stop: &CancellationToken) {
+async fn second_signal(stop: &CancellationToken) {
     stop.cancelled().await;
     info!("stopping once the jobs have checkpointed; Ctrl-C again kills them");
     sleep(SAME_INTERRUPT).await;

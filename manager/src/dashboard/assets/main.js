@@ -6,7 +6,7 @@ import { GPU_COLUMNS, JOB_COLUMNS, LEASE_COLUMNS, Table, showTiles } from "./tab
 
 const POLL_MS = 2000;
 const REPLAY_POLL_MS = 500;
-const PATIENCE_MS = 30_000;
+const TIMEOUT_MS = 30_000;
 const SPANS_IN_DAYS = [1 / 96, 1 / 12, 1 / 4, 1, 2];
 const SHORTEST_SPAN_S = 15;
 const REFUSED =
@@ -47,7 +47,7 @@ async function fetchOverview(signal) {
   };
   const response = await fetch(`overview?${new URLSearchParams(query)}`, {
     headers: { Authorization: `Bearer ${takeToken()}` },
-    signal: AbortSignal.any([signal, AbortSignal.timeout(PATIENCE_MS)]),
+    signal: AbortSignal.any([signal, AbortSignal.timeout(TIMEOUT_MS)]),
   });
   if ([401, 403].includes(response.status)) return null;
   if (!response.ok) throw new Error(await response.text());

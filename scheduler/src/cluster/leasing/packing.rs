@@ -8,7 +8,7 @@ use itertools::Itertools;
 use super::LeaseNeed;
 use crate::cluster::{Cluster, Job, LeasePool, LeaseStage, Node, ON_TIME, Resources};
 use crate::placement::Host;
-use crate::planning::Stretch;
+use crate::planning::Segment;
 use crate::{Cpus, Demand, GpuNeed, GpuType, Gpus, Instant, JobId, Mib, Resize, Span};
 
 /// A pool whose nodes come within this of a job's planned start is as good as any other.
@@ -22,7 +22,7 @@ pub struct Packing<'a> {
     cluster: &'a Cluster,
     now: Instant,
     interval: Span,
-    slots: Vec<Slot<'a>>,
+    slots: Vec<LeaseSlot<'a>>,
     /// New leases, and whether it is time to ask for each.
     needs: Vec<(LeaseNeed, bool)>,
     /// By start.
@@ -34,7 +34,7 @@ pub struct Packing<'a> {
 }
 
 /// One node.
-struct Slot<'a> {
+struct LeaseSlot<'a> {
     source: Source<'a>,
     node: Option<&'a Node>,
     host: Host,
@@ -143,7 +143,7 @@ impl<'a> Packing<'a> {
             // A closed node still carries the jobs that cannot move off it.
             host.open = node.takes_work();
             let until = cluster.usable_until(node);
-            Slot { node: Some(node), kept_for, ..Slot::new(source, host, now, until) }
+            LeaseSlot { node: Some(node), kept_for, ..LeaseSlot::new(source, host, now, until) }
         };
         let own = cluster.fleet.nodes().iter().filter(|node| !node.is_leased);
         self.slots.extend(own.map(|node| held(node, Source::Own, now)));
@@ -159,8 +159,10 @@ impl<'a> Packing<'a> {
                         let (from, host) = (due.max(now), pool.model(lease.resources).empty_host());
                         let until = from + time_min - cluster.settings.time_limit_lead;
                         let kept_for = soonest.max(from) + pool.linger;
-                        let slot =
-                            || Slot { kept_for, ..Slot::new(source, host.clone(), from, until) };
+                        let slot = || LeaseSlot {
+                            kept_for,
+                            ..LeaseSlot::new(source, host.clone(), from, until)
+                        };
                         self.slots.extend(std::iter::repeat_with(slot).take(lease.nodes as usize));
                     }
                     LeaseStage::Held => {
@@ -174,13 +176,13 @@ impl<'a> Packing<'a> {
     }
 
     /// Books the workers where they run, and queues the stretches.
-    fn add_job(&mut self, job: &'a Job, stretches: &'a [Stretch]) {
+    fn add_job(&mut self, job: &'a Job, stretches: &'a [Segment]) {
         let now = self.now;
         // It may take the plan a moment to notice that a job has yet to end.
         let last = stretches.last().filter(|last| job.held.is_some() && last.end <= now);
         let ahead = stretches.iter().filter(|stretch| stretch.end > now).chain(last);
         let mut stays_until = now;
-        for (index, Stretch { start, end, allotment }) in ahead.enumerate() {
+        for (index, Segment { start, end, allotment }) in ahead.enumerate() {
             // The plan puts off a job that found no seats, but no wait will bring it any.
             let is_due = index == 0 && self.cluster.unseated.contains_key(&job.id);
             let early = if is_due { (*start - now).max(Span::ZERO) } else { Span::ZERO };
@@ -194,7 +196,7 @@ impl<'a> Packing<'a> {
         }
         for worker in job.crew.wanted() {
             let is_there =
-                |slot: &&mut Slot| slot.node.is_some_and(|node| node.name == worker.node);
+                |slot: &&mut LeaseSlot| slot.node.is_some_and(|node| node.name == worker.node);
             let slot = self.slots.iter_mut().find(is_there);
             let Some(slot) = slot.filter(|slot| slot.host.open || job.keeps_its_size()) else {
                 continue;
@@ -215,8 +217,8 @@ impl<'a> Packing<'a> {
         }
         let mut missing = piece.size.saturating_sub(booked);
         let least = job.usable_sizes().min().saturating_sub(booked).min(missing);
-        if least <= 1 || self.room(piece, Slot::is_held) >= least {
-            missing -= self.book(piece, missing, Slot::is_held);
+        if least <= 1 || self.room(piece, LeaseSlot::is_held) >= least {
+            missing -= self.book(piece, missing, LeaseSlot::is_held);
         } else {
             match self.lay_gang(piece, least, missing) {
                 Some(booked) => missing -= booked,
@@ -245,12 +247,13 @@ impl<'a> Packing<'a> {
     /// Books ranks of which fewer than `least` are of no use, so that no leased node idles while
     /// another is awaited: on nodes that are held for other reasons, and on one lease.
     fn lay_gang(&mut self, piece: Piece<'a>, least: u32, most: u32) -> Option<u32> {
-        let is_base =
-            |slot: &Slot| slot.source == Source::Own || slot.is_held() && !slot.host.is_empty();
+        let is_base = |slot: &LeaseSlot| {
+            slot.source == Source::Own || slot.is_held() && !slot.host.is_empty()
+        };
         let lacking = least.saturating_sub(self.room(piece, is_base));
         for pool in self.pools_for(piece) {
             if !pool.allows_gangs {
-                return Some(self.book(piece, most, Slot::is_held));
+                return Some(self.book(piece, most, LeaseSlot::is_held));
             }
             let coming = self.slots.iter().filter(|slot| slot.is_coming_from(pool));
             let mut leases = coming.map(|slot| slot.source).dedup();
@@ -319,7 +322,8 @@ impl<'a> Packing<'a> {
             [least, ample].map(|time| (time + lead + TOLERATED_DELAY).min(time_limit));
         let source = Source::New { pool: &pool.name, need: self.needs.len() };
         let (host, from) = (pool.model(resources).empty_host(), pool.start_if_asked_at(self.now));
-        let slot = || Slot::new(source, host.clone(), from, from.max(start) + ample_time - lead);
+        let slot =
+            || LeaseSlot::new(source, host.clone(), from, from.max(start) + ample_time - lead);
         self.slots.extend(std::iter::repeat_with(slot).take(nodes as usize));
         let name = pool.name.clone();
         let need = LeaseNeed { pool: name, job: job.id, nodes, resources, least_time, ample_time };
@@ -327,13 +331,18 @@ impl<'a> Packing<'a> {
         true
     }
 
-    fn room(&self, piece: Piece, is_meant: impl Fn(&Slot<'a>) -> bool) -> u32 {
+    fn room(&self, piece: Piece, is_meant: impl Fn(&LeaseSlot<'a>) -> bool) -> u32 {
         let slots = self.slots.iter().filter(|slot| is_meant(slot));
         slots.map(|slot| slot.room(piece)).fold(0, u32::saturating_add)
     }
 
     /// Returns how many of `ranks` found room. Nodes that are needed anyway are filled first.
-    fn book(&mut self, piece: Piece<'a>, ranks: u32, is_meant: impl Fn(&Slot<'a>) -> bool) -> u32 {
+    fn book(
+        &mut self,
+        piece: Piece<'a>,
+        ranks: u32,
+        is_meant: impl Fn(&LeaseSlot<'a>) -> bool,
+    ) -> u32 {
         let mut left = ranks;
         let slots = self.slots.iter_mut().filter(|slot| ranks > 0 && is_meant(slot));
         for slot in slots.sorted_by_key(|slot| (slot.source != Source::Own, !slot.is_needed())) {
@@ -350,7 +359,7 @@ impl<'a> Packing<'a> {
     }
 }
 
-impl<'a> Slot<'a> {
+impl<'a> LeaseSlot<'a> {
     fn new(source: Source<'a>, host: Host, from: Instant, until: Instant) -> Self {
         let (kept_for, bookings) = (Instant::NEVER, Vec::new());
         Self { source, node: None, host, from, until, kept_for, uses: Vec::new(), bookings }

@@ -6,7 +6,7 @@ fn pack() -> Placer {
     Placer::new(Settings::default())
 }
 
-fn nodes_of(seats: &[Seat]) -> Vec<usize> {
+fn nodes_of(seats: &[Slot]) -> Vec<usize> {
     seats.iter().map(|seat| seat.host).sorted().dedup().collect()
 }
 
@@ -33,7 +33,7 @@ fn ten_small_jobs_share_one_device_and_the_eleventh_takes_the_next() {
     let request = needing(GpuNeed::Memory(Mib(1600)), 1);
     let seats = (0..11).map(|_| start(&mut placer, &mut hosts, &request).unwrap()[0]).collect_vec();
     assert!(seats[..10].iter().all_equal());
-    assert_eq!(seats[10], Seat { host: 0, device: Some(1) });
+    assert_eq!(seats[10], Slot { host: 0, device: Some(1) });
 }
 
 #[test]
@@ -83,7 +83,7 @@ fn a_job_without_a_gpu_leaves_alone_the_cpus_that_free_gpus_need() {
     let (mut hosts, mut placer) = (hosts(&[4, 1]), pack());
     placer.place(&hosts, &[with_cpus(whole(1), 8)]);
     let seats = start(&mut placer, &mut hosts, &with_cpus(needing(GpuNeed::None, 1), 16));
-    assert_eq!(seats, Ok(vec![Seat { host: 1, device: None }]));
+    assert_eq!(seats, Ok(vec![Slot { host: 1, device: None }]));
 }
 
 #[test]
@@ -98,10 +98,10 @@ fn the_genetic_algorithm_seats_a_batch_that_no_greedy_order_does() {
 #[test]
 fn a_growing_job_stays_on_its_node_but_off_its_devices() {
     let mut hosts = hosts(&[1, 2]);
-    let held = vec![Seat { host: 1, device: Some(0) }];
+    let held = vec![Slot { host: 1, device: Some(0) }];
     share(250).book(&mut hosts, &held);
     let seats = start(&mut pack(), &mut hosts, &Request { held, ..share(250) });
-    assert_eq!(seats, Ok(vec![Seat { host: 1, device: Some(1) }]));
+    assert_eq!(seats, Ok(vec![Slot { host: 1, device: Some(1) }]));
 }
 
 #[test]
@@ -113,7 +113,7 @@ fn a_job_that_spans_nodes_ends_on_the_tightest() {
 #[test]
 fn a_refusal_says_what_the_cluster_offers() {
     let mut cluster = vec![host("t4", 2), host("a100", 4)];
-    whole(1).book(&mut cluster, &[Seat { host: 1, device: Some(0) }]);
+    whole(1).book(&mut cluster, &[Slot { host: 1, device: Some(0) }]);
     let of_type =
         |name: &str| Request::new(Demand { gpu_types: vec![name.into()], ..Demand::default() }, 1);
     let much_ram = Request::new(Demand { memory: Mib(200_000), ..Demand::default() }, 1);
@@ -139,8 +139,8 @@ fn a_refusal_says_what_the_cluster_offers() {
     ] {
         assert_eq!(start(&mut pack(), &mut cluster, &request).unwrap_err().to_string(), expected);
     }
-    assert_eq!(Refusal::for_good(&cluster, &whole(4)), None);
-    assert_eq!(start(&mut pack(), &mut [], &whole(1)), Err(Refusal::NoGpus));
+    assert_eq!(Misfit::for_good(&cluster, &whole(4)), None);
+    assert_eq!(start(&mut pack(), &mut [], &whole(1)), Err(Misfit::NoGpus));
 }
 
 #[test]
@@ -148,7 +148,7 @@ fn a_device_of_unknown_memory_takes_shares_but_no_request_for_memory() {
     let mut hosts = hosts(&[1]);
     hosts[0].devices[0].memory = None;
     let refusal = start(&mut pack(), &mut hosts, &needing(GpuNeed::Memory(Mib(1)), 1));
-    assert_eq!(refusal, Err(Refusal::GpuMemoryUnknown));
+    assert_eq!(refusal, Err(Misfit::GpuMemoryUnknown));
     assert!(start(&mut pack(), &mut hosts, &share(500)).is_ok());
 }
 
@@ -180,9 +180,9 @@ fn imbalance_counts_each_resource_by_its_weight() {
 fn a_shrinking_job_gives_up_closed_hosts_and_then_those_that_come_free() {
     let mut hosts = hosts(&[4, 4, 4]);
     let seats = [(0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (2, 0), (2, 1)];
-    let seats = seats.map(|(host, device)| Seat { host, device: Some(device) });
+    let seats = seats.map(|(host, device)| Slot { host, device: Some(device) });
     whole(7).book(&mut hosts, &seats);
-    whole(1).book(&mut hosts, &[Seat { host: 2, device: Some(3) }]);
+    whole(1).book(&mut hosts, &[Slot { host: 2, device: Some(3) }]);
     assert_eq!(surplus(&hosts, &seats, 2), [3, 4]);
     assert_eq!(surplus(&hosts, &seats, 3), [2, 3, 4]);
     assert_eq!(surplus(&hosts, &seats, 9), [0, 1, 2, 3, 4, 5, 6]);

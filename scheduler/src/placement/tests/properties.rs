@@ -13,7 +13,7 @@ use proptest::test_runner::RngSeed;
 use super::*;
 use crate::placement::batch::Score;
 
-type Answers = Vec<Result<Vec<Seat>, Refusal>>;
+type Answers = Vec<Result<Vec<Slot>, Misfit>>;
 
 fn seeded(cases: u32) -> ProptestConfig {
     ProptestConfig {
@@ -82,11 +82,11 @@ fn searching() -> impl Generator<Value = Settings> {
 }
 
 /// The hosts with `seats` booked, if the request may have them.
-fn try_booking(hosts: &[Host], request: &Request, seats: &[Seat]) -> Option<Vec<Host>> {
+fn try_booking(hosts: &[Host], request: &Request, seats: &[Slot]) -> Option<Vec<Host>> {
     let mut hosts = hosts.to_vec();
     request.book(&mut hosts, seats);
-    let device = |seat: &Seat| Some(&hosts[seat.host].devices[seat.device?]);
-    let holds = |seat: &Seat| {
+    let device = |seat: &Slot| Some(&hosts[seat.host].devices[seat.device?]);
+    let holds = |seat: &Slot| {
         let (host, demand) = (&hosts[seat.host], &request.demand);
         let suits = |d: &Device| {
             d.usable && demand.allows(&d.gpu_type) && demand.gpu.share_of(d.memory).is_some()
@@ -107,10 +107,10 @@ fn try_booking(hosts: &[Host], request: &Request, seats: &[Seat]) -> Option<Vec<
 }
 
 /// Every way to seat `request`, with the hosts as it leaves them.
-fn all_ways(hosts: &[Host], request: &Request) -> Vec<(Vec<Seat>, Vec<Host>)> {
+fn all_ways(hosts: &[Host], request: &Request) -> Vec<(Vec<Slot>, Vec<Host>)> {
     let seats_of = |(host, node): (usize, &Host)| match request.demand.gpu {
-        GpuNeed::None => vec![Seat { host, device: None }],
-        _ => (0..node.devices.len()).map(|index| Seat { host, device: Some(index) }).collect(),
+        GpuNeed::None => vec![Slot { host, device: None }],
+        _ => (0..node.devices.len()).map(|index| Slot { host, device: Some(index) }).collect(),
     };
     let seats = hosts.iter().enumerate().flat_map(seats_of);
     let choices = seats.combinations_with_replacement(request.ranks as usize);
@@ -151,7 +151,7 @@ fn score(placer: &Placer, before: &[Host], requests: &[Request], answers: &Answe
 
 fn every_outcome(hosts: &[Host], requests: &[Request]) -> Vec<Answers> {
     let Some((last, others)) = requests.split_last() else { return vec![vec![]] };
-    let refused = (Err(Refusal::NoGpus), hosts.to_vec());
+    let refused = (Err(Misfit::NoGpus), hosts.to_vec());
     let ways = all_ways(hosts, last).into_iter().map(|(seats, hosts)| (Ok(seats), hosts));
     let outcomes = ways.chain([refused]).flat_map(|(answer, hosts)| {
         every_outcome(&hosts, others).into_iter().update(move |rest| rest.push(answer.clone()))

@@ -9,7 +9,7 @@ use crate::{Instant, Span};
 
 /// The work that one admission or rescue may do after its first attempts.
 const WORK: f64 = 4e6;
-const MOST_ORDERS: usize = 12;
+const MAX_ORDERS: usize = 12;
 /// How often the range of a possible finish is halved.
 const HALVINGS: usize = 6;
 
@@ -154,7 +154,7 @@ impl<'a> Draft<'a> {
     fn promises_only(problem: &'a Problem<'a>, bars: &Bars, allowance: Allowance) -> Option<Self> {
         let mut order: Vec<_> = problem.open_jobs().filter(|&job| bars.0[job].is_some()).collect();
         problem.sort_by_urgency(&mut order);
-        for round in 0..MOST_ORDERS {
+        for round in 0..MAX_ORDERS {
             let mut draft = Self::empty(problem);
             let goal = if round % 3 == 2 { Goal::Haste } else { Goal::Lean };
             let failed = order.iter().position(|&job| {

@@ -8,7 +8,7 @@ use super::problem::Problem;
 use super::route::{Goal, Route, Router};
 use super::timeline::{Need, Reach, Timeline};
 use crate::Instant;
-use crate::planning::{Plan, Stretch};
+use crate::planning::{Plan, Segment};
 
 #[derive(Clone)]
 pub struct Draft<'a> {
@@ -133,7 +133,7 @@ impl<'a> Draft<'a> {
 
     pub fn to_plan(&self) -> Plan {
         let jobs = self.problem.jobs.iter().zip(&self.routes).map(|(job, route)| {
-            let stretches = job.pinned.iter().chain(&route.legs).map(|leg| Stretch {
+            let stretches = job.pinned.iter().chain(&route.legs).map(|leg| Segment {
                 start: leg.start,
                 end: leg.end,
                 allotment: job.work.shapes[leg.shape].allotment.clone(),

@@ -11,7 +11,7 @@ use super::route::{Goal, Route, Router};
 
 /// How many exchanges are tried for each job that is not on its best route.
 const EXCHANGES_PER_JOB: f64 = 4.0;
-const MOST_RIVALS: usize = 3;
+const MAX_RIVALS: usize = 3;
 /// After this many jobs it shows whether a whole draft can be built with the work allowed.
 const FAIR_SAMPLE: u64 = 300;
 
@@ -139,7 +139,7 @@ impl<'a> Draft<'a> {
             .filter(|&other| other != job && self.crosses(other, job, wish))
             .collect();
         problem.spend(4 * problem.jobs.len());
-        let count = random.random_range(1..=MOST_RIVALS);
+        let count = random.random_range(1..=MAX_RIVALS);
         let mut jobs: Vec<_> = rivals.sample(random, count).copied().collect();
         jobs.shuffle(random);
         jobs.insert(0, job);

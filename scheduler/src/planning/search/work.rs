@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use super::timeline::{Need, microwatts};
-use crate::planning::{Allotment, Snapshot, Task, Way};
+use crate::planning::{Allotment, Configuration, Snapshot, Task};
 use crate::{Gpus, Instant, Span, Watts};
 
 /// A set of shapes must fit the bits of a `u64`.
-const MOST_SHAPES: usize = 64;
+const MAX_SHAPES: usize = 64;
 /// Beyond the time that it takes, a restart is charged this many times that time again...
 const FEE_PER_RESTART: f64 = 1.0;
 /// ...and this share of the job's remaining work, since no profile knows all that it costs.
@@ -93,7 +93,7 @@ impl<'a> Work<'a> {
     pub fn of(task: &'a Task, snapshot: &Snapshot, peaks: &[Gpus]) -> Self {
         let phases = &task.forecast.phases;
         let ways: usize = phases.iter().map(|phase| phase.ways.len()).sum();
-        let shapes = Vec::with_capacity(ways.min(MOST_SHAPES));
+        let shapes = Vec::with_capacity(ways.min(MAX_SHAPES));
         let mut work = Self { shapes, stages: Vec::with_capacity(phases.len()) };
         let mut done = task.steps_done;
         for (index, phase) in phases.iter().enumerate() {
@@ -104,8 +104,8 @@ impl<'a> Work<'a> {
             }
             let steps = steps.max(f64::MIN_POSITIVE);
             let pace = |way| work.add(way, steps, task.rigid, snapshot, peaks);
-            let mut paces = Vec::with_capacity(phase.ways.len().min(MOST_SHAPES));
-            if ways > MOST_SHAPES {
+            let mut paces = Vec::with_capacity(phase.ways.len().min(MAX_SHAPES));
+            if ways > MAX_SHAPES {
                 paces.extend(
                     thin_out(&phase.ways, task, snapshot, peaks).into_iter().filter_map(pace),
                 );
@@ -122,7 +122,7 @@ impl<'a> Work<'a> {
 
     fn add(
         &mut self,
-        way: &'a Way,
+        way: &'a Configuration,
         steps: f64,
         rigid: bool,
         snapshot: &Snapshot,
@@ -141,7 +141,7 @@ impl<'a> Work<'a> {
                 most.milli_gpus = most.milli_gpus.max(need.milli_gpus);
                 most.microwatts = most.microwatts.max(need.microwatts);
             }
-            None if shape < MOST_SHAPES => {
+            None if shape < MAX_SHAPES => {
                 self.shapes.push(Shape { allotment: &way.allotment, need })
             }
             None => return None,
@@ -247,12 +247,17 @@ pub fn length_of(steps: f64, pace: &Pace) -> Span {
     Span::from_secs_f64(steps * pace.step_s).max(Span::from_millis(1))
 }
 
-fn pool_of(way: &Way, snapshot: &Snapshot) -> Option<usize> {
+fn pool_of(way: &Configuration, snapshot: &Snapshot) -> Option<usize> {
     snapshot.pools.iter().position(|pool| pool.gpu_type == way.allotment.gpu_type)
 }
 
 /// Of very many sizes, those in use, each pool's largest, and a geometric series below it.
-fn thin_out<'a>(ways: &'a [Way], task: &Task, snapshot: &Snapshot, peaks: &[Gpus]) -> Vec<&'a Way> {
+fn thin_out<'a>(
+    ways: &'a [Configuration],
+    task: &Task,
+    snapshot: &Snapshot,
+    peaks: &[Gpus],
+) -> Vec<&'a Configuration> {
     let planned = snapshot.plan.stretches(task.id).iter().map(|stretch| &stretch.allotment);
     let in_use: Vec<_> = task.running.iter().map(|held| &held.allotment).chain(planned).collect();
     let mut kept: Vec<_> = ways.iter().filter(|way| in_use.contains(&&way.allotment)).collect();

@@ -1,12 +1,12 @@
 use super::fixtures::{at, cluster, malleable, rigid};
 use super::limits::gpu_limit;
-use crate::planning::{Allotment, Plan, Snapshot, Stretch, Task, Violation, check};
+use crate::planning::{Allotment, Plan, Segment, Snapshot, Task, Violation, check};
 use crate::{JobId, Watts};
 
 const JOB: JobId = JobId(1);
 
 fn verdict(snapshot: &Snapshot, stretches: &[(f64, f64, u32)]) -> Result<(), Violation> {
-    let stretches = stretches.iter().map(|&(start, end, size)| Stretch {
+    let stretches = stretches.iter().map(|&(start, end, size)| Segment {
         start: at(start),
         end: at(end),
         allotment: Allotment { gpu_type: "a".into(), size },

@@ -53,7 +53,7 @@ fn the_efficient_gpus_go_to_the_job_that_gains_most() {
     let job = |id, watts_on_b| {
         let ways = vec![
             way("a", 1, 1.0),
-            crate::planning::Way { watts: Watts(watts_on_b), ..way("b", 1, 1.0) },
+            crate::planning::Configuration { watts: Watts(watts_on_b), ..way("b", 1, 1.0) },
         ];
         task(id, vec![Phase { steps: 100.0, ways }]).promised_by(100.0)
     };

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use crate::planning::{
-    Allotment, CostSearch, EarliestFinish, Forecast, Phase, Plan, Policy, Pool, Running, Snapshot,
-    Task, Way, check,
+    Allotment, Configuration, CostSearch, EarliestFinish, Forecast, Phase, Plan, Policy, Pool,
+    Running, Snapshot, Task, check,
 };
 use crate::{Gpus, Instant, JobId, Span, Steps, Watts};
 
@@ -25,8 +25,8 @@ pub fn cluster(gpus: u32, tasks: impl IntoIterator<Item = Task>) -> Snapshot {
     }
 }
 
-pub fn way(gpu_type: &str, size: u32, step_s: f64) -> Way {
-    Way {
+pub fn way(gpu_type: &str, size: u32, step_s: f64) -> Configuration {
+    Configuration {
         allotment: Allotment { gpu_type: gpu_type.into(), size },
         gpus: Gpus::whole(size),
         step_s,
@@ -78,7 +78,7 @@ impl Task {
         Self { deadline: Some(at(seconds)), promised: true, ..self }
     }
 
-    pub(super) fn with_ways(mut self, mut change: impl FnMut(&mut Way)) -> Self {
+    pub(super) fn with_ways(mut self, mut change: impl FnMut(&mut Configuration)) -> Self {
         let phases = &mut Arc::make_mut(&mut self.forecast).phases;
         phases.iter_mut().flat_map(|phase| &mut phase.ways).for_each(&mut change);
         self

@@ -14,7 +14,7 @@ use super::model::BATCH;
 use crate::client;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
-const REGROUP_PATIENCE: prost_types::Duration = prost_types::Duration { seconds: 10, nanos: 0 };
+const REGROUP_TIMEOUT: prost_types::Duration = prost_types::Duration { seconds: 10, nanos: 0 };
 
 type Client = TrainingClient<Connection>;
 
@@ -94,7 +94,7 @@ impl Manager {
 
     pub async fn regroup(&self, generation: u64) -> anyhow::Result<()> {
         let request =
-            RegroupRequest { worker: self.worker, generation, patience: Some(REGROUP_PATIENCE) };
+            RegroupRequest { worker: self.worker, generation, patience: Some(REGROUP_TIMEOUT) };
         self.call(async |mut client| client.regroup(request).await).await.map(drop)
     }
 

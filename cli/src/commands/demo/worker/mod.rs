@@ -63,7 +63,7 @@ struct Worker<'a> {
 
 /// This worker's place in one generation.
 #[derive(Clone, Copy)]
-struct Seat {
+struct Membership {
     generation: u64,
     rank: usize,
     ranks: usize,
@@ -79,8 +79,9 @@ impl Worker<'_> {
                 if was_member { break } else { continue }
             };
             was_member = true;
-            let seat = Seat { generation: number, rank, ranks: generation.members.len() };
-            let trained = self.train(seat).await;
+            let membership =
+                Membership { generation: number, rank, ranks: generation.members.len() };
+            let trained = self.train(membership).await;
             if let (0, Some(model)) = (rank, &self.model) {
                 model.save(&self.args.checkpoint_dir)?;
             }
@@ -93,7 +94,7 @@ impl Worker<'_> {
             } else if let Some(model) = self.model.as_ref().filter(|it| it.step >= self.args.steps)
             {
                 self.manager
-                    .report(ReportRequest { finished: true, ..self.report(seat, model) })
+                    .report(ReportRequest { finished: true, ..self.report(membership, model) })
                     .await?;
                 return output::print(format_args!("finished with accuracy {}", model.accuracy()));
             }
@@ -107,23 +108,26 @@ impl Worker<'_> {
     }
 
     /// Trains until all steps are done, or until any member has a reason to leave the generation.
-    async fn train(&mut self, seat: Seat) -> anyhow::Result<()> {
+    async fn train(&mut self, membership: Membership) -> anyhow::Result<()> {
         let began = Instant::now();
         let (mut group, model) = tokio::select! {
-            formed = self.form(seat) => formed?,
-            _ = self.generation_after(seat.generation) => return Ok(()),
+            formed = self.form(membership) => formed?,
+            _ = self.generation_after(membership.generation) => return Ok(()),
         };
-        output::print(format_args!("step {}: rank {} of {}", model.step, seat.rank, seat.ranks))?;
-        let mut report = self.report(seat, &model);
+        output::print(format_args!(
+            "step {}: rank {} of {}",
+            model.step, membership.rank, membership.ranks
+        ))?;
+        let mut report = self.report(membership, &model);
         let model = self.model.insert(model);
         let publish = |report: &ReportRequest| {
-            if seat.rank == 0 {
+            if membership.rank == 0 {
                 self.manager.report_later(report.clone());
             }
         };
         publish(&ReportRequest { pause: began.elapsed().try_into().ok(), ..report.clone() });
 
-        let speedup = 1.0 / (SERIAL_SHARE + (1.0 - SERIAL_SHARE) / seat.ranks as f64);
+        let speedup = 1.0 / (SERIAL_SHARE + (1.0 - SERIAL_SHARE) / membership.ranks as f64);
         let step_time = Duration::from(self.args.step_time.0).div_f64(speedup);
         let (mut due, mut reported_at) = (Instant::now(), Instant::now());
         let mut leaving = false;
@@ -131,8 +135,8 @@ impl Worker<'_> {
             // The simulated GPU keeps its pace however busy this machine's CPU is.
             due += step_time;
             sleep_until(due).await;
-            let replaced = self.manager.has_replaced(seat.generation);
-            let mut sums = model.gradient(seat.rank, seat.ranks);
+            let replaced = self.manager.has_replaced(membership.generation);
+            let mut sums = model.gradient(membership.rank, membership.ranks);
             sums.push(f64::from(replaced || self.stop.is_cancelled()));
             group.sum(&mut sums).await?;
             model.descend(&sums[..WEIGHTS]);
@@ -148,18 +152,20 @@ impl Worker<'_> {
     }
 
     /// Everyone starts from the model of rank 0, which has trained longest.
-    async fn form(&self, seat: Seat) -> anyhow::Result<(Group, Model)> {
-        let mut group = Group::form(self.manager, seat.generation, seat.rank, seat.ranks).await?;
+    async fn form(&self, membership: Membership) -> anyhow::Result<(Group, Model)> {
+        let mut group =
+            Group::form(self.manager, membership.generation, membership.rank, membership.ranks)
+                .await?;
         let own = self.model.clone().map_or_else(|| Model::load(&self.args.checkpoint_dir), Ok)?;
         let mut state = [own.weights, vec![own.step as f64]].concat();
         group.broadcast(&mut state).await?;
         Ok((group, Model { step: state[WEIGHTS] as u64, weights: state[..WEIGHTS].into() }))
     }
 
-    fn report(&self, seat: Seat, model: &Model) -> ReportRequest {
+    fn report(&self, membership: Membership, model: &Model) -> ReportRequest {
         ReportRequest {
             worker: self.args.worker,
-            generation: seat.generation,
+            generation: membership.generation,
             step: model.step,
             total_steps: self.args.steps,
             batch: BATCH,

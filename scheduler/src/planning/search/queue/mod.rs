@@ -27,9 +27,9 @@ use crate::{Instant, Span};
 /// Moves and swaps tried for each job that no search has seen, for each other job, and in all.
 const MOVES_PER_NEW_JOB: f64 = 6000.0;
 const MOVES_PER_OLD_JOB: f64 = 40.0;
-const MOST_MOVES: f64 = 2.5e6;
+const MAX_MOVES: f64 = 2.5e6;
 /// For the last ordering of each queue.
-const MOST_NODES: u64 = 2000;
+const MAX_NODES: u64 = 2000;
 
 #[derive(Clone, Debug)]
 struct Queue {
@@ -137,7 +137,7 @@ impl Draft<'_> {
         let new = jobs.iter().filter(is_new).count() as f64;
         let moves = MOVES_PER_NEW_JOB * new + MOVES_PER_OLD_JOB * jobs.len() as f64;
         let neighbours = (jobs.len() * (jobs.len() + empty.len())) as f64;
-        let moves = moves.min(50.0 * neighbours).min(MOST_MOVES * share) * settings.effort;
+        let moves = moves.min(50.0 * neighbours).min(MAX_MOVES * share) * settings.effort;
 
         let planned = self.as_queues(&waiting, empty.clone());
         let drawn =
@@ -216,7 +216,7 @@ fn in_best_order(
     prunings: Prunings,
     tally: &mut Tally,
 ) -> Vec<(usize, Leg)> {
-    let most_nodes = MOST_NODES.min(20 * MOST_NODES / queue.tickets.len().max(1) as u64);
+    let most_nodes = MAX_NODES.min(20 * MAX_NODES / queue.tickets.len().max(1) as u64);
     let (_, tickets) = BranchAndBound::run(queue.opens, queue.tickets, prunings, most_nodes, tally);
     let mut end = now + Span::from_millis(queue.opens as i64);
     let legs = tickets.iter().filter_map(|ticket| {

@@ -10,7 +10,7 @@ use crate::planning::search::cost::Cost;
 use crate::planning::{Prunings, Tally};
 
 /// For the ordering of one pair.
-const MOST_NODES: u64 = 200;
+const MAX_NODES: u64 = 200;
 const SMALLEST_BATCH: usize = 8;
 
 /// What putting a job in a queue adds to the cost. It starts as a lower bound, and is worked out
@@ -96,7 +96,7 @@ pub fn draw(
                 unplaced.swap_remove(place);
                 pairs.extend(unplaced.iter().filter_map(|&job| pair(job, best.queue, queue)));
             } else {
-                let most_nodes = MOST_NODES.min(last_node.saturating_sub(tally.nodes));
+                let most_nodes = MAX_NODES.min(last_node.saturating_sub(tally.nodes));
                 let (cost, _) =
                     BranchAndBound::run(queue.opens, scratch.clone(), prunings, most_nodes, tally);
                 pairs.push(Reverse(Pair { added: cost - queue.cost, is_exact: true, ..best }));

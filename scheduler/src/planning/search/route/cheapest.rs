@@ -9,7 +9,7 @@ use crate::planning::search::problem::Problem;
 use crate::planning::search::work::Leg;
 use crate::{Instant, Span};
 
-const MOST_SWEEPS: usize = 16;
+const MAX_SWEEPS: usize = 16;
 /// A sweep that gains less than this share ends the bracketing.
 const CLOSE_ENOUGH: f64 = 2e-4;
 const SPLICE_HALVINGS: usize = 14;
@@ -113,7 +113,7 @@ impl Grid {
         if ample.steps < steps * (1.0 - 1e-12) {
             return None;
         }
-        for _ in 0..MOST_SWEEPS {
+        for _ in 0..MAX_SWEEPS {
             let worth = (ample.cost - short.cost) / (ample.steps - short.steps);
             let found = sweep(worth);
             let gain = worth * (found.steps - short.steps) - (found.cost - short.cost);

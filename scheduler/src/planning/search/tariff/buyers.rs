@@ -10,14 +10,14 @@ use crate::planning::{Settings, Snapshot};
 use crate::{Gpus, Instant, Span};
 
 /// Beyond this many, a sample of the present jobs stands for all.
-const MOST_PRESENT: usize = 300;
+const MAX_PRESENT: usize = 300;
 /// Expected jobs are grouped by the length of their windows, in classes this many times apart.
 const CLASS_RATIO: f64 = 3.0;
 /// In how many batches a class arrives during one of its windows.
 const BATCHES_PER_WINDOW: f64 = 6.0;
 /// Expected jobs take at most this share of the cluster. A higher mean comes from rare bursts, and
 /// to plan as if those came evenly would leave no cheap hour worth waiting for.
-const MOST_EXPECTED: f64 = 0.4;
+const MAX_EXPECTED: f64 = 0.4;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Offer {
@@ -46,7 +46,7 @@ pub fn gather(
     jobs: &[Job],
 ) -> Vec<Buyer> {
     let open: Vec<_> = jobs.iter().filter(|job| job.is_open()).collect();
-    let stride = open.len().div_ceil(MOST_PRESENT).max(1);
+    let stride = open.len().div_ceil(MAX_PRESENT).max(1);
     let mut buyers: Vec<_> = (open.into_iter().step_by(stride))
         .filter_map(|job| {
             let offers = offers(job);
@@ -145,7 +145,7 @@ fn expected(
 
     let mean_gpus = |class: &Class| class.gpu_s / (now - first.at).secs().max(class.window_s());
     let capacity: Gpus = snapshot.pools.iter().map(|pool| pool.capacity.at(now)).sum();
-    let most = MOST_EXPECTED * capacity.as_f64();
+    let most = MAX_EXPECTED * capacity.as_f64();
     let restraint = (most / classes.values().map(mean_gpus).sum::<f64>()).min(1.0);
 
     let mut buyers = Vec::new();

@@ -9,7 +9,7 @@ use crate::{Cpus, GpuNeed, GpuType, Mib};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[serde(tag = "reason", rename_all = "snake_case")]
-pub enum Refusal {
+pub enum Misfit {
     #[error("no node has a GPU")]
     NoGpus,
     #[error("no GPU is of type {}; the cluster offers {}", .asked.iter().join(" or "), .offered.iter().join(", "))]
@@ -31,7 +31,7 @@ pub enum Refusal {
     NoRoom { asked: u32, room: u32 },
 }
 
-impl Refusal {
+impl Misfit {
     /// Why `request` would not fit even if every host were open, sound and idle.
     pub fn for_good(hosts: &[Host], request: &Request) -> Option<Self> {
         let Request { demand, ranks, .. } = request;
