@@ -5,7 +5,6 @@ use std::io::{self, Write};
 
 use anyhow::Context;
 use comfy_table::{CellAlignment, ColumnConstraint, ContentArrangement, presets};
-use ebbtide_simulator::report;
 use serde::{Serialize, Serializer};
 
 /// A column this narrow holds numbers or single words.
@@ -69,8 +68,8 @@ pub fn or_dash(value: Option<impl Display>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }
 
-impl From<report::Table> for Table {
-    fn from(cells: report::Table) -> Self {
+impl From<ebbtide_report::Table> for Table {
+    fn from(cells: ebbtide_report::Table) -> Self {
         let mut table = Self::new(&cells.header);
         cells.rows.iter().for_each(|row| table.row(row));
         table.numeric(cells.text_columns..cells.header.len())

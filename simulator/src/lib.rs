@@ -1,4 +1,4 @@
-//! A virtual clock around the scheduler, with baselines and reports.
+//! A virtual clock around the scheduler, with baselines and a lower bound.
 
 mod baselines;
 mod bound;
@@ -6,7 +6,7 @@ mod energy_baselines;
 mod generate;
 mod outcome;
 pub mod place;
-pub mod report;
+mod report;
 mod run;
 pub mod scenario;
 mod summary;
@@ -17,6 +17,7 @@ pub use bound::{BoundError, least_cost};
 pub use energy_baselines::{carbon_scaler, signal_blind, suspend_and_resume};
 pub use generate::Recipe;
 pub use outcome::{JobOutcome, Outcome};
+pub use report::{TooLong, report};
 pub use run::{
     Failures, Options, PolicyChoice, SimulationError, UnknownPolicy, simulate,
     simulate_with_progress,

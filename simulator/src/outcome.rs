@@ -2,10 +2,10 @@
 
 use std::io;
 
+use ebbtide_report::as_text;
 use ebbtide_scheduler::Instant;
 use ebbtide_scheduler::planning::Segment;
 
-use crate::report::table::as_text;
 use crate::scenario::{Job, Scenario};
 use crate::work::Draw;
 

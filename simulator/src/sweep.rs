@@ -1,12 +1,11 @@
 //! What patience and a price on carbon buy: the same scenario under a range of both.
 
 use askama::Template;
+use ebbtide_report::chart::{Axis, Chart};
+use ebbtide_report::{Table, UNKNOWN, figure, page};
 use itertools::{Itertools, iproduct};
 use serde::Serialize;
 
-use crate::report::Table;
-use crate::report::amounts::{UNKNOWN, figure};
-use crate::report::chart::{Axis, Chart};
 use crate::{Outcome, Scenario, Summary};
 
 const SLOWDOWNS: [f64; 5] = [1.0, 1.5, 2.0, 3.0, 5.0];
@@ -60,7 +59,7 @@ impl Sweep {
     }
 
     pub fn html(&self) -> String {
-        self.to_string()
+        page("Ebbtide sweep", &self.to_string())
     }
 
     pub fn table(&self) -> Table {

@@ -3,7 +3,6 @@
 
 use ebbtide_scheduler::planning::Segment;
 use ebbtide_scheduler::{Instant, Interval, Signal, Span, Watts};
-use ebbtide_simulator::report::Report;
 use ebbtide_simulator::scenario::PowerLimit;
 use ebbtide_simulator::{
     Options, Outcome, PolicyChoice, Recipe, Scenario, Summary, carbon_scaler, least_cost,
@@ -63,7 +62,7 @@ fn a_mixed_workload_saves_money_within_its_deadlines_and_the_slowdown_limit() {
         assert!(taken <= allowed, "job {} took {taken}, not {allowed}", job.name);
     }
 
-    let report = Report::simulated(&scenario, &outcome, &fifo).unwrap();
+    let report = ebbtide_simulator::report(&scenario, &outcome, &fifo).unwrap();
     let jobs: f64 = report.jobs.iter().map(|job| job.amounts.kwh.unwrap()).sum();
     let ends = outcome.jobs.iter().chain(&fifo.jobs).filter_map(|job| job.finish);
     let hours = (ends.max().unwrap() - scenario.start).hours();

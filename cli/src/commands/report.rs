@@ -5,9 +5,9 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use ebbtide_proto::v1::{self, GetStatusRequest, GetUsageRequest, ListNodesRequest};
+use ebbtide_report::{Grain, Held, JobRecord, JobState, Record, Report};
 use ebbtide_scheduler::energy::{Account, PERIOD, Usage, UsageRow};
 use ebbtide_scheduler::{Instant, Interval, JobId, Signal, SignalUnit, Span};
-use ebbtide_simulator::report::{self, Grain, Held, JobRecord, JobState, Record, Report};
 use itertools::Itertools;
 use jiff::tz::TimeZone;
 
@@ -101,7 +101,7 @@ pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn text(report: &Report, rows: report::Table) -> String {
+fn text(report: &Report, rows: ebbtide_report::Table) -> String {
     if report.periods.is_empty() {
         return "No energy has been recorded for this time.".into();
     }

@@ -9,7 +9,6 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use ebbtide_manager::Config;
 use ebbtide_scheduler::Span;
-use ebbtide_simulator::report::Report;
 use ebbtide_simulator::{
     Failures, Options, Outcome, PolicyChoice, Scenario, SimulationError, Summary, Sweep,
     carbon_scaler, least_cost, signal_blind, simulate_with_progress, suspend_and_resume,
@@ -113,7 +112,7 @@ pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
     }
     if let Some(file) = &args.html {
         let fifo = simulate(&scenario, &with_policy(&options, PolicyChoice::Fifo))?;
-        let page = Report::simulated(&scenario, &outcome, &fifo)?.html();
+        let page = ebbtide_simulator::report(&scenario, &outcome, &fifo)?.html();
         fs::write(file, page).with_context(|| cannot_write(file))?;
     }
     let mut results = Results {

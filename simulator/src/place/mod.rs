@@ -8,14 +8,13 @@ mod tests;
 use std::io;
 use std::num::NonZeroUsize;
 
+use ebbtide_report::as_text;
 use ebbtide_scheduler::Gpus;
 use ebbtide_scheduler::placement::{Host, Misfit, Placer, Request, Slot, imbalance};
 use itertools::Itertools;
 
 pub use files::WorkloadError;
 pub use summary::{Allocated, Summary, TurnedAway};
-
-use crate::report::table::as_text;
 
 /// Nodes and requests, each with its name.
 #[derive(Debug)]

@@ -16,7 +16,7 @@ pub enum Grain {
 }
 
 impl Grain {
-    pub(super) fn suiting(length: Span) -> Self {
+    pub(crate) fn suiting(length: Span) -> Self {
         match length.hours() / 24.0 {
             ..=2.0 => Self::Hour,
             ..=70.0 => Self::Day,
@@ -26,7 +26,7 @@ impl Grain {
     }
 
     /// The start and end of the period that holds `when`.
-    pub(super) fn around(self, when: Instant, zone: &TimeZone) -> (Instant, Instant) {
+    pub(crate) fn around(self, when: Instant, zone: &TimeZone) -> (Instant, Instant) {
         let clock = zone.to_datetime(when.timestamp());
         let date = clock.date();
         let (first, length) = match self {
@@ -45,7 +45,7 @@ impl Grain {
         (midnight(first).unwrap_or(when), end)
     }
 
-    pub(super) fn label(self, start: Instant, zone: &TimeZone) -> String {
+    pub(crate) fn label(self, start: Instant, zone: &TimeZone) -> String {
         let format = match self {
             // The zone tells the two hours apart that a change of clocks gives one name.
             Self::Hour => "%F %H:%M %Z",
@@ -63,12 +63,12 @@ impl fmt::Display for Grain {
     }
 }
 
-pub(super) fn local(when: Instant, zone: &TimeZone, format: &str) -> String {
+pub(crate) fn local(when: Instant, zone: &TimeZone, format: &str) -> String {
     when.timestamp().to_zoned_datetime(zone.clone()).strftime(format).to_string()
 }
 
 /// Round times within `from..=until`, with labels, for an axis.
-pub(super) fn ticks(from: Instant, until: Instant, zone: &TimeZone) -> Vec<(Instant, String)> {
+pub(crate) fn ticks(from: Instant, until: Instant, zone: &TimeZone) -> Vec<(Instant, String)> {
     const MAX_TICKS: i64 = 10;
     let length = until - from;
     let short = [1, 5, 10, 30, 60, 300, 600, 1800, 3600, 3 * 3600, 6 * 3600].map(Span::from_secs);

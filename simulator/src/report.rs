@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use ebbtide_report::{Held, JobRecord, JobState, Record, Report};
 use ebbtide_scheduler::energy::{Draw, Ledger, Sample, Settings, Signals, UsageRow};
 use ebbtide_scheduler::{Gpus, Instant, JobId, Span, Watts};
 use itertools::Itertools;
 use jiff::tz::TimeZone;
 
-use super::{Comparison, Held, JobRecord, JobState, Record, Report};
 use crate::{Outcome, Scenario};
 
 const MAX_YEARS: i64 = 10;
@@ -16,24 +16,21 @@ const MAX_YEARS: i64 = 10;
 #[error("the run lasts over {MAX_YEARS} years, too long for a report; check the jobs' lengths")]
 pub struct TooLong;
 
-impl Report {
-    /// Both runs are charged for idle GPUs until the later of them ends. Times are in UTC.
-    pub fn simulated(
-        scenario: &Scenario,
-        outcome: &Outcome,
-        first_come_first_served: &Outcome,
-    ) -> Result<Self, TooLong> {
-        let jobs = outcome.jobs.iter().chain(&first_come_first_served.jobs);
-        let ends = jobs.flat_map(|job| &job.stretches).map(|stretch| stretch.end);
-        let until = ends.max().unwrap_or(scenario.start);
-        if until - scenario.start > Span::from_hours(MAX_YEARS * 366 * 24) {
-            return Err(TooLong);
-        }
-        let ours = record(scenario, outcome, until);
-        let comparison =
-            Comparison::simulated(&ours, record(scenario, first_come_first_served, until));
-        Ok(Self::new(ours, Some(comparison), None, TimeZone::UTC))
+/// Both runs are charged for idle GPUs until the later of them ends. Times are in UTC.
+pub fn report(
+    scenario: &Scenario,
+    outcome: &Outcome,
+    first_come_first_served: &Outcome,
+) -> Result<Report, TooLong> {
+    let jobs = outcome.jobs.iter().chain(&first_come_first_served.jobs);
+    let ends = jobs.flat_map(|job| &job.stretches).map(|stretch| stretch.end);
+    let until = ends.max().unwrap_or(scenario.start);
+    if until - scenario.start > Span::from_hours(MAX_YEARS * 366 * 24) {
+        return Err(TooLong);
     }
+    let [ours, baseline] =
+        [outcome, first_come_first_served].map(|run| record(scenario, run, until));
+    Ok(Report::compared(ours, baseline, TimeZone::UTC))
 }
 
 fn record(scenario: &Scenario, outcome: &Outcome, until: Instant) -> Record {
@@ -111,4 +108,34 @@ fn usage(
         }
     }
     ledger.drain()
+}
+
+#[cfg(test)]
+mod tests {
+    use ebbtide_scheduler::planning::Segment;
+
+    use super::*;
+    use crate::bound::tests::scenario;
+    use crate::{JobOutcome, Summary};
+
+    #[test]
+    fn a_simulated_report_is_the_summary_plus_the_idle_draw() {
+        let scenario = scenario(&[300.0, 100.0, 100.0], &[(0, 3, 1.0)]);
+        let run_at = |at| {
+            let job = &scenario.jobs[0];
+            let start = scenario.start + Span::from_hours(at);
+            let allotment = job.phases[0].speeds[0].allotment.clone();
+            let stretch = Segment { start, end: start + Span::from_hours(1), allotment };
+            Outcome { jobs: vec![JobOutcome::replayed(job, vec![stretch])] }
+        };
+        let report = report(&scenario, &run_at(2), &run_at(0)).unwrap();
+        let idle_cost = scenario.idle_total().0 / 1e6 * 500.0;
+        let comparison = report.first_come_first_served.unwrap();
+        for (side, at) in [(comparison.this_run, 2), (comparison.baseline, 0)] {
+            let expected = Summary::of(&scenario, &run_at(at)).cost.unwrap() + idle_cost;
+            assert!((side.cost.unwrap() - expected).abs() < 1e-9, "{side:?}");
+        }
+        assert_eq!(report.total.measured_kwh, 0.0);
+        assert!((report.idle.gpu_hours - 5.0).abs() < 1e-9);
+    }
 }

@@ -6,8 +6,8 @@ use askama::Template;
 use itertools::{Itertools, chain};
 use jiff::Timestamp;
 
-use super::amounts::{UNKNOWN, decimals};
-use super::{Amounts, JobState, Report};
+use crate::amounts::{UNKNOWN, decimals};
+use crate::{Amounts, JobState, Report};
 
 const AMOUNT_FIELDS: [&str; 9] = [
     "gpu_hours",
@@ -162,7 +162,7 @@ impl Report {
 }
 
 /// Keeps a spreadsheet from taking a name for a formula.
-pub(crate) fn as_text(name: &str) -> String {
+pub fn as_text(name: &str) -> String {
     let formula = name.trim_start().starts_with(['=', '+', '-', '@']);
     if formula && name.parse::<f64>().is_err() { format!("'{name}") } else { name.into() }
 }

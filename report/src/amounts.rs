@@ -38,13 +38,14 @@ impl From<Usage> for Amounts {
     }
 }
 
-pub(crate) const UNKNOWN: &str = "unknown";
+pub const UNKNOWN: &str = "unknown";
 
 /// Enough decimals to show three digits of `typical`, so that a minute's run is not all zeros.
-pub(super) fn decimals(typical: f64) -> usize {
+pub(crate) fn decimals(typical: f64) -> usize {
     if typical == 0.0 { 0 } else { (2.0 - typical.abs().log10().floor()).clamp(0.0, 6.0) as usize }
 }
 
-pub(crate) fn figure(value: f64) -> String {
+/// A number with about three significant digits.
+pub fn figure(value: f64) -> String {
     format!("{value:.*}", decimals(value))
 }

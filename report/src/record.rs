@@ -7,7 +7,7 @@ use ebbtide_scheduler::energy::{Account, Usage, UsageRow};
 use ebbtide_scheduler::{Instant, JobId, Signal};
 use serde::Serialize;
 
-use super::Deadlines;
+use crate::Deadlines;
 
 /// What happened in `from..until`.
 #[derive(Clone, Debug, Default)]
@@ -66,20 +66,20 @@ pub struct Held {
 }
 
 impl Held {
-    pub(super) fn gpu_hours(&self) -> f64 {
+    pub(crate) fn gpu_hours(&self) -> f64 {
         self.gpus * (self.end - self.start).hours()
     }
 }
 
 /// Whether a deadline was met, and when that became certain.
-pub(super) struct Verdict {
+pub(crate) struct Verdict {
     pub at: Instant,
     pub met: bool,
 }
 
 impl JobRecord {
     /// The verdict as it stood at `now`. A job that failed has missed its deadline.
-    pub(super) fn verdict(&self, now: Instant) -> Option<Verdict> {
+    pub(crate) fn verdict(&self, now: Instant) -> Option<Verdict> {
         let deadline = self.deadline?;
         match (self.state, self.ended.filter(|&ended| ended <= deadline.min(now))) {
             (JobState::Declined, _) | (JobState::Cancelled, Some(_)) => None,
@@ -90,11 +90,11 @@ impl JobRecord {
 }
 
 impl Record {
-    pub(super) fn total(&self) -> Usage {
+    pub(crate) fn total(&self) -> Usage {
         self.usage.iter().map(|row| row.usage).sum()
     }
 
-    pub(super) fn accounts(&self) -> BTreeMap<Account, Usage> {
+    pub(crate) fn accounts(&self) -> BTreeMap<Account, Usage> {
         let mut accounts = BTreeMap::<_, Usage>::new();
         for row in &self.usage {
             *accounts.entry(row.account).or_default() += row.usage;
@@ -103,19 +103,19 @@ impl Record {
     }
 
     /// Those reached within the record's time, so that neighbouring reports count none twice.
-    pub(super) fn verdicts(&self) -> impl Iterator<Item = Verdict> {
+    pub(crate) fn verdicts(&self) -> impl Iterator<Item = Verdict> {
         let verdicts = self.jobs.iter().filter_map(|job| job.verdict(self.until));
         verdicts.filter(|verdict| verdict.at >= self.from)
     }
 
-    pub(super) fn deadlines(&self) -> Deadlines {
+    pub(crate) fn deadlines(&self) -> Deadlines {
         let mut deadlines = Deadlines::default();
         self.verdicts().for_each(|verdict| deadlines.count(verdict.met));
         deadlines
     }
 
     /// The jobs that were submitted and succeeded within the record's time, with their ends.
-    pub(super) fn completed(&self) -> impl Iterator<Item = (&JobRecord, Instant)> {
+    pub(crate) fn completed(&self) -> impl Iterator<Item = (&JobRecord, Instant)> {
         let jobs = self.jobs.iter();
         jobs.filter(|job| job.state == JobState::Succeeded && job.submitted >= self.from)
             .filter_map(|job| Some((job, job.ended.filter(|&ended| ended <= self.until)?)))

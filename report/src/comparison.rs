@@ -8,7 +8,7 @@ use ebbtide_scheduler::{Gpus, Instant, JobId, Signal, Span};
 use itertools::Itertools;
 use serde::Serialize;
 
-use super::{Amounts, Held, JobRecord, Record};
+use crate::{Amounts, Held, JobRecord, Record};
 
 #[derive(Debug, Serialize)]
 pub struct Comparison {
@@ -17,7 +17,7 @@ pub struct Comparison {
     pub this_run: Side,
     pub baseline: Side,
     #[serde(skip)]
-    pub(super) baseline_held: Vec<Held>,
+    pub(crate) baseline_held: Vec<Held>,
 }
 
 /// Energy, cost and CO2 are for the whole cluster, idle GPUs too. The rest is for the jobs that
@@ -51,7 +51,7 @@ impl Side {
 }
 
 impl Comparison {
-    pub(super) fn simulated(this_run: &Record, baseline: Record) -> Self {
+    pub(crate) fn between(this_run: &Record, baseline: Record) -> Self {
         let sides = (Side::of(this_run), Side::of(&baseline));
         Self {
             estimated: false,
@@ -63,7 +63,7 @@ impl Comparison {
 
     /// Nothing says how a real job would have done at another size, so this only moves work in
     /// time: each job keeps its energy and its mean size. `None` if no job ran.
-    pub(super) fn estimated(record: &Record) -> Option<Self> {
+    pub(crate) fn estimated(record: &Record) -> Option<Self> {
         let actual = held_by_job(record);
         let queued = queue_up(record, &actual);
         if queued.is_empty() {

@@ -3,17 +3,28 @@
 use askama::Template;
 use ebbtide_scheduler::{Instant, Interval, Signal};
 
-use super::amounts::figure;
-use super::chart::{Axis, Chart, Piece};
-use super::{Held, Report, calendar};
+use crate::amounts::figure;
+use crate::chart::{Axis, Chart, Piece};
+use crate::{Held, Report, calendar};
 
 const WIDTH: f64 = 1000.0;
 /// Each is two pixels wide.
 const SLICES: usize = 450;
 
+/// Wraps `body`, which must be escaped HTML, in a page with the style sheet for tables and charts.
+pub fn page(title: &str, body: &str) -> String {
+    #[derive(Template)]
+    #[template(path = "page.html")]
+    struct Page<'a> {
+        title: &'a str,
+        body: &'a str,
+    }
+    Page { title, body }.to_string()
+}
+
 #[derive(Template)]
 #[template(path = "report.html")]
-struct Page<'a> {
+struct Body<'a> {
     report: &'a Report,
     charts: Vec<Chart>,
 }
@@ -28,7 +39,7 @@ impl Report {
             .into_iter()
             .filter_map(|(signal, name, colour)| self.signal_chart(signal.as_ref()?, name, colour));
         let charts = signals.chain([self.gpu_chart()]).chain(self.energy_chart()).collect();
-        Page { report: self, charts }.to_string()
+        page("Ebbtide energy report", &Body { report: self, charts }.to_string())
     }
 
     fn signal_chart(&self, signal: &Signal, name: &str, colour: &'static str) -> Option<Chart> {

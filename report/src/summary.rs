@@ -2,9 +2,9 @@
 
 use ebbtide_scheduler::Instant;
 
-use super::amounts::{UNKNOWN, figure};
-use super::calendar::local;
-use super::{Deadlines, Report, Side, Table};
+use crate::amounts::{UNKNOWN, figure};
+use crate::calendar::local;
+use crate::{Deadlines, Report, Side, Table};
 
 /// One main figure.
 pub struct Headline {
@@ -100,7 +100,7 @@ impl Report {
         })
     }
 
-    pub(super) fn caveats(&self) -> Vec<String> {
+    pub(crate) fn caveats(&self) -> Vec<String> {
         let comparison = self.first_come_first_served.as_ref();
         let is_scenario = comparison.is_some_and(|comparison| !comparison.estimated);
         let extras = if is_scenario { "but no fees or PUE" } else { "the fees and the PUE" };
@@ -150,7 +150,7 @@ impl Report {
         notes
     }
 
-    pub(super) fn money(&self) -> &str {
+    pub(crate) fn money(&self) -> &str {
         self.currency.as_deref().unwrap_or_default()
     }
 }

@@ -3,7 +3,7 @@
 use askama::Template;
 use itertools::Itertools;
 
-use super::amounts::decimals;
+use crate::amounts::decimals;
 
 const LEFT: f64 = 56.0;
 const RIGHT_MARGIN: f64 = 28.0;
@@ -12,7 +12,7 @@ const BOTTOM_MARGIN: f64 = 26.0;
 
 /// A range of values and its labelled ticks.
 #[derive(Clone)]
-pub(crate) struct Axis {
+pub struct Axis {
     pub least: f64,
     pub most: f64,
     pub ticks: Vec<(f64, String)>,
@@ -46,7 +46,7 @@ impl Axis {
 
 /// A value over a range of the horizontal axis.
 #[derive(Clone, Copy)]
-pub(crate) struct Piece {
+pub struct Piece {
     pub from: f64,
     pub until: f64,
     pub value: f64,
@@ -68,7 +68,7 @@ struct Label {
 
 #[derive(Template)]
 #[template(path = "chart.html")]
-pub(crate) struct Chart {
+pub struct Chart {
     title: String,
     size: (f64, f64),
     x: Axis,

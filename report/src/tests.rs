@@ -168,27 +168,3 @@ fn an_empty_record_makes_a_page_without_broken_numbers() {
     assert_eq!((report.total.cost, report.total.co2_kg), (None, None));
     assert!(!report.html().contains("NaN"));
 }
-
-#[test]
-fn a_simulated_report_is_the_summary_plus_the_idle_draw() {
-    use ebbtide_scheduler::planning::Segment;
-
-    use crate::{JobOutcome, Outcome, Summary};
-
-    let scenario = crate::bound::tests::scenario(&[300.0, 100.0, 100.0], &[(0, 3, 1.0)]);
-    let run_at = |at| {
-        let job = &scenario.jobs[0];
-        let start = scenario.start + Span::from_hours(at);
-        let allotment = job.phases[0].speeds[0].allotment.clone();
-        let stretch = Segment { start, end: start + Span::from_hours(1), allotment };
-        Outcome { jobs: vec![JobOutcome::replayed(job, vec![stretch])] }
-    };
-    let report = Report::simulated(&scenario, &run_at(2), &run_at(0)).unwrap();
-    let idle_cost = scenario.idle_total().0 / 1e6 * 500.0;
-    let comparison = report.first_come_first_served.unwrap();
-    for (side, at) in [(comparison.this_run, 2), (comparison.baseline, 0)] {
-        assert_close(side.cost, Summary::of(&scenario, &run_at(at)).cost.unwrap() + idle_cost);
-    }
-    assert_eq!(report.total.measured_kwh, 0.0);
-    assert_close(Some(report.idle.gpu_hours), 5.0);
-}

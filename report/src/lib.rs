@@ -1,14 +1,13 @@
 //! Where the energy went, by job and by period, in a real cluster or a simulated one.
 
-pub(crate) mod amounts;
+mod amounts;
 mod calendar;
-pub(crate) mod chart;
+pub mod chart;
 mod comparison;
 mod page;
 mod record;
-mod simulated;
 mod summary;
-pub(crate) mod table;
+mod table;
 #[cfg(test)]
 mod tests;
 
@@ -20,13 +19,13 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde::Serialize;
 
-pub use amounts::Amounts;
+pub use amounts::{Amounts, UNKNOWN, figure};
 pub use calendar::Grain;
 pub use comparison::{Comparison, Side};
+pub use page::page;
 pub use record::{Held, JobRecord, JobState, Record};
-pub use simulated::TooLong;
 pub use summary::Headline;
-pub use table::Table;
+pub use table::{Table, as_text};
 
 /// Its JSON form is a stable interface.
 #[derive(Debug, Serialize)]
@@ -93,6 +92,12 @@ impl Report {
     pub fn observed(record: Record, grain: Option<Grain>, zone: TimeZone) -> Self {
         let comparison = Comparison::estimated(&record);
         Self::new(record, comparison, grain, zone)
+    }
+
+    /// Reports on a run against a `baseline` that really ran the same jobs, as a simulation can.
+    pub fn compared(record: Record, baseline: Record, zone: TimeZone) -> Self {
+        let comparison = Comparison::between(&record, baseline);
+        Self::new(record, Some(comparison), None, zone)
     }
 
     fn new(
