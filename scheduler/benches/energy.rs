@@ -1,7 +1,7 @@
 //! The energy work that the event loop does again and again.
 
 use divan::Bencher;
-use ebbtide_scheduler::energy::{Draw, Fleet, Ledger, Outlook, Sample, Settings, Signals};
+use ebbtide_scheduler::energy::{ClusterTotals, Draw, Ledger, Outlook, Sample, Settings, Signals};
 use ebbtide_scheduler::{Gpus, Instant, Interval, JobId, Signal, SignalUnit, Span, Watts};
 
 const YEAR_S: i64 = 365 * 86_400;
@@ -28,8 +28,9 @@ fn ten_years_of_quarter_hours() -> Signals {
 fn outlook_from_ten_years(bencher: Bencher) {
     let signals = ten_years_of_quarter_hours();
     let settings = Settings { carbon_price: 100.0, ..Settings::default() };
-    bencher
-        .bench(|| Outlook::new(NOW, &signals, &settings, Span::from_hours(24), Fleet::default()));
+    bencher.bench(|| {
+        Outlook::new(NOW, &signals, &settings, Span::from_hours(24), ClusterTotals::default())
+    });
 }
 
 #[divan::bench]

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use divan::Bencher;
 use ebbtide_scheduler::planning::{
-    Allotment, Configuration, CostSearch, Forecast, Phase, Policy, Pool, Prunings, Running,
+    Allotment, Configuration, CostSearch, Forecast, GpuGroup, Phase, Policy, Prunings, Running,
     Settings, Snapshot, Task,
 };
 use ebbtide_scheduler::{Gpus, Instant, JobId, Span, Steps, Watts};
@@ -29,7 +29,7 @@ fn main() {
 /// One job in three has a deadline. It takes from ten minutes to a day on one GPU.
 fn task(id: u64, sizes: &[u32], now: Instant, random: &mut ChaCha8Rng) -> Task {
     let alone_s = 600.0 * 144_f64.powf(random.random_range(0.0..1.0));
-    let ways = GPU_TYPES.into_iter().flat_map(|gpu_type| {
+    let configurations = GPU_TYPES.into_iter().flat_map(|gpu_type| {
         let step_s = random.random_range(0.7..1.4);
         sizes.iter().map(move |&size| Configuration {
             allotment: Allotment { gpu_type: gpu_type.into(), size },
@@ -39,7 +39,7 @@ fn task(id: u64, sizes: &[u32], now: Instant, random: &mut ChaCha8Rng) -> Task {
             restart: Span::from_secs(30),
         })
     });
-    let phases = vec![Phase { steps: alone_s, ways: ways.collect() }];
+    let phases = vec![Phase { steps: alone_s, configurations: configurations.collect() }];
     let window = Span::from_secs_f64(alone_s * random.random_range(1.5..3.0));
     Task {
         id: JobId(id),
@@ -58,9 +58,12 @@ fn task(id: u64, sizes: &[u32], now: Instant, random: &mut ChaCha8Rng) -> Task {
 
 fn cluster(gpus: u32, tasks: Vec<Task>) -> Snapshot {
     let capacity = Steps::constant(Gpus::whole(gpus / 2));
-    let pool =
-        |name: &str| Pool { gpu_type: name.into(), capacity: capacity.clone(), idle: Watts(40.0) };
-    Snapshot { pools: GPU_TYPES.map(pool).into(), tasks, ..Snapshot::default() }
+    let pool = |name: &str| GpuGroup {
+        gpu_type: name.into(),
+        capacity: capacity.clone(),
+        idle: Watts(40.0),
+    };
+    Snapshot { gpu_groups: GPU_TYPES.map(pool).into(), tasks, ..Snapshot::default() }
 }
 
 /// Half of the jobs are rigid and half malleable, and they want more GPUs than there are. The plan
@@ -83,17 +86,17 @@ fn busy_cluster(signal: Signal) -> Snapshot {
     snapshot.now = Instant::from_secs(60);
     for task in &mut snapshot.tasks {
         task.promised = task.deadline >= snapshot.plan.finish(task.id);
-        let first = snapshot.plan.stretches(task.id).first();
+        let first = snapshot.plan.segments(task.id).first();
         if let Some(stretch) =
             first.filter(|it| it.start == Instant::EPOCH && it.end > snapshot.now)
         {
-            let ways = &mut Arc::make_mut(&mut task.forecast).phases[0].ways;
-            let held = ways.iter().filter(|way| way.allotment == stretch.allotment);
+            let configurations = &mut Arc::make_mut(&mut task.forecast).phases[0].configurations;
+            let held = configurations.iter().filter(|way| way.allotment == stretch.allotment);
             task.steps_done = held.map(|way| 30.0 / way.step_s).sum();
             let (allotment, working_from) = (stretch.allotment.clone(), Instant::from_secs(30));
             task.running = Some(Running { allotment, working_from });
             if task.id.0.is_multiple_of(50) {
-                ways.iter_mut().for_each(|way| way.step_s *= 1.03);
+                configurations.iter_mut().for_each(|way| way.step_s *= 1.03);
             }
         }
     }

@@ -22,22 +22,22 @@ pub struct JobOutcome {
     pub promised: bool,
     /// `None` for a job that was declined or could not be finished.
     pub finish: Option<Instant>,
-    pub stretches: Vec<Segment>,
+    pub segments: Vec<Segment>,
     pub draws: Vec<Draw>,
 }
 
 impl JobOutcome {
-    /// What `job` achieves and draws in these stretches, which are in order.
-    pub fn replayed(job: &Job, stretches: Vec<Segment>) -> Self {
+    /// What `job` achieves and draws in these segments, which are in order.
+    pub fn replayed(job: &Job, segments: Vec<Segment>) -> Self {
         let mut outcome = Self::default();
         let mut steps_done = 0.0;
-        for stretch in &stretches {
+        for stretch in &segments {
             let advance = job.advance(steps_done, stretch);
             steps_done = advance.steps_done;
             outcome.finish = outcome.finish.or(advance.finish);
             outcome.draws.extend(advance.draws);
         }
-        Self { stretches, ..outcome }
+        Self { segments, ..outcome }
     }
 }
 
@@ -48,7 +48,7 @@ impl Outcome {
         writer.write_record(["job", "start_s", "end_s", "gpu_type", "gpus"])?;
         let seconds = |when: Instant| (when - scenario.start).secs();
         for (job, outcome) in scenario.jobs.iter().zip(&self.jobs) {
-            for Segment { start, end, allotment } in &outcome.stretches {
+            for Segment { start, end, allotment } in &outcome.segments {
                 let (name, gpu_type) = (as_text(&job.name), as_text(allotment.gpu_type.as_str()));
                 writer.serialize((
                     name,

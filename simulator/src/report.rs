@@ -23,7 +23,7 @@ pub fn report(
     first_come_first_served: &Outcome,
 ) -> Result<Report, TooLong> {
     let jobs = outcome.jobs.iter().chain(&first_come_first_served.jobs);
-    let ends = jobs.flat_map(|job| &job.stretches).map(|stretch| stretch.end);
+    let ends = jobs.flat_map(|job| &job.segments).map(|stretch| stretch.end);
     let until = ends.max().unwrap_or(scenario.start);
     if until - scenario.start > Span::from_hours(MAX_YEARS * 366 * 24) {
         return Err(TooLong);
@@ -55,7 +55,7 @@ fn record(scenario: &Scenario, outcome: &Outcome, until: Instant) -> Record {
             ended: outcome.finish,
             deadline: job.deadline,
         });
-        held.extend(outcome.stretches.iter().map(|stretch| Held {
+        held.extend(outcome.segments.iter().map(|stretch| Held {
             job: id,
             start: stretch.start,
             end: stretch.end,

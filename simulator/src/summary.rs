@@ -45,8 +45,8 @@ impl Summary {
             summary.late += usize::from(job.deadline.is_some() && !outcome.declined && !met);
             summary.tardiness_s += overrun.map_or(0.0, |overrun| overrun.secs().max(0.0));
             summary.mean_completion_s += outcome.finish.map_or(0.0, |at| (at - job.submit).secs());
-            summary.starts_per_job += outcome.stretches.len() as f64;
-            for stretch in &outcome.stretches {
+            summary.starts_per_job += outcome.segments.len() as f64;
+            for stretch in &outcome.segments {
                 summary.gpu_hours +=
                     (stretch.end - stretch.start).hours() * f64::from(stretch.allotment.size);
             }

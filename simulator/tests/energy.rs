@@ -83,7 +83,7 @@ fn prices_beyond_the_lookahead_do_not_change_the_schedule_before_they_come_into_
     changed.signals.price = price.overlaid(&upside_down).ok();
 
     let early = |outcome: &Outcome| -> Vec<Segment> {
-        let all = outcome.jobs.iter().flat_map(|job| &job.stretches);
+        let all = outcome.jobs.iter().flat_map(|job| &job.segments);
         let begun = all.filter(|stretch| stretch.start < in_sight);
         begun.map(|stretch| Segment { end: stretch.end.min(in_sight), ..stretch.clone() }).collect()
     };

@@ -48,11 +48,11 @@ fn troubled(seed: u64) -> Options {
     Options { estimate_error: 0.2, failures: Some(failures), seed, ..Options::default() }
 }
 
-/// Each job's stretches, as far as they lie before `cut`.
+/// Each job's segments, as far as they lie before `cut`.
 fn before(outcome: &Outcome, cut: Instant) -> Vec<Vec<Segment>> {
     let clip = |stretch: &Segment| Segment { end: stretch.end.min(cut), ..stretch.clone() };
     let early =
-        |job: &JobOutcome| job.stretches.iter().filter(|s| s.start < cut).map(clip).collect();
+        |job: &JobOutcome| job.segments.iter().filter(|s| s.start < cut).map(clip).collect();
     outcome.jobs.iter().map(early).filter(|early: &Vec<_>| !early.is_empty()).collect()
 }
 
@@ -83,15 +83,15 @@ fn assert_sound(seed: u64, policy: PolicyChoice) {
     assert_within_limits(&scenario, &outcome, seed);
     for (job, outcome) in scenario.jobs.iter().zip(&outcome.jobs).filter(|(_, it)| !it.declined) {
         let context = format!("seed {seed}, {policy}, job {}", job.name);
-        let replayed = JobOutcome::replayed(job, outcome.stretches.clone());
+        let replayed = JobOutcome::replayed(job, outcome.segments.clone());
         assert_eq!(
             replayed.finish,
-            Some(outcome.stretches.last().expect(&context).end),
+            Some(outcome.segments.last().expect(&context).end),
             "{context}"
         );
-        assert!(outcome.stretches[0].start >= job.submit, "{context}");
-        assert!(outcome.stretches.is_sorted_by(|a, b| a.end <= b.start), "{context}");
-        assert!(!job.rigid || outcome.stretches.len() == 1, "{context}");
+        assert!(outcome.segments[0].start >= job.submit, "{context}");
+        assert!(outcome.segments.is_sorted_by(|a, b| a.end <= b.start), "{context}");
+        assert!(!job.rigid || outcome.segments.len() == 1, "{context}");
         assert!(!outcome.promised || outcome.finish <= job.deadline, "{context}");
     }
 }

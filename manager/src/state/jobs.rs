@@ -89,7 +89,7 @@ impl State {
 
     /// What is left of the job's plan before `until`.
     pub fn planned_stretches(&self, job: &Job, until: Instant) -> Vec<v1::Stretch> {
-        let stretches = self.cluster.plan().stretches(job.id).iter();
+        let stretches = self.cluster.plan().segments(job.id).iter();
         let ahead =
             stretches.filter(|s| job.ended.is_none() && s.end > self.now && s.start < until);
         ahead

@@ -2,7 +2,7 @@
 
 use ebbtide_proto::v1;
 use ebbtide_scheduler::cluster::{DeviceView, JobState, NodeState, NodeView, Promise};
-use ebbtide_scheduler::energy::{Course, Status as Freshness};
+use ebbtide_scheduler::energy::{SignalForecast, Status as Freshness};
 use ebbtide_scheduler::{Gpus, Instant, SignalKind, Span, Steps};
 use itertools::Itertools;
 
@@ -90,7 +90,7 @@ impl State {
         let (now, budget) = (self.now, self.cluster.budget(self.now));
         let until = until.unwrap_or(now + self.around.config().day()).max(now);
         let (outlook, limits) = (self.cluster.outlook(), self.cluster.limits());
-        let course = |course: &Option<Course>| {
+        let course = |course: &Option<SignalForecast>| {
             let pieces = course.iter().flat_map(|course| {
                 course.estimated.pieces(now, until).flat_map(|(start, end, estimated)| {
                     let values = course.values.pieces(start, end);

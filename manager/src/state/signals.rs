@@ -165,7 +165,7 @@ impl State {
                 unit: signal.unit().to_string(),
                 covered_from: timestamp(from),
                 covered_until: timestamp(until),
-                value_now: outlook.course(kind).map(|course| course.values.at(self.now)),
+                value_now: outlook.forecast(kind).map(|course| course.values.at(self.now)),
                 stale: !matches!(outlook.status(kind), Freshness::Known { .. }),
             })
         };

@@ -113,7 +113,7 @@ impl Cluster {
             return Err(Refusal::InPlacePerNode);
         }
         let offers = self.fleet.offers(&spec.demand, &self.settings);
-        if self.fleet.is_unknown() || offers.iter().any(|o| o.most_ranks >= sizes.min()) {
+        if self.fleet.is_unknown() || offers.iter().any(|o| o.max_ranks >= sizes.min()) {
             return Ok(());
         }
         Err(match self.fleet.refusal(&spec.demand, sizes.min()) {
@@ -184,7 +184,7 @@ impl Cluster {
 }
 
 fn has_ways(forecast: &Forecast) -> bool {
-    forecast.phases.iter().all(|phase| !phase.ways.is_empty())
+    forecast.phases.iter().all(|phase| !phase.configurations.is_empty())
 }
 
 fn can_be_judged(forecast: &Forecast) -> bool {
@@ -193,7 +193,7 @@ fn can_be_judged(forecast: &Forecast) -> bool {
 
 fn arrival(forecast: &Forecast, job: &Job) -> Option<Arrival> {
     let least_gpu_seconds = forecast.phases.iter().map(|phase| {
-        let each_step = phase.ways.iter().map(|way| way.gpus.as_f64() * way.step_s);
+        let each_step = phase.configurations.iter().map(|way| way.gpus.as_f64() * way.step_s);
         phase.steps * each_step.fold(f64::INFINITY, f64::min)
     });
     can_be_judged(forecast).then(|| Arrival {

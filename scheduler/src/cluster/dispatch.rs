@@ -236,7 +236,7 @@ impl Cluster {
         let wake_at = self.wake_at;
         self.settle(now, id);
         self.wake_at = wake_at;
-        let starts = self.plan.stretches(id).iter().map(|stretch| stretch.start);
+        let starts = self.plan.segments(id).iter().map(|stretch| stretch.start);
         if starts.take_while(|&start| start <= now).last().is_none_or(|start| start + ON_TIME < now)
         {
             self.unsettle(now, Staleness::Slipped);

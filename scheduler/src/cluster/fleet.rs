@@ -175,22 +175,22 @@ impl Fleet {
                 let share = if self.counts(device) { share } else { Gpus::ZERO };
                 let offer = offers.entry(device.gpu_type.clone()).or_insert_with(|| Offer {
                     gpu_type: device.gpu_type.clone(),
-                    most_ranks: 0,
+                    max_ranks: 0,
                     share,
                     watts: settings.busy_watts(device) * share.as_f64(),
                 });
                 let room = host.room_for(demand, &device.gpu_type);
-                offer.most_ranks = offer.most_ranks.saturating_add(room);
+                offer.max_ranks = offer.max_ranks.saturating_add(room);
             }
         }
-        let offers = offers.into_values().filter(|offer| offer.most_ranks > 0).collect();
+        let offers = offers.into_values().filter(|offer| offer.max_ranks > 0).collect();
         self.offers.entry(demand.clone()).or_insert(offers).clone()
     }
 
     /// Why `ranks` of this demand would not fit even on idle nodes.
     pub fn refusal(&self, demand: &Demand, ranks: u32) -> Option<placement::Misfit> {
         let hosts: Vec<_> = self.suitable(demand).map(|(_, host)| host).collect();
-        placement::Misfit::for_good(&hosts, &Request::new(demand.clone(), ranks))
+        placement::Misfit::permanent(&hosts, &Request::new(demand.clone(), ranks))
     }
 
     /// Where there are GPUs, a job that needs a device gets CPU slots only by naming them.

@@ -89,7 +89,7 @@ impl Cluster {
         for id in ids {
             let draw = self.jobs.get(&id).and_then(|job| self.measured_draw(job));
             if let Some((job, draw)) = self.jobs.get_mut(&id).zip(draw)
-                && job.workload.drew(draw)
+                && job.workload.record_draw(draw)
             {
                 job.forecast = None;
                 self.unsettle(now, Staleness::Disturbed);

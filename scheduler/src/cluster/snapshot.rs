@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::fleet::Fleet;
 use super::{Cluster, Job, Node, NodeState, Promise, Settings, Worker};
 use crate::energy::{self, Outlook};
-use crate::planning::{Forecast, Phase, Pool, Running, Snapshot, Task};
+use crate::planning::{Forecast, GpuGroup, Phase, Running, Snapshot, Task};
 use crate::{GpuType, Gpus, Instant, Resize, Sizes, Span, Steps, Watts};
 
 /// Recurring restrictions are spelled out until the last deadline, within these bounds.
@@ -29,7 +29,7 @@ impl Cluster {
         let live = self.jobs.values().filter(|job| job.ended.is_none());
         let mut snapshot = Snapshot {
             now,
-            pools: self.pools(now),
+            gpu_groups: self.pools(now),
             restrictions: self.limits.clone(),
             ceiling: self.outlook.ceiling.clone(),
             rate: self.outlook.rate.clone(),
@@ -68,7 +68,7 @@ impl Cluster {
             return;
         }
         let devices = || self.fleet.gpus();
-        let fleet = energy::Fleet {
+        let fleet = energy::ClusterTotals {
             gpus: Gpus::whole(devices().count() as u32),
             idle: devices().map(|device| self.settings.idle_watts(device)).sum(),
             busy: devices().map(|device| self.settings.busy_watts(device)).sum(),
@@ -89,7 +89,8 @@ impl Cluster {
         }
         let forecast = job.forecast.clone()?;
         let forecast = self.within_time_limits(now, job, forecast.clone()).unwrap_or_else(|_| {
-            let phases = forecast.phases.iter().map(|it| Phase { steps: it.steps, ways: vec![] });
+            let phases =
+                forecast.phases.iter().map(|it| Phase { steps: it.steps, configurations: vec![] });
             Arc::new(Forecast { phases: phases.collect(), ..*forecast })
         });
         Some(Task {
@@ -124,7 +125,7 @@ impl Cluster {
         restart + (restart + noticing + lost).min((deadline - job.submitted) * MAX_SLACK)
     }
 
-    pub(super) fn pools(&self, now: Instant) -> Vec<Pool> {
+    pub(super) fn pools(&self, now: Instant) -> Vec<GpuGroup> {
         let mut tallies = BTreeMap::<&GpuType, Tally>::new();
         for node in self.fleet.held_or_in_reserve() {
             for (index, device) in node.inventory.devices.iter().enumerate() {
@@ -202,13 +203,13 @@ struct Tally {
 }
 
 impl Tally {
-    fn into_pool(self, gpu_type: &GpuType, horizon: Instant) -> Pool {
+    fn into_pool(self, gpu_type: &GpuType, horizon: Instant) -> GpuGroup {
         let mut capacity = Steps::constant(Gpus::ZERO);
         for ((from, until), gpus) in self.windows {
             capacity.update(from, until.min(horizon), |others| others + gpus);
         }
         let idle = Watts(self.idle.0 / self.usable.as_f64().max(1.0));
-        Pool { gpu_type: gpu_type.clone(), capacity, idle }
+        GpuGroup { gpu_type: gpu_type.clone(), capacity, idle }
     }
 }
 

@@ -255,7 +255,7 @@ impl Cluster {
     pub(super) fn shortfall(&self, now: Instant, gpu_type: &GpuType) -> Steps<Gpus> {
         let mut shortfall = Steps::constant(Gpus::ZERO);
         for job in self.jobs.values().filter(|job| job.ended.is_none()) {
-            let stretches = self.plan.stretches(job.id).iter();
+            let stretches = self.plan.segments(job.id).iter();
             for stretch in stretches.filter(|stretch| stretch.allotment.gpu_type == *gpu_type) {
                 let gpus = self.gpus_taken(job, &stretch.allotment);
                 let overstays = job.held.is_some() && self.plan.finish(job.id) == Some(stretch.end);
@@ -283,7 +283,7 @@ impl Cluster {
 
     /// Whether the job's plan lasts into a time that needs nodes not yet held.
     pub(super) fn counts_on_expected_capacity(&self, job: &Job) -> bool {
-        self.plan.stretches(job.id).iter().any(|stretch| {
+        self.plan.segments(job.id).iter().any(|stretch| {
             self.shortfalls.get(&stretch.allotment.gpu_type).is_some_and(|&from| from < stretch.end)
         })
     }

@@ -43,7 +43,7 @@ impl Cluster {
         let limit = snapshot.restrictions.power.at(snapshot.now)?;
         let rigid = snapshot.tasks.iter().filter(|task| task.rigid);
         let rigid: Vec<_> = rigid.filter_map(|task| Some((task.id, current_way(task)?))).collect();
-        let pools = snapshot.pools.iter().map(|pool| {
+        let pools = snapshot.gpu_groups.iter().map(|pool| {
             let ways = rigid.iter().filter(|(_, way)| way.allotment.gpu_type == pool.gpu_type);
             let vacant = pool.capacity.at(snapshot.now) - ways.map(|(_, way)| way.gpus).sum();
             pool.idle * vacant.as_f64().max(0.0)
@@ -83,14 +83,14 @@ pub(super) fn hungriest_way<'a>(
     task: &'a Task,
     allotment: &Allotment,
 ) -> Option<&'a Configuration> {
-    let ways = task.forecast.phases.iter().flat_map(|phase| &phase.ways);
+    let ways = task.forecast.phases.iter().flat_map(|phase| &phase.configurations);
     ways.filter(|way| way.allotment == *allotment).max_by(|a, b| a.watts.0.total_cmp(&b.watts.0))
 }
 
 /// Speed falls by less than power does, so this errs on the late side.
 fn capped(forecast: &Forecast, cap: Watts) -> Forecast {
     let mut forecast = forecast.clone();
-    for way in forecast.phases.iter_mut().flat_map(|phase| &mut phase.ways) {
+    for way in forecast.phases.iter_mut().flat_map(|phase| &mut phase.configurations) {
         let allowed = cap * way.gpus.as_f64();
         if way.watts > allowed && allowed.0 > 0.0 {
             (way.step_s, way.watts) = (way.step_s * way.watts.0 / allowed.0, allowed);

@@ -34,9 +34,9 @@ impl Cluster {
             return Ok(forecast);
         }
         let (mut fitted, mut refusal) = (Forecast::clone(&forecast), None);
-        for way in forecast.phases.iter().take(1).flat_map(|phase| &phase.ways) {
+        for way in forecast.phases.iter().take(1).flat_map(|phase| &phase.configurations) {
             let length = length(&forecast, &way.allotment, 0.0);
-            let sure = length * job.workload.sure_part();
+            let sure = length * job.workload.certain_fraction();
             let scale = if job.held.is_some() {
                 let nodes = job.crew.wanted().filter_map(|worker| self.fleet.get(&worker.node));
                 let until = nodes.map(|node| self.usable_until(node)).min().unwrap_or(now);
@@ -50,20 +50,20 @@ impl Cluster {
                     let (time_limit, usable) = (room.time_limit, usable.max(Span::ZERO));
                     refusal = Some(Refusal::TooLong { length: sure, time_limit, usable });
                     for phase in &mut fitted.phases {
-                        phase.ways.retain(|other| other.allotment != way.allotment);
+                        phase.configurations.retain(|other| other.allotment != way.allotment);
                     }
                 }
                 sure.max(usable * MAX_SHARE_OF_LIMIT).secs() / length.secs()
             } else {
                 1.0
             };
-            let ways = fitted.phases.iter_mut().flat_map(|phase| &mut phase.ways);
+            let ways = fitted.phases.iter_mut().flat_map(|phase| &mut phase.configurations);
             for fitted in ways.filter(|other| other.allotment == way.allotment) {
                 fitted.step_s *= scale.min(1.0);
             }
         }
         match refusal {
-            Some(refusal) if fitted.phases.iter().all(|phase| phase.ways.is_empty()) => {
+            Some(refusal) if fitted.phases.iter().all(|phase| phase.configurations.is_empty()) => {
                 Err(refusal)
             }
             _ => Ok(Arc::new(fitted)),
@@ -103,7 +103,7 @@ fn length(forecast: &Forecast, allotment: &Allotment, mut steps_done: f64) -> Sp
     let seconds = forecast.phases.iter().map(|phase| {
         let left = (phase.steps - steps_done).max(0.0);
         steps_done = (steps_done - phase.steps).max(0.0);
-        let way = phase.ways.iter().find(|way| way.allotment == *allotment);
+        let way = phase.configurations.iter().find(|way| way.allotment == *allotment);
         way.map_or(0.0, |way| way.step_s * left)
     });
     Span::from_secs_f64(seconds.sum()).max(Span::from_millis(1))

@@ -137,7 +137,7 @@ impl Job {
         let (elapsed, pause) = (now - self.held_since, pause.unwrap_or_default());
         let size = self.held.as_ref().map_or(1, |held| held.size);
         let idle_part = 1.0 - (f64::from(self.size_before) / f64::from(size)).min(1.0);
-        self.workload.restarted_in(pause + (elapsed - pause).max(Span::ZERO) * idle_part)
+        self.workload.record_restart(pause + (elapsed - pause).max(Span::ZERO) * idle_part)
     }
 
     fn learn_progress(&mut self, now: Instant, progress: Progress, is_current: bool) -> bool {

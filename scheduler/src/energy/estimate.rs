@@ -1,4 +1,4 @@
-//! A signal's course over the coming days: published where it is, estimated elsewhere.
+//! A signal's forecast over the coming days: published where it is, estimated elsewhere.
 
 use std::fmt;
 
@@ -6,7 +6,7 @@ use itertools::Itertools;
 
 use crate::{Instant, Interval, Signal, Span, Steps};
 
-/// How many days ahead a course has a shape. After them it is level.
+/// How many days ahead a forecast has a shape. After them it is level.
 const HORIZON_DAYS: i64 = 7;
 const HISTORY_DAYS: i64 = 14;
 const STALE_AFTER_DAYS: i64 = 2;
@@ -45,14 +45,14 @@ impl fmt::Display for Status {
 
 /// One signal from now on, without gaps.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Course {
+pub struct SignalForecast {
     pub status: Status,
     pub values: Steps<f64>,
     /// True wherever the value is not a published one.
     pub estimated: Steps<bool>,
 }
 
-impl Course {
+impl SignalForecast {
     /// Returns `None` for a signal without values.
     pub(super) fn new(signal: &Signal, now: Instant, day: Span) -> Option<Self> {
         let horizon = now + times(day, HORIZON_DAYS);

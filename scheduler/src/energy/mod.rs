@@ -12,12 +12,12 @@ mod signals;
 #[cfg(test)]
 mod tests;
 
-pub use estimate::{Course, Status};
+pub use estimate::{SignalForecast, Status};
 pub use ledger::{Account, Draw, Ledger, PERIOD, Sample, Usage, UsageRow};
 pub use outlook::Outlook;
 pub use recurrence::{Recurrence, RecurrenceError};
 pub use restriction::{Limit, Restriction, RestrictionError, limits};
 pub use restriction_file::RestrictionFile;
-pub use rules::Fleet;
+pub use rules::ClusterTotals;
 pub use settings::{Capacity, Objective, Settings, SettingsError, Step};
 pub use signals::Signals;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::estimate::hour_of;
 use super::rules::Rules;
-use super::{Course, Fleet, Objective, Settings, Signals, Status};
+use super::{ClusterTotals, Objective, Settings, SignalForecast, Signals, Status};
 use crate::planning::Limits;
 use crate::{Instant, SignalKind, Span, Steps};
 
@@ -19,8 +19,8 @@ pub struct Outlook {
     pub rate: Option<Arc<Steps<f64>>>,
     pub rate_known_until: Instant,
     pub ceiling: Limits,
-    pub price: Option<Course>,
-    pub carbon: Option<Course>,
+    pub price: Option<SignalForecast>,
+    pub carbon: Option<SignalForecast>,
     /// The settings that have no effect because their signal is missing, in words.
     pub warnings: Vec<String>,
     /// When to make a new outlook, even if nothing else has changed. Always after `now`.
@@ -34,28 +34,28 @@ impl Outlook {
         signals: &Signals,
         settings: &Settings,
         day: Span,
-        fleet: Fleet,
+        fleet: ClusterTotals,
     ) -> Self {
-        let course = |kind| Course::new(signals.get(kind)?, now, day);
-        let (price, carbon) = (course(SignalKind::Price), course(SignalKind::Carbon));
+        let forecast = |kind| SignalForecast::new(signals.get(kind)?, now, day);
+        let (price, carbon) = (forecast(SignalKind::Price), forecast(SignalKind::Carbon));
 
         let rules = Rules { settings, signals, fleet, now, day };
         let mut ceiling = Limits::default();
         let mut warnings = Vec::new();
         let mut refresh_at = Instant::NEVER;
-        for (kind, course) in [(SignalKind::Price, &price), (SignalKind::Carbon, &carbon)] {
-            let Some(course) = course else {
+        for (kind, forecast) in [(SignalKind::Price, &price), (SignalKind::Carbon, &carbon)] {
+            let Some(forecast) = forecast else {
                 warnings.extend(unheeded(settings, kind));
                 continue;
             };
-            rules.apply(kind, course, &mut ceiling);
+            rules.apply(kind, forecast, &mut ceiling);
             let next_hour = now.floor(hour_of(day)) + hour_of(day);
-            let status_changes = course.estimated.next_change(now).unwrap_or(next_hour);
+            let status_changes = forecast.estimated.next_change(now).unwrap_or(next_hour);
             refresh_at = refresh_at.min(next_hour).min(status_changes);
         }
 
         let terms = terms(settings, price.as_ref(), carbon.as_ref());
-        let known_until = terms.iter().map(|(_, course)| course.estimated_from(now)).min();
+        let known_until = terms.iter().map(|(_, forecast)| forecast.estimated_from(now)).min();
         Self {
             rate: (!terms.is_empty()).then(|| Arc::new(rate(&terms, settings))),
             rate_known_until: known_until.unwrap_or(now),
@@ -67,7 +67,7 @@ impl Outlook {
         }
     }
 
-    pub fn course(&self, kind: SignalKind) -> Option<&Course> {
+    pub fn forecast(&self, kind: SignalKind) -> Option<&SignalForecast> {
         match kind {
             SignalKind::Price => self.price.as_ref(),
             SignalKind::Carbon => self.carbon.as_ref(),
@@ -75,7 +75,7 @@ impl Outlook {
     }
 
     pub fn status(&self, kind: SignalKind) -> Status {
-        self.course(kind).map_or(Status::Missing, |course| course.status)
+        self.forecast(kind).map_or(Status::Missing, |forecast| forecast.status)
     }
 }
 
@@ -89,9 +89,9 @@ enum Term {
 /// Where the signal that the settings ask for is missing, the other one stands in.
 fn terms<'a>(
     settings: &Settings,
-    price: Option<&'a Course>,
-    carbon: Option<&'a Course>,
-) -> Vec<(Term, &'a Course)> {
+    price: Option<&'a SignalForecast>,
+    carbon: Option<&'a SignalForecast>,
+) -> Vec<(Term, &'a SignalForecast)> {
     match (price, carbon, settings.minimize) {
         _ if !settings.planned => Vec::new(),
         (None, None, _) => Vec::new(),
@@ -106,10 +106,10 @@ fn terms<'a>(
     }
 }
 
-fn rate(terms: &[(Term, &Course)], settings: &Settings) -> Steps<f64> {
+fn rate(terms: &[(Term, &SignalForecast)], settings: &Settings) -> Steps<f64> {
     let mut rate = Steps::constant(0.0);
-    for &(term, course) in terms {
-        for (start, end, value) in course.values.pieces(Instant::DAWN, Instant::NEVER) {
+    for &(term, forecast) in terms {
+        for (start, end, value) in forecast.values.pieces(Instant::DAWN, Instant::NEVER) {
             let per_mwh = match term {
                 Term::Price => settings.cost_per_kwh(value) * 1000.0,
                 Term::CarbonAt(per_tonne) => settings.kg_per_kwh(value) * per_tonne,

@@ -1,13 +1,13 @@
 //! The rules that an admin can predict, as a ceiling on capacity.
 
 use super::estimate::times;
-use super::{Course, Settings, Signals};
+use super::{Settings, SignalForecast, Signals};
 use crate::planning::Limits;
 use crate::{Gpus, Instant, Signal, SignalKind, Span, Watts};
 
 /// The whole cluster's size and draw.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Fleet {
+pub struct ClusterTotals {
     pub gpus: Gpus,
     /// With every device idle.
     pub idle: Watts,
@@ -15,7 +15,7 @@ pub struct Fleet {
     pub busy: Watts,
 }
 
-impl Fleet {
+impl ClusterTotals {
     fn draw_with(self, working: Gpus) -> Watts {
         let share = (working.as_f64() / self.gpus.as_f64()).min(1.0);
         self.idle + (self.busy - self.idle) * share
@@ -25,17 +25,17 @@ impl Fleet {
 pub(super) struct Rules<'a> {
     pub settings: &'a Settings,
     pub signals: &'a Signals,
-    pub fleet: Fleet,
+    pub fleet: ClusterTotals,
     pub now: Instant,
     pub day: Span,
 }
 
 impl Rules<'_> {
     /// Lowers `ceiling` by the rules that follow the signal of `kind`.
-    pub fn apply(&self, kind: SignalKind, course: &Course, ceiling: &mut Limits) {
+    pub fn apply(&self, kind: SignalKind, forecast: &SignalForecast, ceiling: &mut Limits) {
         let floor = self.settings.floor.of(self.fleet.gpus);
-        let steps = self.thresholds(kind, course);
-        for (start, end, value) in course.values.pieces(self.now, Instant::NEVER) {
+        let steps = self.thresholds(kind, forecast);
+        for (start, end, value) in forecast.values.pieces(self.now, Instant::NEVER) {
             let passed = steps.iter().filter(|(threshold, _)| value > *threshold);
             let mut gpus = passed.map(|&(_, gpus)| gpus.max(floor)).min();
             match self.affordable(kind, value) {
@@ -51,23 +51,23 @@ impl Rules<'_> {
         }
     }
 
-    fn thresholds(&self, kind: SignalKind, course: &Course) -> Vec<(f64, Gpus)> {
+    fn thresholds(&self, kind: SignalKind, forecast: &SignalForecast) -> Vec<(f64, Gpus)> {
         let steps = self.settings.steps.iter().filter(|step| step.signal == kind);
         steps
             .filter_map(|step| {
                 let ranked =
-                    || self.percentile(self.signals.get(kind)?, course, step.above_percentile?);
+                    || self.percentile(self.signals.get(kind)?, forecast, step.above_percentile?);
                 Some((step.above.or_else(ranked)?, step.gpus.of(self.fleet.gpus)))
             })
             .collect()
     }
 
     /// The least value that is not exceeded for `percent` of the past week and the coming day.
-    fn percentile(&self, signal: &Signal, course: &Course, percent: f64) -> Option<f64> {
+    fn percentile(&self, signal: &Signal, forecast: &SignalForecast, percent: f64) -> Option<f64> {
         let past = signal.within(self.now - times(self.day, 7), self.now);
         let mut pieces: Vec<_> = past
             .map(|interval| (interval.start, interval.end, interval.value))
-            .chain(course.values.pieces(self.now, self.now + self.day))
+            .chain(forecast.values.pieces(self.now, self.now + self.day))
             .map(|(start, end, value)| (value, (end - start).millis()))
             .collect();
         pieces.sort_by(|a, b| a.0.total_cmp(&b.0));

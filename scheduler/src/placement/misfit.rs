@@ -33,7 +33,7 @@ pub enum Misfit {
 
 impl Misfit {
     /// Why `request` would not fit even if every host were open, sound and idle.
-    pub fn for_good(hosts: &[Host], request: &Request) -> Option<Self> {
+    pub fn permanent(hosts: &[Host], request: &Request) -> Option<Self> {
         let Request { demand, ranks, .. } = request;
         let needs_gpu = request.needs_gpu();
         let devices = || hosts.iter().flat_map(|host| &host.devices);
@@ -86,7 +86,7 @@ impl Misfit {
 
     /// Why `request`, which does not fit, does not.
     pub(super) fn of(hosts: &[Host], request: &Request) -> Self {
-        Self::for_good(hosts, request)
+        Self::permanent(hosts, request)
             .unwrap_or_else(|| Self::NoRoom { asked: request.ranks, room: room(hosts, request) })
     }
 }

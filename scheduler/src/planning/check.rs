@@ -10,7 +10,7 @@ const ROUNDING_WATTS: f64 = 1e-3;
 /// Why a plan cannot be carried out.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Violation {
-    #[error("job {0} has stretches that are empty, overlap or are out of order")]
+    #[error("job {0} has segments that are empty, overlap or are out of order")]
     Disordered(JobId),
     #[error("job {0} starts before it may")]
     TooEarly(JobId),
@@ -58,7 +58,7 @@ pub fn broken_promises(snapshot: &Snapshot, plan: &Plan) -> Vec<JobId> {
         let decisive = if task.forecast.length_known {
             plan.finish(task.id)
         } else {
-            let next = plan.stretches(task.id).iter().find(|stretch| stretch.end > snapshot.now);
+            let next = plan.segments(task.id).iter().find(|stretch| stretch.end > snapshot.now);
             next.map(|stretch| stretch.start.max(snapshot.now))
         };
         task.promised && task.deadline.is_some_and(|due| decisive.is_none_or(|at| at > due))
@@ -91,7 +91,7 @@ fn replay<'a>(now: Instant, mut work: Work<'a>, plan: &Plan) -> Result<Replay<'a
     };
     let mut stop = denied(&work, now);
 
-    for stretch in plan.stretches(task.id).iter().filter(|stretch| stretch.end > now) {
+    for stretch in plan.segments(task.id).iter().filter(|stretch| stretch.end > now) {
         let start = stretch.start.max(now);
         if start < free_from || stretch.end <= start {
             return Err(Violation::Disordered(task.id));
@@ -119,8 +119,8 @@ fn replay<'a>(now: Instant, mut work: Work<'a>, plan: &Plan) -> Result<Replay<'a
 
 /// The way on the same allotment, in any phase, that draws the most.
 fn hungriest<'a>(task: &'a Task, way: &'a Configuration) -> &'a Configuration {
-    let ways = task.forecast.phases.iter().flat_map(|phase| &phase.ways);
-    let alike = ways.filter(|other| other.allotment == way.allotment);
+    let configurations = task.forecast.phases.iter().flat_map(|phase| &phase.configurations);
+    let alike = configurations.filter(|other| other.allotment == way.allotment);
     alike.max_by(|a, b| a.watts.0.total_cmp(&b.watts.0)).unwrap_or(way)
 }
 
@@ -159,8 +159,8 @@ impl<'a> Work<'a> {
     }
 
     fn way(&self, allotment: &Allotment) -> Option<&'a Configuration> {
-        let ways = &self.task.forecast.phases.get(self.phase)?.ways;
-        ways.iter().find(|way| way.allotment == *allotment)
+        let configurations = &self.task.forecast.phases.get(self.phase)?.configurations;
+        configurations.iter().find(|way| way.allotment == *allotment)
     }
 
     fn run(
@@ -205,14 +205,14 @@ fn within_limits<'a>(
         uses.flat_map(|used| [(used.start, 1, used.way), (used.end, -1, used.way)]).collect();
     changes.sort_by_key(|&(at, sign, _)| (at, sign));
 
-    let mut held = vec![0; snapshot.pools.len()];
+    let mut held = vec![0; snapshot.gpu_groups.len()];
     let mut above_idle = 0.0;
     for (index, &(at, sign, way)) in changes.iter().enumerate() {
         let gpu_type = &way.allotment.gpu_type;
         let mut idle = Watts(0.0);
-        if let Some(pool) = snapshot.pools.iter().position(|pool| pool.gpu_type == *gpu_type) {
+        if let Some(pool) = snapshot.gpu_groups.iter().position(|pool| pool.gpu_type == *gpu_type) {
             held[pool] += sign * way.gpus.milli();
-            idle = snapshot.pools[pool].idle * way.gpus.as_f64();
+            idle = snapshot.gpu_groups[pool].idle * way.gpus.as_f64();
         } else if way.gpus > Gpus::ZERO {
             return Err(Violation::OverCapacity { gpu_type: gpu_type.clone(), at });
         }
@@ -234,7 +234,7 @@ fn holds_throughout(
     let limits = &snapshot.restrictions;
     while at < until {
         let mut idle = 0.0;
-        for (pool, &held) in snapshot.pools.iter().zip(held) {
+        for (pool, &held) in snapshot.gpu_groups.iter().zip(held) {
             let capacity = pool.capacity.at(at);
             if held > capacity.milli() {
                 return Err(Violation::OverCapacity { gpu_type: pool.gpu_type.clone(), at });
@@ -249,7 +249,7 @@ fn holds_throughout(
         if room.is_some_and(|room| above_idle > room + ROUNDING_WATTS) {
             return Err(Violation::OverPowerLimit(at));
         }
-        let capacities = snapshot.pools.iter().map(|pool| pool.capacity.next_change(at));
+        let capacities = snapshot.gpu_groups.iter().map(|pool| pool.capacity.next_change(at));
         let changes = capacities.chain([limits.gpus.next_change(at), limits.power.next_change(at)]);
         at = changes.flatten().min().unwrap_or(until);
     }

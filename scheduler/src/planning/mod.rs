@@ -18,5 +18,5 @@ pub use reason::{Obstacle, Reason};
 pub use search::{CostSearch, Tally, budget, reason};
 pub use settings::{Prunings, Settings};
 pub use snapshot::{
-    Allotment, Arrival, Configuration, Forecast, Limits, Phase, Pool, Running, Snapshot, Task,
+    Allotment, Arrival, Configuration, Forecast, GpuGroup, Limits, Phase, Running, Snapshot, Task,
 };

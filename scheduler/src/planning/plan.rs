@@ -1,4 +1,4 @@
-//! Jobs' stretches on a timeline.
+//! Jobs' segments on a timeline.
 
 use std::collections::BTreeMap;
 
@@ -14,8 +14,8 @@ pub struct Segment {
     pub allotment: Allotment,
 }
 
-/// Each job's stretches, in order. A job's last stretch ends when its work is done; a job that
-/// cannot be finished with the capacity in sight may have stretches that do only part of it.
+/// Each job's segments, in order. A job's last stretch ends when its work is done; a job that
+/// cannot be finished with the capacity in sight may have segments that do only part of it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {
     jobs: BTreeMap<JobId, Entry>,
@@ -24,17 +24,17 @@ pub struct Plan {
 
 #[derive(Clone, Debug, PartialEq)]
 struct Entry {
-    stretches: Vec<Segment>,
+    segments: Vec<Segment>,
     finishes: bool,
 }
 
 impl Plan {
-    /// From each job's stretches, and whether they do all of its work.
+    /// From each job's segments, and whether they do all of its work.
     pub(super) fn from_jobs(
         jobs: impl Iterator<Item = (JobId, Vec<Segment>, bool)>,
         memory: Memory,
     ) -> Self {
-        let entries = jobs.map(|(job, stretches, finishes)| (job, Entry { stretches, finishes }));
+        let entries = jobs.map(|(job, segments, finishes)| (job, Entry { segments, finishes }));
         Self { jobs: entries.collect(), memory }
     }
 
@@ -55,33 +55,33 @@ impl Plan {
         self.memory.tally
     }
 
-    pub fn stretches(&self, job: JobId) -> &[Segment] {
-        self.jobs.get(&job).map_or(&[], |entry| &entry.stretches)
+    pub fn segments(&self, job: JobId) -> &[Segment] {
+        self.jobs.get(&job).map_or(&[], |entry| &entry.segments)
     }
 
-    /// Gives `job` stretches that do all of its work.
-    pub fn set(&mut self, job: JobId, stretches: Vec<Segment>) {
-        self.jobs.insert(job, Entry { stretches, finishes: true });
+    /// Gives `job` segments that do all of its work.
+    pub fn set(&mut self, job: JobId, segments: Vec<Segment>) {
+        self.jobs.insert(job, Entry { segments, finishes: true });
     }
 
-    /// Gives `job` stretches that leave some of its work undone.
-    pub fn set_unfinished(&mut self, job: JobId, stretches: Vec<Segment>) {
-        self.jobs.insert(job, Entry { stretches, finishes: false });
+    /// Gives `job` segments that leave some of its work undone.
+    pub fn set_unfinished(&mut self, job: JobId, segments: Vec<Segment>) {
+        self.jobs.insert(job, Entry { segments, finishes: false });
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (JobId, &[Segment])> {
-        self.jobs.iter().map(|(&job, entry)| (job, entry.stretches.as_slice()))
+        self.jobs.iter().map(|(&job, entry)| (job, entry.segments.as_slice()))
     }
 
     /// What `job` should hold at `when`.
     pub fn allotment_at(&self, job: JobId, when: Instant) -> Option<&Allotment> {
         let holds = |stretch: &&Segment| (stretch.start..stretch.end).contains(&when);
-        self.stretches(job).iter().find(holds).map(|stretch| &stretch.allotment)
+        self.segments(job).iter().find(holds).map(|stretch| &stretch.allotment)
     }
 
     /// When `job` ends, or `None` if the plan does not do all of its work.
     pub fn finish(&self, job: JobId) -> Option<Instant> {
         let entry = self.jobs.get(&job).filter(|entry| entry.finishes)?;
-        entry.stretches.last().map(|stretch| stretch.end)
+        entry.segments.last().map(|stretch| stretch.end)
     }
 }

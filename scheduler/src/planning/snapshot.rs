@@ -11,7 +11,7 @@ use crate::{GpuType, Gpus, Instant, JobId, Span, Steps, Watts};
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot {
     pub now: Instant,
-    pub pools: Vec<Pool>,
+    pub gpu_groups: Vec<GpuGroup>,
     /// Never exceeded, not even for a deadline.
     pub restrictions: Limits,
     /// The admin's rules: exceeded only to keep a promise, by as little as possible.
@@ -30,7 +30,7 @@ pub struct Snapshot {
 
 /// The devices of one type. Any of them may work together.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Pool {
+pub struct GpuGroup {
     pub gpu_type: GpuType,
     pub capacity: Steps<Gpus>,
     /// What one device draws while it does nothing.
@@ -82,7 +82,7 @@ pub struct Allotment {
     pub size: u32,
 }
 
-/// A job's work and the ways to do it. Step times already include the margin for doubt.
+/// A job's work and the configurations to do it. Step times already include the margin for doubt.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Forecast {
     /// One, or several in order for a job that has announced how it will evolve.
@@ -96,7 +96,7 @@ pub struct Forecast {
 pub struct Phase {
     pub steps: f64,
     /// Empty while the cluster has nothing that this phase could run on.
-    pub ways: Vec<Configuration>,
+    pub configurations: Vec<Configuration>,
 }
 
 /// One way to run a phase.

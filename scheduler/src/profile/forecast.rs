@@ -1,4 +1,4 @@
-//! From what is known about a job to the ways in which the planner may run it.
+//! From what is known about a job to the configurations in which the planner may run it.
 
 use super::declared::{Declared, Row, TablePhase};
 use super::learned::Length;
@@ -16,7 +16,7 @@ const PLACEHOLDER: (Span, u32) = (Span::from_hours(1), 1);
 #[derive(Clone, Debug, PartialEq)]
 pub struct Offer {
     pub gpu_type: GpuType,
-    pub most_ranks: u32,
+    pub max_ranks: u32,
     /// The part of a device that each rank takes.
     pub share: Gpus,
     /// What a rank draws unless the job is known to differ.
@@ -24,32 +24,34 @@ pub struct Offer {
 }
 
 impl Workload {
-    /// The job's phases and the ways to run each on what is offered.
+    /// The job's phases and the configurations to run each on what is offered.
     pub fn forecast(&self, offers: &[Offer], sizes: Sizes, default_restart: Span) -> Forecast {
         let pacer = Pacer::new(self);
         let mut start = 0.0;
         let phase = |(index, leg): (usize, &Leg)| {
-            let mut ways = Vec::new();
+            let mut configurations = Vec::new();
             for offer in offers {
                 for size in self.sizes_on(offer, index, leg.sizes.unwrap_or(sizes)) {
                     let allotment = Allotment { gpu_type: offer.gpu_type.clone(), size };
-                    ways.extend(pacer.step_s(leg.regime, &allotment).map(|step_s| Configuration {
-                        gpus: offer.share * size,
-                        step_s,
-                        watts: self.watts(index, &allotment, offer),
-                        restart: self.restart(index, &allotment, default_restart),
-                        allotment,
+                    configurations.extend(pacer.step_s(leg.regime, &allotment).map(|step_s| {
+                        Configuration {
+                            gpus: offer.share * size,
+                            step_s,
+                            watts: self.watts(index, &allotment, offer),
+                            restart: self.restart(index, &allotment, default_restart),
+                            allotment,
+                        }
                     }));
                 }
             }
-            Phase { steps: leg.end - std::mem::replace(&mut start, leg.end), ways }
+            Phase { steps: leg.end - std::mem::replace(&mut start, leg.end), configurations }
         };
         let phases = self.legs.iter().enumerate().map(phase).collect();
         Forecast { phases, length_known: self.length_known() }
     }
 
     /// The part of the forecast's length that is not a margin of doubt.
-    pub fn sure_part(&self) -> f64 {
+    pub fn certain_fraction(&self) -> f64 {
         match self.length_known() {
             false => 0.0,
             true if self.is_guess() => (1.0 + GUESS_MARGIN).recip(),
@@ -147,7 +149,7 @@ impl Workload {
 
     /// A table's sizes, or else a choice that thins out as sizes grow, with those already tried.
     fn sizes_on(&self, offer: &Offer, phase: usize, range: Sizes) -> Vec<u32> {
-        let most = range.max().min(offer.most_ranks);
+        let most = range.max().min(offer.max_ranks);
         let on_offer = |allotment: &Allotment| {
             (allotment.gpu_type == offer.gpu_type).then_some(allotment.size)
         };

@@ -30,7 +30,7 @@ pub(super) enum Length {
 impl Profile {
     /// Takes a longer pause at its word and a shorter one with caution. Returns whether the
     /// estimate moved by enough to matter.
-    pub(super) fn restarted_in(&mut self, pause: Span) -> bool {
+    pub(super) fn record_restart(&mut self, pause: Span) -> bool {
         let pause = pause.clamp(Span::ZERO, Span::from_hours(24));
         let Some(known) = self.restart.filter(|&known| pause <= known) else {
             self.restart = Some(pause * 1.1);

@@ -18,7 +18,7 @@ fn on(size: u32) -> Allotment {
 fn forecast(workload: &Workload) -> Forecast {
     let offer = |name: &str| Offer {
         gpu_type: name.into(),
-        most_ranks: 50,
+        max_ranks: 50,
         share: Gpus::ONE,
         watts: Watts(200.0),
     };
@@ -26,8 +26,8 @@ fn forecast(workload: &Workload) -> Forecast {
 }
 
 fn way(workload: &Workload, allotment: &Allotment) -> Configuration {
-    let mut ways = forecast(workload).phases.remove(0).ways.into_iter();
-    ways.find(|way| way.allotment == *allotment).unwrap()
+    let mut configurations = forecast(workload).phases.remove(0).configurations.into_iter();
+    configurations.find(|way| way.allotment == *allotment).unwrap()
 }
 
 fn guessed(seconds: i64, size: u32) -> Workload {
@@ -193,8 +193,11 @@ fn an_announced_phase_has_its_own_sizes_and_step_times_until_it_is_reached() {
     };
     assert!(workload.report(at(1), progress));
     let [now, later] = &forecast(&workload).phases[..] else { panic!("two phases") };
-    assert_eq!((now.steps, later.steps, &later.ways[0].allotment), (400.0, 600.0, &on(4)));
-    assert!(later.ways[0].step_s > 2.0 * way(&workload, &on(4)).step_s);
+    assert_eq!(
+        (now.steps, later.steps, &later.configurations[0].allotment),
+        (400.0, 600.0, &on(4))
+    );
+    assert!(later.configurations[0].step_s > 2.0 * way(&workload, &on(4)).step_s);
 
     assert!(workload.report(at(400), Progress { step: 400, ..<_>::default() }));
     assert_eq!([workload.take_due_sizes(), workload.take_due_sizes()], [sizes, None]);
@@ -223,8 +226,11 @@ fn an_unannounced_batch_size_asks_for_a_new_plan_and_is_timed_apart() {
 fn a_wide_range_thins_out_but_keeps_its_ends_and_the_current_size() {
     let mut workload = guessed(60, 1);
     workload.started(at(0), &on(19), RESTART);
-    let ways = forecast(&workload).phases.remove(0).ways;
-    let sizes: Vec<_> = ways[..ways.len() / 2 + 1].iter().map(|way| way.allotment.size).collect();
+    let configurations = forecast(&workload).phases.remove(0).configurations;
+    let sizes: Vec<_> = configurations[..configurations.len() / 2 + 1]
+        .iter()
+        .map(|way| way.allotment.size)
+        .collect();
     assert_eq!(sizes, [1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 19, 24, 32, 48, 50]);
 }
 
@@ -232,12 +238,12 @@ fn a_wide_range_thins_out_but_keeps_its_ends_and_the_current_size() {
 fn a_higher_draw_counts_at_once_at_every_size_and_a_lower_one_only_when_it_lasts() {
     let mut workload = guessed(60, 1);
     workload.started(at(0), &on(2), RESTART);
-    workload.drew(Watts(90.0));
+    workload.record_draw(Watts(90.0));
     assert_eq!(way(&workload, &on(2)).watts, Watts(400.0));
-    assert!(workload.drew(Watts(520.0)));
+    assert!(workload.record_draw(Watts(520.0)));
     assert!(way(&workload, &on(2)).watts >= Watts(520.0));
     assert!(way(&workload, &on(1)).watts >= Watts(260.0));
-    let replans = (0..2000).filter(|_| workload.drew(Watts(300.0))).count();
+    let replans = (0..2000).filter(|_| workload.record_draw(Watts(300.0))).count();
     assert!((300.0..340.0).contains(&way(&workload, &on(2)).watts.0));
     assert!(replans < 10);
 }
@@ -245,8 +251,8 @@ fn a_higher_draw_counts_at_once_at_every_size_and_a_lower_one_only_when_it_lasts
 #[test]
 fn a_measured_restart_replaces_the_default() {
     let mut workload = guessed(60, 1);
-    assert!(workload.restarted_in(Span::from_secs(100)));
-    assert!(!workload.restarted_in(Span::from_secs(95)));
+    assert!(workload.record_restart(Span::from_secs(100)));
+    assert!(!workload.record_restart(Span::from_secs(95)));
     assert_eq!(way(&workload, &on(1)).restart, Span::from_secs(110));
 }
 
@@ -309,15 +315,15 @@ proptest! {
             match action {
                 0 | 1 => workload.started(now, &on(action as u32 + 1), RESTART),
                 2 => workload.stopped(now),
-                3 => _ = workload.drew(Watts(number)),
-                4 => _ = workload.restarted_in(Span::from_secs_f64(number)) | workload.extend(now),
+                3 => _ = workload.record_draw(Watts(number)),
+                4 => _ = workload.record_restart(Span::from_secs_f64(number)) | workload.extend(now),
                 _ => _ = workload.report(now, progress),
             }
             let phases = forecast(&workload).phases;
             let steps: f64 = phases.iter().map(|phase| phase.steps).sum();
             prop_assert!((0.0..steps).contains(&workload.steps_done(now)), "{workload:?}");
             prop_assert!(phases.iter().all(|phase| phase.steps > 0.0));
-            for way in phases.iter().flat_map(|phase| &phase.ways) {
+            for way in phases.iter().flat_map(|phase| &phase.configurations) {
                 prop_assert!(way.step_s.is_normal() && way.step_s > 0.0 && way.watts.0.is_finite());
             }
             let stored = serde_json::to_string(&workload).unwrap();

@@ -153,12 +153,12 @@ impl Workload {
     }
 
     /// Learns from the pause that a start or a resize took.
-    pub fn restarted_in(&mut self, pause: Span) -> bool {
-        !self.declared.is_exact() && self.learned.restarted_in(pause)
+    pub fn record_restart(&mut self, pause: Span) -> bool {
+        !self.declared.is_exact() && self.learned.record_restart(pause)
     }
 
     /// Learns from the draw of all of the job's devices.
-    pub fn drew(&mut self, watts: Watts) -> bool {
+    pub fn record_draw(&mut self, watts: Watts) -> bool {
         let stretch = self.stretch.as_ref().filter(|_| is_plausible(watts.0));
         stretch.is_some_and(|stretch| self.learned.draws.record(&stretch.allotment, watts))
     }

@@ -80,7 +80,7 @@ fn under_a_restriction_the_next_job_waits_for_one_that_runs_late() {
     rig.restrict(Some(Limit::Gpus(1)));
     let [first, second] = [(); 2].map(|()| rig.submit(job("1", Resize::Never)));
     let hand_over = rig.cluster.plan().finish(first).unwrap();
-    assert_eq!(rig.cluster.plan().stretches(second)[0].start, hand_over);
+    assert_eq!(rig.cluster.plan().segments(second)[0].start, hand_over);
     rig.now = hand_over;
     rig.report(&"n1".into(), None);
     assert_eq!([rig.size(first), rig.size(second)], [1, 0]);

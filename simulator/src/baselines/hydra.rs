@@ -75,7 +75,7 @@ fn rounds(snapshot: &Snapshot) -> Plan {
     let mut gpus = Vec::new();
     // For each pool, shortest first.
     let mut unplaced = Vec::new();
-    for (index, pool) in snapshot.pools.iter().enumerate() {
+    for (index, pool) in snapshot.gpu_groups.iter().enumerate() {
         let in_pool = |run: &Run| run.way.allotment.gpu_type == pool.gpu_type;
         let (mut busy_until, mut items) = (Vec::new(), Vec::new());
         for (index, task) in snapshot.tasks.iter().enumerate() {

@@ -32,7 +32,7 @@ impl<'a> Run<'a> {
     fn on(task: &'a Task, allotment: &Allotment) -> Option<Self> {
         let (mut first, mut hungriest, mut seconds) = (None, None::<&Configuration>, 0.0);
         for (steps, phase) in phases_left(task) {
-            let way = phase.ways.iter().find(|way| way.allotment == *allotment)?;
+            let way = phase.configurations.iter().find(|way| way.allotment == *allotment)?;
             first = first.or(Some(way));
             hungriest = hungriest.filter(|other| other.watts >= way.watts).or(Some(way));
             seconds += steps * way.step_s;
@@ -42,8 +42,8 @@ impl<'a> Run<'a> {
     }
 
     fn all(task: &'a Task) -> impl Iterator<Item = Self> {
-        let ways = phases_left(task).take(1).flat_map(|(_, phase)| &phase.ways);
-        ways.filter_map(|way| Self::on(task, &way.allotment))
+        let configurations = phases_left(task).take(1).flat_map(|(_, phase)| &phase.configurations);
+        configurations.filter_map(|way| Self::on(task, &way.allotment))
     }
 
     /// The run that a task is in the middle of, and its end.

@@ -87,10 +87,10 @@ impl<'a> Usage<'a> {
         let next_change = |&at: &Instant| {
             let limits = &snapshot.restrictions;
             let limits = [limits.gpus.next_change(at), limits.power.next_change(at)];
-            let capacities = snapshot.pools.iter().map(|pool| pool.capacity.next_change(at));
+            let capacities = snapshot.gpu_groups.iter().map(|pool| pool.capacity.next_change(at));
             capacities.chain(limits).flatten().min()
         };
-        let load = Load { gpus: vec![Gpus::ZERO; snapshot.pools.len()], watts: Watts(0.0) };
+        let load = Load { gpus: vec![Gpus::ZERO; snapshot.gpu_groups.len()], watts: Watts(0.0) };
         let changes = std::iter::successors(next_change(&snapshot.now), next_change);
         let at_changes = changes.map(|at| (at, load.clone())).collect();
         Self { snapshot, at: snapshot.now, load, ends: BTreeMap::new(), at_changes }
@@ -100,7 +100,7 @@ impl<'a> Usage<'a> {
     fn wait_for_room(&mut self, task: &'a Task) -> Option<Run<'a>> {
         let runs = Run::all(task).sorted_by_key(Run::length).collect_vec();
         let could_fit = |run: &Run| {
-            let pool = self.demand(run.way).map(|(pool, _)| &self.snapshot.pools[pool]);
+            let pool = self.demand(run.way).map(|(pool, _)| &self.snapshot.gpu_groups[pool]);
             pool.is_some_and(|pool| pool.capacity.at(self.at) >= run.way.gpus)
         };
         runs.iter().any(could_fit).then_some(())?;
@@ -129,19 +129,20 @@ impl<'a> Usage<'a> {
 
     /// The way's pool, and its draw above idle.
     fn demand(&self, way: &Configuration) -> Option<(usize, Watts)> {
-        let pools = &self.snapshot.pools;
-        let pool = pools.iter().position(|pool| pool.gpu_type == way.allotment.gpu_type)?;
-        Some((pool, way.watts - pools[pool].idle * way.gpus.as_f64()))
+        let gpu_groups = &self.snapshot.gpu_groups;
+        let pool = gpu_groups.iter().position(|pool| pool.gpu_type == way.allotment.gpu_type)?;
+        Some((pool, way.watts - gpu_groups[pool].idle * way.gpus.as_f64()))
     }
 
     /// When `way` first does not fit, from now until `end`.
     fn first_lack(&self, way: &Configuration, end: Instant) -> Option<Instant> {
         let Some((pool, watts)) = self.demand(way) else { return Some(self.at) };
-        let Snapshot { pools, restrictions, .. } = self.snapshot;
+        let Snapshot { gpu_groups, restrictions, .. } = self.snapshot;
         let lacks = |&(at, load): &(Instant, &Load)| {
-            let idle = || pools.iter().map(|pool| pool.idle * pool.capacity.at(at).as_f64()).sum();
+            let idle =
+                || gpu_groups.iter().map(|pool| pool.idle * pool.capacity.at(at).as_f64()).sum();
             let all_gpus = || load.gpus.iter().copied().sum::<Gpus>() + way.gpus;
-            load.gpus[pool] + way.gpus > pools[pool].capacity.at(at)
+            load.gpus[pool] + way.gpus > gpu_groups[pool].capacity.at(at)
                 || restrictions.gpus.at(at).is_some_and(|most| all_gpus() > most)
                 || restrictions.power.at(at).is_some_and(|most| load.watts + watts + idle() > most)
         };

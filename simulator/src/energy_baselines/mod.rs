@@ -11,7 +11,7 @@ mod tests;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ebbtide_scheduler::energy::{Fleet, Outlook, Settings, Signals};
+use ebbtide_scheduler::energy::{ClusterTotals, Outlook, Settings, Signals};
 use ebbtide_scheduler::planning::Segment;
 use ebbtide_scheduler::{GpuType, Instant, Signal, Span, Steps, Watts};
 use itertools::Itertools;
@@ -56,7 +56,7 @@ fn run(scenario: &Scenario, slowdown: f64, resizes: bool) -> Outcome {
         let events = changes.chain(edges).chain(next_arrival).filter(|&at| at > now);
         now = events.min().unwrap_or(Instant::NEVER);
     }
-    let outcome = |runner: Runner| JobOutcome::replayed(runner.job, runner.stretches);
+    let outcome = |runner: Runner| JobOutcome::replayed(runner.job, runner.segments);
     Outcome { jobs: runners.into_iter().map(outcome).collect() }
 }
 
@@ -68,7 +68,7 @@ fn rate_in_sight(scenario: &Scenario, now: Instant) -> (Arc<Steps<f64>>, Instant
     };
     let signals = Signals { price: visible(&known.price), carbon: visible(&known.carbon) };
     let settings = Settings { carbon_price: known.carbon_price, ..Settings::default() };
-    let outlook = Outlook::new(now, &signals, &settings, day, Fleet::default());
+    let outlook = Outlook::new(now, &signals, &settings, day, ClusterTotals::default());
     (outlook.rate.unwrap_or_else(|| Arc::new(Steps::constant(1.0))), outlook.refresh_at)
 }
 
@@ -110,7 +110,7 @@ struct Runner<'a> {
     speeds: Vec<Vec<&'a Speed>>,
     due: Instant,
     /// The last one ends when the job would, unless it has been cut short.
-    stretches: Vec<Segment>,
+    segments: Vec<Segment>,
     steps_before_last: f64,
     wish: Wish<'a>,
 }
@@ -135,19 +135,19 @@ impl<'a> Runner<'a> {
             job,
             speeds: job.phases.iter().map(usable).collect(),
             due: job.deadline.unwrap_or(job.submit + allowed),
-            stretches: Vec::new(),
+            segments: Vec::new(),
             steps_before_last: 0.0,
             wish: Wish { speeds: Vec::new(), until: Instant::DAWN },
         }
     }
 
     fn held(&self, now: Instant) -> Option<&Segment> {
-        self.stretches.last().filter(|stretch| stretch.end > now)
+        self.segments.last().filter(|stretch| stretch.end > now)
     }
 
     /// The steps done and the phase that they end in, or `None` once the job has finished.
     fn progress(&self, now: Instant) -> Option<(f64, usize)> {
-        let done = self.stretches.last().map_or(0.0, |last| {
+        let done = self.segments.last().map_or(0.0, |last| {
             let so_far = Segment { end: last.end.min(now), ..last.clone() };
             self.job.advance(self.steps_before_last, &so_far).steps_done
         });
@@ -180,15 +180,15 @@ impl<'a> Runner<'a> {
         let granted = granted.map(|speed| speed.allotment.clone());
 
         if granted != held {
-            if let Some(last) = self.stretches.last_mut() {
+            if let Some(last) = self.segments.last_mut() {
                 last.end = last.end.min(now);
             }
             if let Some(allotment) = granted.clone() {
-                self.stretches.push(Segment { start: now, end: Instant::NEVER, allotment });
+                self.segments.push(Segment { start: now, end: Instant::NEVER, allotment });
                 self.steps_before_last = done;
             }
         }
-        if let Some(last) = self.stretches.last_mut().filter(|_| granted.is_some()) {
+        if let Some(last) = self.segments.last_mut().filter(|_| granted.is_some()) {
             let draws = self.job.advance(self.steps_before_last, last).draws;
             last.end = draws.last().map_or(now + Span::from_millis(1), |draw| draw.end);
             let phase_end = draws.iter().map(|draw| draw.end).find(|&end| end > now);

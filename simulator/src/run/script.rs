@@ -45,7 +45,7 @@ impl<'a> Script<'a> {
         self.steps_done = if self.job.rigid { 0.0 } else { advance.steps_done };
         self.outcome.finish = advance.finish;
         self.outcome.draws.extend(advance.draws);
-        self.outcome.stretches.push(stretch);
+        self.outcome.segments.push(stretch);
     }
 
     /// Stops, and goes back to the last checkpoint.

@@ -312,7 +312,7 @@ impl<'a> Packing<'a> {
         let each = ranks.div_ceil(nodes).min(ranks_on_a_node(pool, piece));
         let resources = enough_for(pool.usual, &job.spec.demand, each);
         let generous = (length * 2.0).max(LEAST_AMPLE_TIME);
-        let (least, ample) = match job.workload.sure_part() {
+        let (least, ample) = match job.workload.certain_fraction() {
             _ if !is_rigid => (length.min(LEAST_SLICE), generous),
             0.0 => (length, time_limit),
             _ => (length, generous),

@@ -1,10 +1,11 @@
 use super::*;
 use crate::SignalKind::{Carbon, Price};
-use crate::energy::{Fleet, Outlook, Settings, Signals, Status};
+use crate::energy::{ClusterTotals, Outlook, Settings, Signals, Status};
 use crate::{Gpus, Watts};
 
 const DAY: Span = Span::from_hours(24);
-const FLEET: Fleet = Fleet { gpus: Gpus::whole(10), idle: Watts(500.0), busy: Watts(3000.0) };
+const FLEET: ClusterTotals =
+    ClusterTotals { gpus: Gpus::whole(10), idle: Watts(500.0), busy: Watts(3000.0) };
 
 fn outlook(now: Instant, price: Option<Signal>, carbon: Option<Signal>, budget: &str) -> Outlook {
     let settings: Settings = toml::from_str(budget).unwrap();

@@ -139,7 +139,7 @@ fn a_refusal_says_what_the_cluster_offers() {
     ] {
         assert_eq!(start(&mut pack(), &mut cluster, &request).unwrap_err().to_string(), expected);
     }
-    assert_eq!(Misfit::for_good(&cluster, &whole(4)), None);
+    assert_eq!(Misfit::permanent(&cluster, &whole(4)), None);
     assert_eq!(start(&mut pack(), &mut [], &whole(1)), Err(Misfit::NoGpus));
 }
 

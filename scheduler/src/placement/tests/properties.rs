@@ -44,7 +44,7 @@ fn any_host(devices: RangeInclusive<usize>) -> impl Generator<Value = Host> {
     })
 }
 
-fn any_request(most_ranks: u32, may_span: bool) -> impl Generator<Value = Request> {
+fn any_request(max_ranks: u32, may_span: bool) -> impl Generator<Value = Request> {
     let gpu = prop_oneof![
         3 => Just(GpuNeed::Whole),
         3 => (1..10_i64).prop_map(|tenths| GpuNeed::Share(Gpus::from_milli(tenths * 100))),
@@ -53,7 +53,7 @@ fn any_request(most_ranks: u32, may_span: bool) -> impl Generator<Value = Reques
     ];
     let gpu_types = select(vec![vec![], vec![], vec![], vec!["t4".into()], vec!["a100".into()]]);
     let parts =
-        (gpu, gpu_types, 1..=most_ranks, 1..6_u32, 0..6_u64, 0..3, select(vec![false, may_span]));
+        (gpu, gpu_types, 1..=max_ranks, 1..6_u32, 0..6_u64, 0..3, select(vec![false, may_span]));
     parts.prop_map(|(gpu, gpu_types, ranks, cpus, gib, priority, spans)| {
         let demand = Demand { gpu, cpus: Cpus::whole(cpus), memory: Mib(gib * 1024), gpu_types };
         let one_node = Layout::OneNode { cpus: Cpus::from_milli(333), memory: Mib(7) };
@@ -152,8 +152,8 @@ fn score(placer: &Placer, before: &[Host], requests: &[Request], answers: &Answe
 fn every_outcome(hosts: &[Host], requests: &[Request]) -> Vec<Answers> {
     let Some((last, others)) = requests.split_last() else { return vec![vec![]] };
     let refused = (Err(Misfit::NoGpus), hosts.to_vec());
-    let ways = all_ways(hosts, last).into_iter().map(|(seats, hosts)| (Ok(seats), hosts));
-    let outcomes = ways.chain([refused]).flat_map(|(answer, hosts)| {
+    let configurations = all_ways(hosts, last).into_iter().map(|(seats, hosts)| (Ok(seats), hosts));
+    let outcomes = configurations.chain([refused]).flat_map(|(answer, hosts)| {
         every_outcome(&hosts, others).into_iter().update(move |rest| rest.push(answer.clone()))
     });
     outcomes.collect()

@@ -133,12 +133,12 @@ impl<'a> Draft<'a> {
 
     pub fn to_plan(&self) -> Plan {
         let jobs = self.problem.jobs.iter().zip(&self.routes).map(|(job, route)| {
-            let stretches = job.pinned.iter().chain(&route.legs).map(|leg| Segment {
+            let segments = job.pinned.iter().chain(&route.legs).map(|leg| Segment {
                 start: leg.start,
                 end: leg.end,
                 allotment: job.work.shapes[leg.shape].allotment.clone(),
             });
-            (job.task.id, stretches.collect(), route.finish.is_some())
+            (job.task.id, segments.collect(), route.finish.is_some())
         });
         Plan::from_jobs(jobs, self.problem.snapshot.plan.memory().clone())
     }

@@ -38,8 +38,8 @@ pub fn budget(snapshot: &Snapshot) -> Steps<Gpus> {
     let mut budget = Steps::default();
     for segment in 0..free.segment_count() {
         let time = free.span(segment);
-        let pools = snapshot.pools.iter().zip(free.tracks());
-        let used = pools.map(|(pool, track)| {
+        let gpu_groups = snapshot.gpu_groups.iter().zip(free.tracks());
+        let used = gpu_groups.map(|(pool, track)| {
             pool.capacity.at(time.start) - Gpus::from_milli(track.free[segment])
         });
         let used: Gpus = used.sum();
@@ -141,7 +141,7 @@ impl Case<'_> {
             self.free.tracks().iter().filter(|track| track.measure.of(need) > track.free[0].max(0));
         let obstacles: Vec<_> = short
             .map(|track| match track.measure {
-                Measure::Pool(_) => Obstacle::OtherJobs,
+                Measure::GpuGroup(_) => Obstacle::OtherJobs,
                 _ if track.is_ceiling => Obstacle::Ceiling,
                 _ => Obstacle::Restriction,
             })

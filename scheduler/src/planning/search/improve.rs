@@ -165,7 +165,7 @@ impl<'a> Draft<'a> {
     /// Whether `other` holds something that `job` wishes for.
     fn crosses(&self, other: usize, job: usize, wish: &Route) -> bool {
         let jobs = &self.problem.jobs;
-        let shared_limit = self.timeline.tracks().len() > self.problem.snapshot.pools.len();
+        let shared_limit = self.timeline.tracks().len() > self.problem.snapshot.gpu_groups.len();
         self.route(other).legs.iter().any(|leg| {
             wish.legs.iter().any(|wished| {
                 let same_pool = || {

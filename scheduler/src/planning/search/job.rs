@@ -133,10 +133,10 @@ impl<'a> Job<'a> {
 /// The whole job, from its first step, with the cluster to itself.
 fn shortest_duration_s(task: &Task, snapshot: &Snapshot, peaks: &[Gpus]) -> f64 {
     let phases = task.forecast.phases.iter().enumerate().filter_map(|(index, phase)| {
-        let offered = phase.ways.iter().filter(|way| {
-            let mut pools = snapshot.pools.iter().zip(peaks);
+        let offered = phase.configurations.iter().filter(|way| {
+            let mut gpu_groups = snapshot.gpu_groups.iter().zip(peaks);
             way.gpus == Gpus::ZERO
-                || pools.any(|(pool, &peak)| {
+                || gpu_groups.any(|(pool, &peak)| {
                     way.gpus <= peak && pool.gpu_type == way.allotment.gpu_type
                 })
         });

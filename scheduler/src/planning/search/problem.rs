@@ -33,7 +33,7 @@ pub struct Problem<'a> {
     pub beyond: Instant,
     /// Whether a restriction is in force now.
     pub restricted: bool,
-    /// The GPUs of all pools at their largest.
+    /// The GPUs of all gpu_groups at their largest.
     pub gpus: f64,
     /// Work done so far, in units of a few nanoseconds. It bounds searches in place of a clock.
     spent: Cell<u64>,
@@ -42,7 +42,7 @@ pub struct Problem<'a> {
 impl<'a> Problem<'a> {
     pub fn new(snapshot: &'a Snapshot, settings: &'a Settings) -> Self {
         let now = snapshot.now;
-        let peaks: Vec<Gpus> = (snapshot.pools.iter())
+        let peaks: Vec<Gpus> = (snapshot.gpu_groups.iter())
             .map(|pool| pool.capacity.pieces(now, Instant::NEVER).map(|piece| piece.2).max())
             .map(Option::unwrap_or_default)
             .collect();

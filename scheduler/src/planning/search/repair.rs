@@ -172,12 +172,11 @@ impl<'a> Draft<'a> {
     }
 }
 
-/// What is still ahead of the job's planned stretches, lengthened if its work has grown.
+/// What is still ahead of the job's planned segments, lengthened if its work has grown.
 fn inherit(problem: &Problem, job: &Job) -> Route {
     let (now, plan) = (problem.now, &problem.snapshot.plan);
     let mut legs: Vec<Leg> = Vec::new();
-    for stretch in plan.stretches(job.task.id).iter().filter(|stretch| stretch.end > job.origin.at)
-    {
+    for stretch in plan.segments(job.task.id).iter().filter(|stretch| stretch.end > job.origin.at) {
         let Some(shape) = job.work.shape_of(&stretch.allotment) else { continue };
         let free_from = legs.last().map_or(now, |last| last.end);
         let mut leg = Leg { start: stretch.start.max(free_from), end: stretch.end, shape };
@@ -194,7 +193,7 @@ fn inherit(problem: &Problem, job: &Job) -> Route {
     let planned = plan.finish(job.task.id);
     match (legs.last_mut(), job.origin.held) {
         (Some(last), _) if planned.is_some() => last.end = Instant::NEVER,
-        (None, Some((shape, _))) if planned.is_some() || plan.stretches(job.task.id).is_empty() => {
+        (None, Some((shape, _))) if planned.is_some() || plan.segments(job.task.id).is_empty() => {
             legs.push(Leg { start: now, end: Instant::NEVER, shape });
         }
         _ => {}

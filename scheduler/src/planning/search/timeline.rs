@@ -39,7 +39,7 @@ pub enum Reach {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Measure {
-    Pool(usize),
+    GpuGroup(usize),
     Gpus,
     Power,
 }
@@ -47,8 +47,8 @@ pub enum Measure {
 impl Measure {
     pub fn of(self, need: Need) -> i64 {
         match self {
-            Self::Pool(pool) if need.pool != Some(pool) => 0,
-            Self::Pool(_) | Self::Gpus => need.milli_gpus,
+            Self::GpuGroup(pool) if need.pool != Some(pool) => 0,
+            Self::GpuGroup(_) | Self::Gpus => need.milli_gpus,
             Self::Power => need.microwatts,
         }
     }
@@ -78,7 +78,7 @@ impl Track {
 #[derive(Clone, Debug)]
 pub struct Timeline {
     starts: Vec<Instant>,
-    /// The pools first, in order; then only those limits that exist.
+    /// The gpu_groups first, in order; then only those limits that exist.
     tracks: Vec<Track>,
 }
 
@@ -86,7 +86,7 @@ impl Timeline {
     pub fn of(snapshot: &Snapshot) -> Self {
         let (now, never) = (snapshot.now, Instant::NEVER);
         let mut starts = vec![now];
-        for pool in &snapshot.pools {
+        for pool in &snapshot.gpu_groups {
             starts.extend(pool.capacity.pieces(now, never).map(|piece| piece.0));
         }
         for limits in [&snapshot.restrictions, &snapshot.ceiling] {
@@ -97,13 +97,14 @@ impl Timeline {
         starts.dedup();
 
         let mut timeline = Self { starts, tracks: Vec::new() };
-        for (index, pool) in snapshot.pools.iter().enumerate() {
-            timeline
-                .add_track(Measure::Pool(index), false, |at| Some(pool.capacity.at(at).milli()));
+        for (index, pool) in snapshot.gpu_groups.iter().enumerate() {
+            timeline.add_track(Measure::GpuGroup(index), false, |at| {
+                Some(pool.capacity.at(at).milli())
+            });
         }
         let idle = |at| {
             snapshot
-                .pools
+                .gpu_groups
                 .iter()
                 .map(|pool| pool.idle * pool.capacity.at(at).as_f64())
                 .sum::<Watts>()

@@ -92,8 +92,8 @@ impl<'a> Work<'a> {
     /// `peaks` is the most that each pool ever offers.
     pub fn of(task: &'a Task, snapshot: &Snapshot, peaks: &[Gpus]) -> Self {
         let phases = &task.forecast.phases;
-        let ways: usize = phases.iter().map(|phase| phase.ways.len()).sum();
-        let shapes = Vec::with_capacity(ways.min(MAX_SHAPES));
+        let configurations: usize = phases.iter().map(|phase| phase.configurations.len()).sum();
+        let shapes = Vec::with_capacity(configurations.min(MAX_SHAPES));
         let mut work = Self { shapes, stages: Vec::with_capacity(phases.len()) };
         let mut done = task.steps_done;
         for (index, phase) in phases.iter().enumerate() {
@@ -104,13 +104,15 @@ impl<'a> Work<'a> {
             }
             let steps = steps.max(f64::MIN_POSITIVE);
             let pace = |way| work.add(way, steps, task.rigid, snapshot, peaks);
-            let mut paces = Vec::with_capacity(phase.ways.len().min(MAX_SHAPES));
-            if ways > MAX_SHAPES {
+            let mut paces = Vec::with_capacity(phase.configurations.len().min(MAX_SHAPES));
+            if configurations > MAX_SHAPES {
                 paces.extend(
-                    thin_out(&phase.ways, task, snapshot, peaks).into_iter().filter_map(pace),
+                    thin_out(&phase.configurations, task, snapshot, peaks)
+                        .into_iter()
+                        .filter_map(pace),
                 );
             } else {
-                paces.extend(phase.ways.iter().filter_map(pace));
+                paces.extend(phase.configurations.iter().filter_map(pace));
             }
             work.stages.push(Stage { steps, paces });
         }
@@ -132,7 +134,8 @@ impl<'a> Work<'a> {
         if way.gpus > pool.map_or(Gpus::ZERO, |pool| peaks[pool]) || !way.step_s.is_finite() {
             return None;
         }
-        let idle = pool.map_or(Watts(0.0), |pool| snapshot.pools[pool].idle * way.gpus.as_f64());
+        let idle =
+            pool.map_or(Watts(0.0), |pool| snapshot.gpu_groups[pool].idle * way.gpus.as_f64());
         let need =
             Need { pool, milli_gpus: way.gpus.milli(), microwatts: microwatts(way.watts - idle) };
         let shape = self.shape_of(&way.allotment).unwrap_or(self.shapes.len());
@@ -248,20 +251,21 @@ pub fn length_of(steps: f64, pace: &Pace) -> Span {
 }
 
 fn pool_of(way: &Configuration, snapshot: &Snapshot) -> Option<usize> {
-    snapshot.pools.iter().position(|pool| pool.gpu_type == way.allotment.gpu_type)
+    snapshot.gpu_groups.iter().position(|pool| pool.gpu_type == way.allotment.gpu_type)
 }
 
 /// Of very many sizes, those in use, each pool's largest, and a geometric series below it.
 fn thin_out<'a>(
-    ways: &'a [Configuration],
+    configurations: &'a [Configuration],
     task: &Task,
     snapshot: &Snapshot,
     peaks: &[Gpus],
 ) -> Vec<&'a Configuration> {
-    let planned = snapshot.plan.stretches(task.id).iter().map(|stretch| &stretch.allotment);
+    let planned = snapshot.plan.segments(task.id).iter().map(|stretch| &stretch.allotment);
     let in_use: Vec<_> = task.running.iter().map(|held| &held.allotment).chain(planned).collect();
-    let mut kept: Vec<_> = ways.iter().filter(|way| in_use.contains(&&way.allotment)).collect();
-    let mut others: Vec<_> = ways
+    let mut kept: Vec<_> =
+        configurations.iter().filter(|way| in_use.contains(&&way.allotment)).collect();
+    let mut others: Vec<_> = configurations
         .iter()
         .filter(|way| !in_use.contains(&&way.allotment))
         .map(|way| (pool_of(way, snapshot), way))

@@ -40,7 +40,7 @@ fn a_promise_includes_its_slack() {
 #[test]
 fn nothing_is_offered_when_the_capacity_ends_first() {
     let mut snapshot = cluster(1, []);
-    snapshot.pools[0].capacity.update(at(50.0), Instant::NEVER, |_| Gpus::ZERO);
+    snapshot.gpu_groups[0].capacity.update(at(50.0), Instant::NEVER, |_| Gpus::ZERO);
     assert_eq!(snapshot.admit(rigid(1, 100.0, 1).promised_by(500.0)), Err(EarliestFinish(None)));
 }
 
@@ -71,7 +71,7 @@ fn lost_capacity_breaks_as_few_promises_as_it_must() {
     let tasks = [(1, 100.0), (2, 100.0), (3, 300.0)];
     let tasks = tasks.map(|(id, deadline)| malleable(id, 100.0, &[1]).promised_by(deadline));
     let mut snapshot = cluster(3, tasks).planned();
-    snapshot.pools[0].capacity.update(Instant::DAWN, Instant::NEVER, |_| Gpus::ONE);
+    snapshot.gpu_groups[0].capacity.update(Instant::DAWN, Instant::NEVER, |_| Gpus::ONE);
     let snapshot = snapshot.planned();
     let broken = broken_promises(&snapshot, &snapshot.plan);
     let [JobId(late)] = broken[..] else { panic!("{broken:?}") };

@@ -5,14 +5,14 @@ use crate::{JobId, Watts};
 
 const JOB: JobId = JobId(1);
 
-fn verdict(snapshot: &Snapshot, stretches: &[(f64, f64, u32)]) -> Result<(), Violation> {
-    let stretches = stretches.iter().map(|&(start, end, size)| Segment {
+fn verdict(snapshot: &Snapshot, segments: &[(f64, f64, u32)]) -> Result<(), Violation> {
+    let segments = segments.iter().map(|&(start, end, size)| Segment {
         start: at(start),
         end: at(end),
         allotment: Allotment { gpu_type: "a".into(), size },
     });
     let mut plan = Plan::default();
-    plan.set(JOB, stretches.collect());
+    plan.set(JOB, segments.collect());
     check(snapshot, &plan)
 }
 

@@ -14,7 +14,7 @@ fn work_goes_to_the_cheapest_hours_at_any_time_scale() {
         let task = malleable(1, 8.0 * hour, &[1, 2, 4]).promised_by(6.0 * hour);
         let snapshot = Snapshot { rate: rate(hour, &DAY), ..cluster(4, [task]) }.planned();
         assert_eq!(
-            snapshot.stretches(1),
+            snapshot.segments(1),
             [(2.0 * hour, 3.0 * hour, 4), (4.0 * hour, 5.0 * hour, 4)]
         );
         assert_eq!(
@@ -28,14 +28,14 @@ fn work_goes_to_the_cheapest_hours_at_any_time_scale() {
 fn a_tight_deadline_runs_through_the_dear_hours() {
     let task = malleable(1, 800.0, &[1, 2, 4]).promised_by(200.0);
     let snapshot = Snapshot { rate: rate(100.0, &DAY), ..cluster(4, [task]) }.planned();
-    assert_eq!(snapshot.stretches(1), [(0.0, 200.0, 4)]);
+    assert_eq!(snapshot.segments(1), [(0.0, 200.0, 4)]);
 }
 
 #[test]
 fn a_rigid_job_takes_the_cheapest_unbroken_window() {
     let task = rigid(1, 150.0, 1).promised_by(600.0);
     let snapshot = Snapshot { rate: rate(100.0, &[90.0, 50.0, -5.0, 70.0]), ..cluster(4, [task]) };
-    assert_eq!(snapshot.planned().stretches(1), [(150.0, 300.0, 1)]);
+    assert_eq!(snapshot.planned().segments(1), [(150.0, 300.0, 1)]);
 }
 
 #[test]
@@ -43,7 +43,7 @@ fn a_dear_restart_keeps_a_job_from_pausing() {
     let starts = |restart_s| {
         let task = malleable(1, 300.0, &[1]).promised_by(1000.0).restarting_in(restart_s);
         let rate = rate(100.0, &[50.0, 50.0, 60.0, 50.0, 50.0, 500.0]);
-        Snapshot { rate, ..cluster(1, [task]) }.planned().stretches(1).len()
+        Snapshot { rate, ..cluster(1, [task]) }.planned().segments(1).len()
     };
     assert_eq!([0.1, 30.0].map(starts), [2, 1]);
 }
@@ -51,14 +51,15 @@ fn a_dear_restart_keeps_a_job_from_pausing() {
 #[test]
 fn the_efficient_gpus_go_to_the_job_that_gains_most() {
     let job = |id, watts_on_b| {
-        let ways = vec![
+        let configurations = vec![
             way("a", 1, 1.0),
             crate::planning::Configuration { watts: Watts(watts_on_b), ..way("b", 1, 1.0) },
         ];
-        task(id, vec![Phase { steps: 100.0, ways }]).promised_by(100.0)
+        task(id, vec![Phase { steps: 100.0, configurations }]).promised_by(100.0)
     };
-    let (pools, rate) = (vec![pool("a", 1), pool("b", 1)], rate(100.0, &[50.0]));
-    let snapshot = Snapshot { pools, rate, ..cluster(0, [job(1, 300.0), job(2, 500.0)]) }.planned();
+    let (gpu_groups, rate) = (vec![pool("a", 1), pool("b", 1)], rate(100.0, &[50.0]));
+    let snapshot =
+        Snapshot { gpu_groups, rate, ..cluster(0, [job(1, 300.0), job(2, 500.0)]) }.planned();
     let held = snapshot.plan.allotment_at(crate::JobId(2), at(0.0));
     assert_eq!(held.unwrap().gpu_type.as_str(), "a");
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::planning::{
-    Allotment, Configuration, CostSearch, EarliestFinish, Forecast, Phase, Plan, Policy, Pool,
+    Allotment, Configuration, CostSearch, EarliestFinish, Forecast, GpuGroup, Phase, Plan, Policy,
     Running, Snapshot, Task, check,
 };
 use crate::{Gpus, Instant, JobId, Span, Steps, Watts};
@@ -12,13 +12,17 @@ pub fn at(seconds: f64) -> Instant {
     Instant::EPOCH + Span::from_secs_f64(seconds)
 }
 
-pub fn pool(name: &str, gpus: u32) -> Pool {
-    Pool { gpu_type: name.into(), capacity: Steps::constant(Gpus::whole(gpus)), idle: Watts(50.0) }
+pub fn pool(name: &str, gpus: u32) -> GpuGroup {
+    GpuGroup {
+        gpu_type: name.into(),
+        capacity: Steps::constant(Gpus::whole(gpus)),
+        idle: Watts(50.0),
+    }
 }
 
 pub fn cluster(gpus: u32, tasks: impl IntoIterator<Item = Task>) -> Snapshot {
     Snapshot {
-        pools: vec![pool("a", gpus)],
+        gpu_groups: vec![pool("a", gpus)],
         tasks: tasks.into_iter().collect(),
         rate_known_until: Instant::NEVER,
         ..Snapshot::default()
@@ -53,14 +57,14 @@ pub fn task(id: u64, phases: Vec<Phase>) -> Task {
 
 /// A job that takes `seconds` on one GPU and speeds up perfectly.
 pub fn malleable(id: u64, seconds: f64, sizes: &[u32]) -> Task {
-    let ways = sizes.iter().map(|&size| way("a", size, 1.0 / f64::from(size)));
-    task(id, vec![Phase { steps: seconds, ways: ways.collect() }])
+    let configurations = sizes.iter().map(|&size| way("a", size, 1.0 / f64::from(size)));
+    task(id, vec![Phase { steps: seconds, configurations: configurations.collect() }])
 }
 
 pub fn rigid(id: u64, seconds: f64, size: u32) -> Task {
     Task {
         rigid: true,
-        ..task(id, vec![Phase { steps: seconds, ways: vec![way("a", size, 1.0)] }])
+        ..task(id, vec![Phase { steps: seconds, configurations: vec![way("a", size, 1.0)] }])
     }
 }
 
@@ -80,7 +84,7 @@ impl Task {
 
     pub(super) fn with_ways(mut self, mut change: impl FnMut(&mut Configuration)) -> Self {
         let phases = &mut Arc::make_mut(&mut self.forecast).phases;
-        phases.iter_mut().flat_map(|phase| &mut phase.ways).for_each(&mut change);
+        phases.iter_mut().flat_map(|phase| &mut phase.configurations).for_each(&mut change);
         self
     }
 
@@ -106,7 +110,8 @@ impl Task {
             if self.steps_done >= total {
                 continue;
             }
-            let Some(way) = phase.ways.iter().find(|way| way.allotment == *allotment) else {
+            let Some(way) = phase.configurations.iter().find(|way| way.allotment == *allotment)
+            else {
                 return false;
             };
             let fresh = Running { allotment: allotment.clone(), working_from: start + way.restart };
@@ -158,7 +163,7 @@ impl Snapshot {
         self.tasks.retain_mut(|task| {
             let mut held_until = now;
             for stretch in
-                plan.stretches(task.id).iter().filter(|it| it.end > now && it.start < until)
+                plan.segments(task.id).iter().filter(|it| it.end > now && it.start < until)
             {
                 task.running.take_if(|held| {
                     held.allotment != stretch.allotment || stretch.start > held_until
@@ -185,9 +190,9 @@ impl Snapshot {
     }
 
     /// Each stretch of `job` as its start, end and size.
-    pub(super) fn stretches(&self, job: u64) -> Vec<(f64, f64, u32)> {
+    pub(super) fn segments(&self, job: u64) -> Vec<(f64, f64, u32)> {
         let seconds = |instant: Instant| (instant - Instant::EPOCH).secs();
-        let stretches = self.plan.stretches(JobId(job)).iter();
-        stretches.map(|it| (seconds(it.start), seconds(it.end), it.allotment.size)).collect()
+        let segments = self.plan.segments(JobId(job)).iter();
+        segments.map(|it| (seconds(it.start), seconds(it.end), it.allotment.size)).collect()
     }
 }

@@ -29,7 +29,7 @@ fn a_restriction_wins_over_a_promised_deadline() {
     let task = malleable(1, 400.0, &[1, 4]).promised_by(100.0);
     let snapshot =
         Snapshot { restrictions: gpu_limit(1, 0.0, 40.0), ..cluster(4, [task]) }.planned();
-    assert_eq!(snapshot.stretches(1), [(0.0, 40.0, 1), (40.0, 130.0, 4)]);
+    assert_eq!(snapshot.segments(1), [(0.0, 40.0, 1), (40.0, 130.0, 4)]);
     assert_eq!(broken_promises(&snapshot, &snapshot.plan), [JobId(1)]);
 }
 
@@ -38,7 +38,7 @@ fn a_rigid_job_is_not_started_into_a_known_restriction() {
     let tasks = [rigid(1, 100.0, 1), rigid(2, 30.0, 1)];
     let snapshot =
         Snapshot { restrictions: gpu_limit(0, 50.0, 60.0), ..cluster(2, tasks) }.planned();
-    assert_eq!((snapshot.stretches(1), snapshot.finish(2)), (vec![(60.0, 160.0, 1)], Some(30.0)));
+    assert_eq!((snapshot.segments(1), snapshot.finish(2)), (vec![(60.0, 160.0, 1)], Some(30.0)));
 }
 
 #[test]
@@ -57,8 +57,8 @@ fn the_ceiling_is_exceeded_only_for_a_promise_and_by_as_little_as_possible() {
             .planned();
     let excess =
         |(start, end, size): (f64, f64, u32)| (end - start) * f64::from(size.saturating_sub(2));
-    let excess: f64 = snapshot.stretches(1).into_iter().map(excess).sum();
-    assert!((excess - 50.0).abs() < 0.1, "{:?}", snapshot.stretches(1));
+    let excess: f64 = snapshot.segments(1).into_iter().map(excess).sum();
+    assert!((excess - 50.0).abs() < 0.1, "{:?}", snapshot.segments(1));
     assert!(snapshot.finish(1) <= Some(100.0) && snapshot.size(2) == 0);
     assert_eq!(budget(&snapshot).at(at(1.0)), Gpus::whole(2));
 }

@@ -34,8 +34,8 @@ impl Dice {
     }
 
     pub fn cluster(&mut self) -> Snapshot {
-        let pools = GPU_TYPES.map(|name| pool(name, self.random.random_range(2..=8)));
-        let mut snapshot = Snapshot { pools: pools.into(), ..Snapshot::default() };
+        let gpu_groups = GPU_TYPES.map(|name| pool(name, self.random.random_range(2..=8)));
+        let mut snapshot = Snapshot { gpu_groups: gpu_groups.into(), ..Snapshot::default() };
         if self.chance(0.6) {
             let values: Vec<_> = (0..48).map(|_| self.random.random_range(-30.0..200.0)).collect();
             snapshot.rate = rate(self.hour_s, &values);
@@ -57,7 +57,7 @@ impl Dice {
         let (from, until) = self.window(snapshot.now);
         let until = if self.chance(0.3) { Instant::NEVER } else { until };
         let lost = Gpus::whole(self.random.random_range(1..=8));
-        let pool = &mut snapshot.pools[self.random.random_range(0..GPU_TYPES.len())];
+        let pool = &mut snapshot.gpu_groups[self.random.random_range(0..GPU_TYPES.len())];
         pool.capacity.update(from, until, |gpus| (gpus - lost).max(Gpus::ZERO));
     }
 
@@ -103,7 +103,7 @@ impl Dice {
     fn phase(&mut self, sizes: &[u32], share: i64) -> Phase {
         let (steps, scaling) =
             (self.random.random_range(10.0..1e5), self.random.random_range(0.3..1.0));
-        let mut ways = Vec::new();
+        let mut configurations = Vec::new();
         for gpu_type in GPU_TYPES {
             let alone_s = self.hours(4.0).secs();
             for &size in sizes {
@@ -113,11 +113,11 @@ impl Dice {
                 way.watts = Watts(way.gpus.as_f64() * self.random.random_range(150.0..300.0));
                 way.restart = if self.chance(0.2) { Span::ZERO } else { self.hours(0.1) };
                 if sizes.len() == 1 || self.chance(0.8) {
-                    ways.push(way);
+                    configurations.push(way);
                 }
             }
         }
-        Phase { steps, ways }
+        Phase { steps, configurations }
     }
 
     /// Changes what is believed about a job: its speeds, its length, or whether it has one.
@@ -125,8 +125,8 @@ impl Dice {
         let forecast = Arc::make_mut(&mut task.forecast);
         forecast.length_known = self.chance(0.9);
         for phase in &mut forecast.phases {
-            phase.ways.retain(|_| self.chance(0.97));
-            for way in &mut phase.ways {
+            phase.configurations.retain(|_| self.chance(0.97));
+            for way in &mut phase.configurations {
                 way.step_s *= self.random.random_range(0.8..1.25);
             }
         }

@@ -7,16 +7,16 @@ use crate::{Gpus, Instant};
 #[test]
 fn jobs_take_the_gpu_types_that_keep_their_deadlines_soonest() {
     let job = |id, fast_s, slow_s, deadline| {
-        let ways = vec![way("a", 1, fast_s), way("b", 1, slow_s)];
+        let configurations = vec![way("a", 1, fast_s), way("b", 1, slow_s)];
         Task {
             rigid: true,
             deadline: Some(at(deadline)),
-            ..task(id, vec![Phase { steps: 1.0, ways }])
+            ..task(id, vec![Phase { steps: 1.0, configurations }])
         }
     };
     let tasks = [job(1, 6.0, 20.0, 6.0), job(2, 3.0, 12.0, 30.0), job(3, 8.0, 9.0, 30.0)];
     let snapshot =
-        Snapshot { pools: vec![pool("a", 1), pool("b", 1)], ..cluster(0, tasks) }.planned();
+        Snapshot { gpu_groups: vec![pool("a", 1), pool("b", 1)], ..cluster(0, tasks) }.planned();
     assert_eq!([1, 2, 3].map(|job| snapshot.finish(job).unwrap()), [6.0, 9.0, 9.0]);
 }
 
@@ -48,14 +48,14 @@ fn jobs_that_scale_poorly_share_the_cluster() {
 #[test]
 fn a_malleable_job_grows_when_a_rigid_one_ends() {
     let snapshot = cluster(4, [rigid(1, 100.0, 3).running_on(3), malleable(2, 500.0, &[1, 4])]);
-    assert_eq!(snapshot.planned().stretches(2), [(0.0, 100.0, 1), (100.0, 200.0, 4)]);
+    assert_eq!(snapshot.planned().segments(2), [(0.0, 100.0, 1), (100.0, 200.0, 4)]);
 }
 
 #[test]
 fn an_evolving_job_changes_size_with_its_phases() {
-    let phase = |size| Phase { steps: 100.0, ways: vec![way("a", size, 1.0)] };
+    let phase = |size| Phase { steps: 100.0, configurations: vec![way("a", size, 1.0)] };
     let snapshot = cluster(4, [task(1, vec![phase(1), phase(4)]), rigid(2, 100.0, 3)]).planned();
-    assert_eq!(snapshot.stretches(1), [(0.0, 100.0, 1), (100.0, 200.0, 4)]);
+    assert_eq!(snapshot.segments(1), [(0.0, 100.0, 1), (100.0, 200.0, 4)]);
     assert_eq!(snapshot.finish(2), Some(100.0));
 }
 
@@ -87,10 +87,10 @@ fn a_stream_of_short_jobs_does_not_starve_a_long_wide_one() {
 #[test]
 fn a_job_that_outlasts_the_capacity_does_what_it_can_after_those_that_fit() {
     let mut snapshot = cluster(2, [malleable(1, 1000.0, &[1, 2]), malleable(2, 20.0, &[2])]);
-    snapshot.pools[0].capacity.update(at(100.0), Instant::NEVER, |_| Gpus::ZERO);
+    snapshot.gpu_groups[0].capacity.update(at(100.0), Instant::NEVER, |_| Gpus::ZERO);
     let snapshot = snapshot.planned();
     assert_eq!((snapshot.finish(1), snapshot.finish(2)), (None, Some(10.0)));
-    assert_eq!(snapshot.stretches(1), [(10.0, 100.0, 2)]);
+    assert_eq!(snapshot.segments(1), [(10.0, 100.0, 2)]);
 }
 
 #[test]

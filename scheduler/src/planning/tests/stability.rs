@@ -64,11 +64,11 @@ fn a_job_that_overruns_carries_on_and_the_next_one_waits() {
     snapshot.now = at(10.5);
     snapshot.tasks[0] = Task { steps_done: 9.0, ..snapshot.tasks[0].clone() }.running_on(1);
     let snapshot = snapshot.repaired();
-    assert_eq!((snapshot.stretches(1), snapshot.finish(2)), (vec![(10.5, 11.5, 1)], Some(111.5)));
+    assert_eq!((snapshot.segments(1), snapshot.finish(2)), (vec![(10.5, 11.5, 1)], Some(111.5)));
 }
 
 #[test]
 fn a_late_start_moves_the_end() {
     let snapshot = Snapshot { now: at(2.0), ..cluster(1, [rigid(1, 10.0, 1)]).planned() };
-    assert_eq!(snapshot.repaired().stretches(1), [(2.0, 12.0, 1)]);
+    assert_eq!(snapshot.repaired().segments(1), [(2.0, 12.0, 1)]);
 }

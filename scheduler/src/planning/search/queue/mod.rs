@@ -44,14 +44,14 @@ struct Queue {
 /// The jobs to be queued: for each, its ticket and shape for each pool that it can use.
 struct Waiting {
     jobs: Vec<usize>,
-    pools: usize,
+    gpu_groups: usize,
     tickets: Vec<Option<(Ticket, usize)>>,
 }
 
 impl Waiting {
     fn new(problem: &Problem, jobs: Vec<usize>, width: i64) -> Self {
-        let pools = problem.snapshot.pools.len();
-        let mut tickets = vec![None; jobs.len() * pools];
+        let gpu_groups = problem.snapshot.gpu_groups.len();
+        let mut tickets = vec![None; jobs.len() * gpu_groups];
         for (place, job) in jobs.iter().map(|&job| &problem.jobs[job]).enumerate() {
             let duty = if job.duty.is_deadline() { job.duty } else { Duty::None };
             for pace in job.work.blended(&job.origin).paces {
@@ -69,14 +69,14 @@ impl Waiting {
                     },
                     slack: job.task.slack.millis() as f64,
                 };
-                tickets[place * pools + pool] = Some((ticket, pace.shape));
+                tickets[place * gpu_groups + pool] = Some((ticket, pace.shape));
             }
         }
-        Self { jobs, pools, tickets }
+        Self { jobs, gpu_groups, tickets }
     }
 
     fn ticket(&self, job: usize, pool: usize) -> Option<&Ticket> {
-        self.tickets[job * self.pools + pool].as_ref().map(|(ticket, _)| ticket)
+        self.tickets[job * self.gpu_groups + pool].as_ref().map(|(ticket, _)| ticket)
     }
 }
 
@@ -193,7 +193,7 @@ fn queues_in(
     waiting: &Waiting,
 ) -> Vec<Queue> {
     let mut queues = Vec::new();
-    for (pool, track) in timeline.tracks().iter().take(waiting.pools).enumerate() {
+    for (pool, track) in timeline.tracks().iter().take(waiting.gpu_groups).enumerate() {
         // Latest first: the instants from which on at least so many are free.
         let mut opens = Vec::new();
         let mut lasting = usize::MAX;
@@ -220,7 +220,7 @@ fn in_best_order(
     let (_, tickets) = BranchAndBound::run(queue.opens, queue.tickets, prunings, most_nodes, tally);
     let mut end = now + Span::from_millis(queue.opens as i64);
     let legs = tickets.iter().filter_map(|ticket| {
-        let (_, shape) = waiting.tickets[ticket.job * waiting.pools + queue.pool]?;
+        let (_, shape) = waiting.tickets[ticket.job * waiting.gpu_groups + queue.pool]?;
         let start = end;
         end = start + Span::from_millis(ticket.length as i64);
         Some((waiting.jobs[ticket.job], Leg { start, end, shape }))

@@ -53,7 +53,7 @@ pub fn draw(
     if (count * queues.len()) as f64 > 2.0 * work {
         return None;
     }
-    let tickets = |job| (0..waiting.pools).filter_map(move |pool| waiting.ticket(job, pool));
+    let tickets = |job| (0..waiting.gpu_groups).filter_map(move |pool| waiting.ticket(job, pool));
     let shortest = (0..count).map(|job| tickets(job).min_by(|a, b| a.order(b)));
     let mut order: Vec<_> = shortest.collect::<Option<_>>()?;
     order.sort_by(|a, b| a.due.total_cmp(&b.due).then(a.order(b)));

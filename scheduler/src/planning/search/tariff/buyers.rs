@@ -144,7 +144,7 @@ fn expected(
     }
 
     let mean_gpus = |class: &Class| class.gpu_s / (now - first.at).secs().max(class.window_s());
-    let capacity: Gpus = snapshot.pools.iter().map(|pool| pool.capacity.at(now)).sum();
+    let capacity: Gpus = snapshot.gpu_groups.iter().map(|pool| pool.capacity.at(now)).sum();
     let most = MAX_EXPECTED * capacity.as_f64();
     let restraint = (most / classes.values().map(mean_gpus).sum::<f64>()).min(1.0);
 
