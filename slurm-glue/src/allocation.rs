@@ -41,7 +41,14 @@ pub struct Gpu {
 
 impl Allocation {
     pub async fn query(id: SlurmJobId) -> Result<Self, SlurmError> {
-        let text = tool::call("scontrol", &["--details", "show", "job", &id.to_string()]).await?;
+        let arguments = ["--details", "show", "job", &id.to_string()];
+        let text = match tool::call("scontrol", &arguments).await {
+            // The details need the nodes' records. Where those are private, Slurm 22.05 crashes.
+            Err(error) if error.is_crash() || error.is_denial() => {
+                tool::call("scontrol", &arguments[1..]).await?
+            }
+            answer => answer?,
+        };
         Self::parse(id, &text)
             .map_err(|text| SlurmError::Unexpected { tool: "scontrol", text: text.into() })
     }
@@ -86,6 +93,9 @@ impl Allocation {
         for line in lines.clone().map(str::trim).filter(|line| line.starts_with("Nodes=")) {
             nodes.extend(grants(line).ok_or(line)?);
         }
+        if nodes.is_empty() {
+            nodes = even_shares(&held, find).unwrap_or_default();
+        }
         nodes.retain(|grant| held.contains(&grant.node));
 
         // For a job without a limit, Slurm shows an end a year ahead.
@@ -122,6 +132,30 @@ fn grants(line: &str) -> Option<Vec<Grant>> {
     gpus.sort_by_key(|gpu| gpu.index);
     let grant = |node| Grant { node, cpus, memory_mib, gpus: gpus.clone() };
     Some(host_list::names(field(line, "Nodes")?)?.into_iter().map(grant).collect())
+}
+
+/// For a listing without details, which has only the job's totals and what it asked for.
+fn even_shares<'a>(
+    nodes: &[String],
+    find: impl Fn(&'static str) -> Option<&'a str>,
+) -> Option<Vec<Grant>> {
+    let count = u32::try_from(nodes.len()).ok().filter(|&count| count > 0)?;
+    let cpus = find("NumCPUs")?.parse::<u32>().ok()? / count;
+    let mib = |key| {
+        let (number, unit) = find(key)?.split_at_checked(find(key)?.len().checked_sub(1)?)?;
+        Some((number.parse::<f64>().ok()? * 1024f64.powi("MGT".find(unit)? as i32)) as u64)
+    };
+    let memory_mib = mib("MinMemoryNode").or(mib("MinMemoryCPU").map(|it| it * u64::from(cpus)));
+    let asked = |key| {
+        // Such as `gres:gpu:a100:2`, or `gres/gpu=2` in later releases.
+        let resource = find(key)?.split(',').find_map(|it| it.get(5..)?.strip_prefix("gpu"))?;
+        let gpus = gpus_of(&format!("gpu{}", resource.replace('=', ":")));
+        gpus.or_else(|| gpus_of(&format!("gpu{resource}:1")))
+    };
+    let of_job = || asked("TresPerJob").map(|all| all[..all.len() / nodes.len()].to_vec());
+    let gpus = asked("TresPerNode").or_else(of_job).unwrap_or_default();
+    let grant = |node: &String| Grant { node: node.clone(), cpus, memory_mib, gpus: gpus.clone() };
+    Some(nodes.iter().map(grant).collect())
 }
 
 /// Reads `gpu:a100:2(IDX:0,3)`. The type may be missing, and so may the count or the indices.
@@ -169,6 +203,21 @@ JobId=7 JobName=a name with BatchHost=x NodeList=y
 
     fn parse(text: &str) -> Allocation {
         Allocation::parse(SlurmJobId(7), text).unwrap()
+    }
+
+    #[test]
+    fn without_details_each_node_has_an_even_share() {
+        let share = |memory: &str, gpus: &str| {
+            let head = "JobId=7 JobName=x\n NodeList=n[1-2]\n NumNodes=2 NumCPUs=8";
+            let Grant { cpus, memory_mib, gpus, .. } =
+                parse(&format!("{head}\n {memory}\n {gpus}")).nodes.remove(1);
+            (cpus, memory_mib, gpus.len(), gpus.first().and_then(|gpu| gpu.gpu_type.clone()))
+        };
+        let a100 = || Some("a100".into());
+        assert_eq!(share("MinMemoryNode=0", "Power="), (4, None, 0, None));
+        assert_eq!(share("MinMemoryNode=1.50G", "TresPerNode=gres:gpu:a100:2"), (4, Some(1536), 2, a100()));
+        assert_eq!(share("MinMemoryCPU=500M", "TresPerJob=gres/gpu=6"), (4, Some(2000), 3, None));
+        assert_eq!(share("", "TresPerNode=gres/gpu:a100"), (4, None, 1, a100()));
     }
 
     #[test]

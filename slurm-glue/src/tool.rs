@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::io;
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Output, Stdio};
 use std::time::{Duration, SystemTime};
 
@@ -12,6 +13,7 @@ use crate::environment;
 
 /// Slurm's commands retry a silent controller by themselves, for about as long.
 const TIMEOUT: Duration = Duration::from_secs(60);
+const CRASHED: &str = "it was killed by signal";
 const RETRY_DELAYS_S: [u64; 5] = [1, 2, 5, 10, 20];
 
 #[derive(Debug, thiserror::Error)]
@@ -32,6 +34,11 @@ impl SlurmError {
         self.says(&["permission denied"])
     }
 
+    /// A site's wrapper passes the crash on in its shell's words.
+    pub(crate) fn is_crash(&self) -> bool {
+        self.says(&[CRASHED, "Segmentation fault"])
+    }
+
     /// Whether `sbatch` has refused a job for its nodes, CPUs, memory or GPUs.
     pub fn is_about_size(&self) -> bool {
         self.says(&[
@@ -50,7 +57,7 @@ impl SlurmError {
 
     /// Whether Slurm itself said no, so that the same call would fail again.
     pub fn is_verdict(&self) -> bool {
-        let out_of_reach = ["Unable to contact", "timed out", "Zero Bytes", "temporarily"];
+        let out_of_reach = ["Unable to contact", "timed out", "Zero Bytes", "temporarily", CRASHED];
         matches!(self, Self::Refused { .. }) && !self.says(&out_of_reach)
     }
 }
@@ -76,7 +83,10 @@ pub async fn output(
         .map_err(|_| SlurmError::Silent { tool })?
         .map_err(|cause| SlurmError::Missing { tool, cause })?;
     if !output.status.success() {
-        let message = String::from_utf8_lossy(&output.stderr).trim().into();
+        let message = match output.status.signal() {
+            Some(signal) => format!("{CRASHED} {signal}"),
+            None => String::from_utf8_lossy(&output.stderr).trim().into(),
+        };
         return Err(SlurmError::Refused { tool, message });
     }
     Ok(output)
