@@ -215,7 +215,10 @@ JobId=7 JobName=a name with BatchHost=x NodeList=y
         };
         let a100 = || Some("a100".into());
         assert_eq!(share("MinMemoryNode=0", "Power="), (4, None, 0, None));
-        assert_eq!(share("MinMemoryNode=1.50G", "TresPerNode=gres:gpu:a100:2"), (4, Some(1536), 2, a100()));
+        assert_eq!(
+            share("MinMemoryNode=1.50G", "TresPerNode=gres:gpu:a100:2"),
+            (4, Some(1536), 2, a100())
+        );
         assert_eq!(share("MinMemoryCPU=500M", "TresPerJob=gres/gpu=6"), (4, Some(2000), 3, None));
         assert_eq!(share("", "TresPerNode=gres/gpu:a100"), (4, None, 1, a100()));
     }
