@@ -12,12 +12,12 @@ from typing import Any
 from ebbtide._log import log
 from ebbtide._reporter import Reporter
 from ebbtide._stop import StopNotice
-from ebbtide.torch._crew import ChangingCrew, FixedCrew
 from ebbtide.torch._group import PeerLostError
 from ebbtide.torch._loader import Loader
 from ebbtide.torch._order import Shard
 from ebbtide.torch._state import TrainingState
 from ebbtide.torch._vote import Verdict, vote
+from ebbtide.torch._workers import ElasticWorkerGroup, FixedWorkerGroup
 from ebbtide.torch.model import Replica
 
 _SECONDS_TO_TELL_BREAK_FROM_ERROR = 2.0
@@ -26,7 +26,7 @@ _SECONDS_TO_TELL_BREAK_FROM_ERROR = 2.0
 class Loop:
     def __init__(
         self,
-        crew: FixedCrew | ChangingCrew,
+        workers: FixedWorkerGroup | ElasticWorkerGroup,
         state: TrainingState,
         replicas: Sequence[Replica],
         loader: Loader,
@@ -34,7 +34,7 @@ class Loop:
         reporter: Reporter | None,
         on_batch_change: Callable[[int, int], object] | None,
     ) -> None:
-        self.crew = crew
+        self.workers = workers
         self.state = state
         # This worker's part of the step under way, and the batch that the step has asked for.
         self.shard: Shard | None = None
@@ -49,16 +49,16 @@ class Loop:
         self._drift_reported = False
 
     def assemble(self) -> None:
-        crew, state = self.crew, self.state
-        crew.assemble(state, self._replicas, self._step_time)
-        pause = crew.pause
+        workers, state = self.workers, self.state
+        workers.assemble(state, self._replicas, self._step_time)
+        pause = workers.pause
         self._next_vote = state.position.step + 1
         if reporter := self._reporting():
             reporter.advanced(state.position.step)
             self._report_outlook(reporter)
             reporter.formed(self._generation(), pause)
             after = "" if pause is None else f", after a pause of {pause:.3f} s"
-            log.info("size %d from step %d%s", crew.group.size, state.position.step, after)
+            log.info("size %d from step %d%s", workers.group.size, state.position.step, after)
 
     def steps(self) -> Iterator[Any]:
         try:
@@ -72,7 +72,7 @@ class Loop:
     def _steps(self) -> Iterator[Any]:
         while self._agree_to_go_on():
             began = time.monotonic()
-            group = self.crew.group
+            group = self.workers.group
             batch, self.shard = self._loader.load(self.state.position, group.rank, group.size)
             self._begin_step(self.shard)
             try:
@@ -91,7 +91,7 @@ class Loop:
         self.state.gradients_pending = True
         for replica in self._replicas:
             replica.weight = shard.weight
-        if self.crew.group.replaceable and self.crew.group.size > 1:
+        if self.workers.group.replaceable and self.workers.group.size > 1:
             self.state.tracked.begin_step()
 
     def _undo_step(self) -> None:
@@ -111,7 +111,7 @@ class Loop:
             reporter.advanced(state.position.step, 1, seconds)
             if new_batch != batch or self.chosen_batch:
                 self._report_outlook(reporter)
-        if state.checkpoints and state.checkpoints.due and self.crew.group.rank == 0:
+        if state.checkpoints and state.checkpoints.due and self.workers.group.rank == 0:
             state.save_in_background()
 
     def _agree_to_go_on(self) -> bool:
@@ -119,11 +119,11 @@ class Loop:
         while True:
             position = self.state.position
             done = self.state.order.is_done(position)
-            if not (done or self.crew.group.broken or position.step >= self._next_vote):
+            if not (done or self.workers.group.broken or position.step >= self._next_vote):
                 return True
             verdict = self._vote()
             if verdict and verdict.stop:
-                self.crew.stop(self.state)
+                self.workers.stop(self.state)
             elif verdict and not verdict.switch:
                 self._next_vote = position.step + verdict.steps_to_next_vote
                 return not done
@@ -132,16 +132,16 @@ class Loop:
     def _vote(self) -> Verdict | None:
         try:
             verdict = vote(
-                self.crew.group,
+                self.workers.group,
                 stop=self._stop.received,
-                switch=self.crew.successor_known,
+                switch=self.workers.successor_known,
                 step_time=self._step_time,
                 batch=self.state.order.batch(self.state.position),
-                checksum=self.state.checksum() if self.crew.group.size > 1 else 0.0,
+                checksum=self.state.checksum() if self.workers.group.size > 1 else 0.0,
             )
         except PeerLostError:
             return None
-        if verdict.drifted and not self._drift_reported and self.crew.group.rank == 0:
+        if verdict.drifted and not self._drift_reported and self.workers.group.rank == 0:
             self._drift_reported = True
             log.warning(
                 "the workers' weights differ at step %d. Something that changes them is not "
@@ -151,7 +151,7 @@ class Loop:
         return verdict
 
     def _finish(self) -> None:
-        if self.crew.group.rank == 0:
+        if self.workers.group.rank == 0:
             # If the code after the loop fails or is stopped, only that code has to run again.
             self.state.save_in_background()
         self._report_finished()
@@ -179,7 +179,7 @@ class Loop:
         """Not after an error, when it could wait for a collective that will never end."""
         for replica in self._replicas:
             replica.detach()
-        self.crew.group.close()
+        self.workers.group.close()
 
     def _report_finished(self) -> None:
         # From every rank, so that no exit reaches the manager before the reason for it.
@@ -189,13 +189,13 @@ class Loop:
             reporter.finished(self._generation())
 
     def _generation(self) -> int:
-        return self.crew.group.generation if self.crew.group.replaceable else 0
+        return self.workers.group.generation if self.workers.group.replaceable else 0
 
     def _reporting(self) -> Reporter | None:
-        return self._reporter if self.crew.group.rank == 0 else None
+        return self._reporter if self.workers.group.rank == 0 else None
 
     def _report_outlook(self, reporter: Reporter) -> None:
         order, position = self.state.order, self.state.position
         total_steps, later_batches = order.outlook(position)
         reporter.expects(total_steps, order.batch(position), later_batches)
-        reporter.limit_ranks(order.most_ranks(position))
+        reporter.limit_ranks(order.max_ranks(position))

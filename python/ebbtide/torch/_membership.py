@@ -48,10 +48,10 @@ class Membership:
         self._timeout = timeout
         self._frozen_after = frozen_after
         self._watchdog = Watchdog(manager, self, frozen_after, timeout.total_seconds())
-        self._news = threading.Condition()
+        self._changed = threading.Condition()
         self._refusal: RefusedError | None = None
         self._follower: threading.Thread | None = None
-        self._in_touch = False
+        self._connected = False
         self._closed = False
         self._last_broken = 0
         # PyTorch holds only the C++ half of a store.
@@ -60,13 +60,13 @@ class Membership:
     @property
     def successor_known(self) -> bool:
         """Whether to switch. A group can only form through the manager, so not while it is away."""
-        return self._in_touch and self.newest != self.current
+        return self._connected and self.newest != self.current
 
-    def join(self, most_ranks: int) -> None:
+    def join(self, max_ranks: int) -> None:
         """Says that this worker is ready to train, unless it has said so."""
         if self._follower is None:
             self._follower = threading.Thread(
-                target=self._follow, args=(most_ranks,), name="ebbtide-generations", daemon=True
+                target=self._follow, args=(max_ranks,), name="ebbtide-generations", daemon=True
             )
             self._follower.start()
             self._watchdog.start()
@@ -78,18 +78,18 @@ class Membership:
     def await_generation(self, after: int, step_time: float) -> Generation | None:
         """The newest one, once it is later than `after`, or None if told to stop first."""
         # Peers notice a failure only at their next collective, which may be a step away.
-        patience = self._frozen_after + 2 * step_time
+        timeout = self._frozen_after + 2 * step_time
         ask_at, times_heard = 0.0, 0
         while not self._stop.received:
-            with self._news:
-                if self._news.wait_for(lambda: self._newest_number() > after, _POLL_S):
+            with self._changed:
+                if self._changed.wait_for(lambda: self._newest_number() > after, _POLL_S):
                     return self.newest
             if self._refusal:
                 raise self._refusal
             if self.current and self.current.number == after and time.monotonic() > ask_at:
                 ask_at = time.monotonic() + _ASK_EVERY_S
-                times_heard = times_heard + 1 if self.give_up(after, patience) else 0
-            if times_heard * _ASK_EVERY_S > 3 * patience:
+                times_heard = times_heard + 1 if self.give_up(after, timeout) else 0
+            if times_heard * _ASK_EVERY_S > 3 * timeout:
                 raise EbbtideError(
                     "another worker has left the training loop without this one. All must `break` "
                     "in the same step; job.mean gives all the same number to decide by"
@@ -123,7 +123,7 @@ class Membership:
         self.group.connect_devices()
         return self.group
 
-    def give_up(self, generation: int, patience: float) -> bool:
+    def give_up(self, generation: int, timeout: float) -> bool:
         """Asks for a successor without the members that do not ask too. False if unheard."""
         self._note_broken(generation)
         try:
@@ -131,7 +131,7 @@ class Membership:
                 "Regroup",
                 worker=self.worker,
                 generation=generation,
-                patience=_fields.duration(patience),
+                patience=_fields.duration(timeout),
             )
         except (ManagerAwayError, RefusedError):
             return False
@@ -148,21 +148,21 @@ class Membership:
         if not self._closed and (group := self.group) and group.generation <= self._last_broken:
             group.abort()
 
-    def _follow(self, most_ranks: int) -> None:
+    def _follow(self, max_ranks: int) -> None:
         while not self._closed:
             try:
                 # Once training is under way, its reports tell the limit.
-                limit = 0 if self.current else most_ranks
-                for news in self._manager.stream("Join", worker=self.worker, most_ranks=limit):
-                    with self._news:
-                        self._in_touch, self._refusal = True, None
-                        if news.number > self._newest_number():
-                            self.newest = Generation(news.number, tuple(news.members))
-                        self._news.notify_all()
-                    self._note_broken(news.broken)
+                limit = 0 if self.current else max_ranks
+                for update in self._manager.stream("Join", worker=self.worker, most_ranks=limit):
+                    with self._changed:
+                        self._connected, self._refusal = True, None
+                        if update.number > self._newest_number():
+                            self.newest = Generation(update.number, tuple(update.members))
+                        self._changed.notify_all()
+                    self._note_broken(update.broken)
             except ManagerAwayError as error:
                 log.debug("%s", error)
             except RefusedError as error:
                 self._refusal = error
-            self._in_touch = False
+            self._connected = False
             time.sleep(_RETRY_S)

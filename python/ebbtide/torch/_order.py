@@ -70,7 +70,7 @@ class Order:
         changes = self._changes
         return at.chosen_batch or self.schedule[changes[bisect(changes, at.epoch) - 1]]
 
-    def most_ranks(self, at: Position) -> int:
+    def max_ranks(self, at: Position) -> int:
         return min(self.batch(at), self.samples)
 
     def after(self, at: Position, chosen_batch: int | None = None) -> Position:

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from ebbtide.torch import _plain
 from ebbtide.torch._group import Group
 
-# Small tensors travel together, in parcels that are also all the device memory this needs.
-_PARCEL_BYTES = 4 << 20
+# Small tensors travel together, in buckets that are also all the device memory this needs.
+_BUCKET_BYTES = 4 << 20
 
 
 def exchange(group: Group, mine: Any) -> list[Any]:
@@ -34,8 +34,8 @@ def send(group: Group, state: Any) -> None:
     with group.communicating():
         dist.broadcast(torch.tensor([len(outline)], device="cpu"), group.rank)
         dist.broadcast(_as_tensor(outline), group.rank)
-    for parcel in _parcels(tensors):
-        parts = [_bytes_of(tensor.contiguous().to(group.device)) for tensor in parcel]
+    for bucket in _buckets(tensors):
+        parts = [_bytes_of(tensor.contiguous().to(group.device)) for tensor in bucket]
         with group.communicating():
             dist.broadcast(parts[0] if len(parts) == 1 else torch.cat(parts), group.rank)
             group.await_device()
@@ -49,8 +49,8 @@ def receive(group: Group, sender: int) -> Any:
         outline = torch.empty(int(length), dtype=torch.uint8, device="cpu")
         dist.broadcast(outline, sender)
     state, tensors = _plain.decode(outline.numpy().tobytes())
-    for parcel in _parcels(tensors):
-        parts = [_bytes_of(tensor) for tensor in parcel]
+    for bucket in _buckets(tensors):
+        parts = [_bytes_of(tensor) for tensor in bucket]
         lengths = [len(part) for part in parts]
         direct = len(parts) == 1 and group.device.type == "cpu"
         whole = parts[0] if direct else parts[0].new_empty(sum(lengths), device=group.device)
@@ -63,18 +63,18 @@ def receive(group: Group, sender: int) -> Any:
     return state
 
 
-def _parcels(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    parcel: list[torch.Tensor] = []
-    room = _PARCEL_BYTES
+def _buckets(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    bucket: list[torch.Tensor] = []
+    room = _BUCKET_BYTES
     for tensor in tensors:
-        if parcel and tensor.nbytes > room:
-            yield parcel
-            parcel, room = [], _PARCEL_BYTES
+        if bucket and tensor.nbytes > room:
+            yield bucket
+            bucket, room = [], _BUCKET_BYTES
         if tensor.nbytes:
-            parcel.append(tensor)
+            bucket.append(tensor)
             room -= tensor.nbytes
-    if parcel:
-        yield parcel
+    if bucket:
+        yield bucket
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """Notices a frozen peer, which a collective cannot tell from a slow one.
 
-Each worker counts up a pulse in the manager's store and watches that of the next rank. One that
+Each worker counts up a heartbeat in the manager's store and watches that of the next rank. One that
 sees it stand still raises an alarm there, on which all who can ask for a new generation.
 """
 
@@ -29,7 +29,7 @@ class Watchdog:
         self._frozen_after = frozen_after
         self._timeout = timeout
         self._beat = frozen_after / _BEATS
-        self._last_pulse: tuple[int, int, bytes] | None = None
+        self._last_heartbeat: tuple[int, int, bytes] | None = None
         # Beats are counted, not seconds, so that a job that was suspended whole accuses no one.
         self._missed = 0
         self._closed = threading.Event()
@@ -44,7 +44,7 @@ class Watchdog:
         unheard_since = time.monotonic()
         while not self._closed.wait(self._beat):
             try:
-                self._look_round()
+                self._check_peers()
             except RefusedError as error:
                 log.debug("%s", error)
             except ManagerAwayError:
@@ -60,7 +60,7 @@ class Watchdog:
         if group and (since := group.waiting_since) and time.monotonic() - since > seconds:
             group.abort()
 
-    def _look_round(self) -> None:
+    def _check_peers(self) -> None:
         mine, newest = self._membership.current, self._membership.newest
         if mine is None or newest is None or len(mine.members) < 2:
             return
@@ -71,14 +71,14 @@ class Watchdog:
         if self._next_is_frozen(mine, store):
             self._manager.call("StoreSet", generation=store, key=alarm, value=b"frozen")
         if self._manager.call("StoreGet", generation=store, key=alarm).HasField("value"):
-            self._membership.give_up(mine.number, patience=self._frozen_after / 2)
+            self._membership.give_up(mine.number, timeout=self._frozen_after / 2)
 
     def _next_is_frozen(self, mine: Generation, store: int) -> bool:
         peer = mine.members[(mine.members.index(self._membership.worker) + 1) % len(mine.members)]
         answer = self._manager.call("StoreGet", generation=store, key=f"pulse/{peer}")
-        pulse = (store, peer, answer.value)
-        self._missed = self._missed + 1 if pulse == self._last_pulse else 0
-        self._last_pulse = pulse
+        heartbeat = (store, peer, answer.value)
+        self._missed = self._missed + 1 if heartbeat == self._last_heartbeat else 0
+        self._last_heartbeat = heartbeat
         if self._missed == _BEATS:
             log.warning("worker %d has given no sign for %g s", peer, self._frozen_after)
         return self._missed >= _BEATS

@@ -27,7 +27,6 @@ from ebbtide._stop import StopNotice
 from ebbtide.errors import EbbtideError
 from ebbtide.torch import _guards, _micro
 from ebbtide.torch._checkpoints import DEFAULT_INTERVAL_S, DEFAULT_KEPT, Checkpoints
-from ebbtide.torch._crew import ChangingCrew, FixedCrew
 from ebbtide.torch._device import claim_device, prepare_network
 from ebbtide.torch._group import Group, PeerLostError
 from ebbtide.torch._loader import Loader, count_samples
@@ -36,6 +35,7 @@ from ebbtide.torch._membership import Membership
 from ebbtide.torch._order import Order, Shard
 from ebbtide.torch._state import TrainingState
 from ebbtide.torch._tracked import Stateful, Tracked
+from ebbtide.torch._workers import ElasticWorkerGroup, FixedWorkerGroup
 from ebbtide.torch.model import Replica, ResizableModel
 
 Batch = TypeVar("Batch")
@@ -54,6 +54,9 @@ def init(
     The checkpoint settings serve where the job has none: `ebbtide submit` always gives it a folder.
     A worker is dropped when its process has given no sign for `frozen_after` seconds, or has kept
     the others waiting in a collective for `timeout` seconds.
+
+    Raises `CheckpointError` if the folder cannot be written, and `EbbtideError` if PyTorch is too
+    old or an in-place job has already made a process group.
     """
     if torch.__version__ < "2.7":
         raise EbbtideError(f"ebbtide.torch needs PyTorch 2.7 or later, not {torch.__version__}")
@@ -69,7 +72,10 @@ def init(
 
 
 class Job:
-    """One worker's handle on the training. `init` makes it."""
+    """One worker's handle on the training. `init` makes it.
+
+    Call `ddp` and `track`, then loop over `batches` once. The other methods belong in that loop.
+    """
 
     def __init__(
         self,
@@ -88,7 +94,7 @@ class Job:
         self._loop: Loop | None = None
         self._reporter: Reporter | None = None
         self._opening_sizes: dict[str, int] | None = None
-        self._crew: FixedCrew | ChangingCrew
+        self._workers: FixedWorkerGroup | ElasticWorkerGroup
         if me := launch.enrolment:
             manager = Connection(me.state_dir, me.token, "Training")
             self._reporter = Reporter(manager, me.worker)
@@ -96,21 +102,25 @@ class Job:
             if dist.is_initialized():
                 raise EbbtideError(_OWN_GROUP)
             membership = Membership(manager, me.worker, self._stop, timeout, frozen_after)
-            self._crew = ChangingCrew(membership, self.device, self._stop)
+            self._workers = ElasticWorkerGroup(membership, self.device, self._stop)
         else:
-            self._crew = FixedCrew(Group.fixed(launch.generation, self.device, timeout), self._stop)
+            self._workers = FixedWorkerGroup(
+                Group.fixed(launch.generation, self.device, timeout), self._stop
+            )
 
     @property
     def rank(self) -> int:
         """It can change between any two steps, as can `world_size` and `is_main`."""
-        return self._crew.group.rank if self._has_begun() else self._launch.rank
+        return self._workers.group.rank if self._has_begun() else self._launch.rank
 
     @property
     def world_size(self) -> int:
-        return self._crew.group.size if self._has_begun() else self._launch.size
+        """The number of workers in this step. Before the loop, the number at the start."""
+        return self._workers.group.size if self._has_begun() else self._launch.size
 
     @property
     def is_main(self) -> bool:
+        """Whether this worker is rank 0 now. Exactly one is, in each step."""
         return self.rank == 0
 
     @property
@@ -120,23 +130,32 @@ class Job:
 
     @property
     def epoch(self) -> int:
+        """The epoch of this step, counted from 0."""
         return self._loop.state.position.epoch if self._loop else 0
 
     @property
     def global_batch(self) -> int:
+        """The samples in a whole step of all workers. Raises `EbbtideError` before `batches`."""
         if self._loop is None:
             raise EbbtideError("job.global_batch is known only once job.batches has been called")
         return self._loop.state.order.batch(self._loop.state.position)
 
     @property
     def ends_epoch(self) -> bool:
-        """Whether this step is its epoch's last, and is not one that has failed."""
+        """Whether this step is its epoch's last, and is not one that has failed.
+
+        Raises `EbbtideError` outside the loop.
+        """
         loop, _ = self._in_step("ends_epoch")
         following = loop.state.order.after(loop.state.position, loop.chosen_batch)
         return following.epoch > self.epoch and not self._tracked.step_failed
 
     def ddp(self, model: nn.Module, **options: Any) -> ResizableModel:
-        """Moves the model to `device`, wraps it as DDP does with `options`, and tracks it."""
+        """Moves the model to `device`, tracks it, and returns it wrapped as DDP with `options`.
+
+        Call it before `batches`. Raises `TypeError` for an option that Ebbtide chooses itself, and
+        `EbbtideError` for a sharded model.
+        """
         self._before_loop("ddp")
         _guards.check_model(model)
         _guards.check_ddp_options(options)
@@ -147,7 +166,12 @@ class Job:
         return resizable
 
     def track(self, *things: Stateful, **named: Stateful) -> None:
-        """Adds objects to what newcomers get and checkpoints hold. A keyword names the entry."""
+        """Adds objects to what newcomers get and checkpoints hold. A keyword names the entry.
+
+        Call it before `batches`, alike on all workers. Raises `TypeError` for state that only
+        pickle could send, `ValueError` for a name that is taken, and `EbbtideError` for a sharded
+        object.
+        """
         self._before_loop("track")
         for name, thing in [*((None, thing) for thing in things), *named.items()]:
             _guards.refuse_sharded(thing)
@@ -171,6 +195,11 @@ class Job:
         training is complete. `global_batch` may map epochs to the batch from then on, and
         `on_batch_change(old, new)` is called before the first step of a new size. Other keywords go
         to the DataLoader.
+
+        Call it once, after `ddp` and `track`. The first batch waits for the other workers and
+        loads their state, or the newest checkpoint. Raises `TypeError` or `ValueError` for data
+        that cannot be shared out, and from the loop `MismatchError` if the workers or the
+        checkpoint disagree, or `CheckpointError`.
         """
         if self._loop:
             raise EbbtideError(
@@ -192,7 +221,13 @@ class Job:
         options = {"generator": generator, **loader_options}
         loader = Loader(dataset, order, options, launch.stop_signal if self._checkpoints else None)
         self._loop = Loop(
-            self._crew, state, self._replicas, loader, self._stop, self._reporter, on_batch_change
+            self._workers,
+            state,
+            self._replicas,
+            loader,
+            self._stop,
+            self._reporter,
+            on_batch_change,
         )
         return self._train(self._loop, loader)
 
@@ -200,6 +235,7 @@ class Job:
         """Cuts this step's batch into parts of at most `size` samples, whose gradients add up.
 
         Call `backward` on each part's mean loss, undivided. Only the last communicates.
+        Raises `EbbtideError` outside the loop, and `ValueError` for a batch that cannot be cut.
         """
         if operator.index(size) < 1:
             raise ValueError(f"a micro-batch must hold at least one sample, not {size}")
@@ -210,6 +246,7 @@ class Job:
         """The mean over all workers, which must all call it, by default weighted by their samples.
 
         Unlike a collective of the script's own it survives a lost peer, by returning `value`.
+        Raises `EbbtideError` before the first batch.
         """
         if not self._has_begun():
             raise EbbtideError("job.mean needs the other workers, who meet in job.batches")
@@ -220,20 +257,27 @@ class Job:
             [own * weight if weight else 0, weight], dtype=torch.float64, device="cpu"
         )
         try:
-            with self._crew.group.communicating():
+            with self._workers.group.communicating():
                 dist.all_reduce(sums)
         except PeerLostError:
             return own
         return float(sums[0] / sums[1])
 
     def set_batch(self, global_batch: int) -> None:
-        """Changes the batch from the next step on. Every worker must call it alike."""
+        """Changes the batch from the next step on. Every worker must call it alike.
+
+        Raises `EbbtideError` outside the loop, and `ValueError` for an impossible size.
+        """
         loop, _ = self._in_step("set_batch")
         loop.state.order.check_batch(global_batch)
         loop.chosen_batch = operator.index(global_batch)
 
     def request_resize(self, min: int, max: int) -> None:
-        """Asks for a new range of sizes, without waiting. With no manager it does nothing."""
+        """Asks for a new range of sizes, without waiting. With no manager it does nothing.
+
+        Call it at any time. Raises `ValueError` unless 1 <= `min` <= `max`. If the manager refuses
+        the range, the job's log says so.
+        """
         sizes = _fields.sizes(min, max)
         if not self._has_begun():
             self._opening_sizes = sizes
@@ -248,7 +292,7 @@ class Job:
                 self._stop.listen()
                 cleanup.callback(self._stop.close)
             cleanup.enter_context(register_optimizer_step_post_hook(self._note_optimizer_step))
-            cleanup.callback(self._crew.close)
+            cleanup.callback(self._workers.close)
             loop.assemble()
             # Every newcomer runs the top of the script again, and must not undo later requests.
             if self._reporter and self._opening_sizes and self.step == 0:

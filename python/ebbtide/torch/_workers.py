@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ebbtide.torch._membership import Generation, Membership
 
 
-class FixedCrew:
+class FixedWorkerGroup:
     """The workers that were started together, by torchrun or for a job that restarts to resize."""
 
     successor_known = False
@@ -45,7 +45,7 @@ class FixedCrew:
         """The group stays, for the code after the loop."""
 
 
-class ChangingCrew:
+class ElasticWorkerGroup:
     """The workers of an in-place job."""
 
     group: Group
@@ -56,7 +56,7 @@ class ChangingCrew:
         self.pause: float | None = None
         self._device = device
         self._stop = stop
-        self._colleagues: tuple[int, ...] = ()
+        self._peers: tuple[int, ...] = ()
 
     @property
     def successor_known(self) -> bool:
@@ -64,7 +64,7 @@ class ChangingCrew:
 
     def assemble(self, state: TrainingState, replicas: Sequence[Replica], step_time: float) -> None:
         """Moves on to the next generation that forms. It exits if this worker is not wanted."""
-        self.membership.join(state.order.most_ranks(state.position))
+        self.membership.join(state.order.max_ranks(state.position))
         began, was_training = time.monotonic(), state.is_held
         suspect = was_training and self.group.broken
         seen = self.group.generation if was_training else 0
@@ -82,7 +82,7 @@ class ChangingCrew:
                 # If all members are alive, the manager counts this against the job's retries.
                 log.warning("generation %d did not form: %s", seen, error)
                 suspect = True
-        self.group, self._colleagues = group, generation.members
+        self.group, self._peers = group, generation.members
         for replica in replicas:
             replica.attach(group)
         self.pause = time.monotonic() - began if was_training else None
@@ -103,7 +103,7 @@ class ChangingCrew:
             if self.membership.worker in generation.members:
                 return generation
             if state.is_held:
-                if set(generation.members).isdisjoint(self._colleagues):
+                if set(generation.members).isdisjoint(self._peers):
                     self._save_unless_a_peer_will(state)
                 raise SystemExit(0)
             seen = generation.number
