@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::replan::Staleness;
 use super::{Cluster, Job, JobSpec, Outcome, Promise, Refusal, Submission};
-use crate::planning::{Arrival, EarliestFinish, Forecast, Plan, Snapshot};
+use crate::planning::{Arrival, EarliestFinish, Forecast, Plan, Snapshot, Violation, check};
 use crate::{Instant, JobId, Resize, Sizes, Span, placement};
 
 /// How far back, and how many, arrivals are remembered.
@@ -31,18 +31,31 @@ pub struct Quote {
 }
 
 impl Cluster {
-    pub fn quote(&mut self, now: Instant, submission: Submission) -> Result<Quote, Refusal> {
-        let (mut job, admission, plan) = self.assess(now, submission)?;
-        let plan = plan.unwrap_or_else(|| {
-            let snapshot = self.snapshot_with(now, &mut job);
-            self.policy.repair(&snapshot)
-        });
-        let known = self.forecast(&mut job).length_known;
+    pub fn quote(&self, now: Instant, submission: Submission) -> Result<Quote, Refusal> {
+        let mut job = self.vet(now, submission)?;
+        let (mut snapshot, _) = self.snapshot(now, job.spec.deadline);
+        self.add_task(&mut snapshot, &job);
+        let (mut admission, mut plan) = (Admission::Accepted, None);
+        if awaits_verdict(&job) {
+            (admission, plan) = self.judge(&snapshot, &mut job, &mut None);
+        }
+        let plan = plan.unwrap_or_else(|| self.policy.repair(&snapshot));
+        let known = self.forecast(&job).length_known;
         Ok(Quote { expected_finish: plan.finish(job.id).filter(|_| known), job, admission })
     }
 
     pub(super) fn submit(&mut self, now: Instant, submission: Submission) -> Result<(), Refusal> {
-        let (mut job, admission, plan) = self.assess(now, submission)?;
+        self.fleet.cache_offers(&submission.spec.demand, &self.settings);
+        let mut job = self.vet(now, submission)?;
+        self.last_deadline = self.last_deadline.max(job.spec.deadline);
+        let (mut admission, mut plan) = (Admission::Accepted, None);
+        if awaits_verdict(&job) {
+            let (mut snapshot, mut rejection) =
+                (self.refresh(now), self.replanning.rejection.take());
+            self.add_task(&mut snapshot, &job);
+            (admission, plan) = self.judge(&snapshot, &mut job, &mut rejection);
+            self.replanning.rejection = rejection;
+        }
         self.effects.admission = Some(admission);
         if let Admission::Declined(_) = admission {
             return Ok(());
@@ -50,8 +63,7 @@ impl Cluster {
         if let Some(plan) = plan {
             self.plan = Arc::new(plan);
         }
-        self.last_deadline = self.last_deadline.max(job.spec.deadline);
-        job.arrival = arrival(&self.forecast(&mut job), &job);
+        job.arrival = arrival(&self.forecast(&job), &job);
         self.remember(job.arrival);
         self.effects.jobs.insert(job.id);
         self.jobs.insert(job.id, job);
@@ -59,12 +71,8 @@ impl Cluster {
         Ok(())
     }
 
-    /// Returns the plan too, if the job's promise rests on one.
-    fn assess(
-        &mut self,
-        now: Instant,
-        submission: Submission,
-    ) -> Result<(Job, Admission, Option<Plan>), Refusal> {
+    /// Refuses a job that could never run.
+    fn vet(&self, now: Instant, submission: Submission) -> Result<Job, Refusal> {
         if self.closing.is_some() {
             return Err(Refusal::Closing);
         } else if self.jobs.contains_key(&submission.id) {
@@ -74,23 +82,35 @@ impl Cluster {
         }
         self.check_shape(&submission.spec, submission.spec.sizes)?;
         let mut job = Job::new(now, submission);
-        let forecast = self.forecast(&mut job);
+        let forecast = self.forecast(&job);
         self.within_time_limits(now, &job, forecast.clone())?;
         if !has_ways(&forecast) && !self.fleet.is_unknown() {
             return Err(Refusal::NoUsableSize);
-        } else if job.promise.is_none() || !can_be_judged(&forecast) {
-            return Ok((job, Admission::Accepted, None));
         }
-        let snapshot = self.snapshot_with(now, &mut job);
-        let verdict = self.admit(&snapshot, job.id).map_err(|EarliestFinish(earliest)| {
-            EarliestFinish(earliest.map(|earliest| self.with_its_own_slack(&job, earliest)))
+        job.forecast = Some(forecast);
+        Ok(job)
+    }
+
+    /// Returns the plan too, if the job's promise rests on one.
+    fn judge(
+        &self,
+        snapshot: &Snapshot,
+        job: &mut Job,
+        rejection: &mut Option<Violation>,
+    ) -> (Admission, Option<Plan>) {
+        let verdict = self.policy.admit(snapshot, job.id).and_then(|plan| {
+            let checked = check(snapshot, &plan).map_err(|violation| *rejection = Some(violation));
+            checked.map(|()| plan).map_err(|()| EarliestFinish(None))
+        });
+        let verdict = verdict.map_err(|EarliestFinish(earliest)| {
+            EarliestFinish(earliest.map(|earliest| self.with_its_own_slack(job, earliest)))
         });
         job.promise = Some(if verdict.is_ok() { Promise::Made } else { Promise::NotMade });
-        Ok(match verdict {
-            Ok(plan) => (job, Admission::Accepted, Some(plan)),
-            Err(earliest) if job.spec.run_if_late => (job, Admission::AcceptedLate(earliest), None),
-            Err(earliest) => (job, Admission::Declined(earliest), None),
-        })
+        match verdict {
+            Ok(plan) => (Admission::Accepted, Some(plan)),
+            Err(earliest) if job.spec.run_if_late => (Admission::AcceptedLate(earliest), None),
+            Err(earliest) => (Admission::Declined(earliest), None),
+        }
     }
 
     fn admit(&mut self, snapshot: &Snapshot, job: JobId) -> Result<Plan, EarliestFinish> {
@@ -106,7 +126,7 @@ impl Cluster {
     }
 
     /// With no node yet, nothing can be said against any size.
-    pub(super) fn check_shape(&mut self, spec: &JobSpec, sizes: Sizes) -> Result<(), Refusal> {
+    pub(super) fn check_shape(&self, spec: &JobSpec, sizes: Sizes) -> Result<(), Refusal> {
         if spec.resize == Resize::Never && sizes.min() != sizes.max() {
             return Err(Refusal::RigidRange(sizes));
         } else if spec.resize == Resize::InPlace && spec.per_node {
@@ -143,7 +163,7 @@ impl Cluster {
             live.filter(open).map(|job| job.id).take(MAX_RETRIED_ADMISSIONS).collect();
         for &id in &ids {
             self.set_promise(id, Promise::Pending);
-            let snapshot = self.snapshot(now);
+            let snapshot = self.refresh(now);
             let verdict = self.admit(&snapshot, id).map(|plan| self.plan = Arc::new(plan));
             self.set_promise(id, if verdict.is_ok() { Promise::Made } else { Promise::NotMade });
         }
@@ -185,6 +205,10 @@ impl Cluster {
 
 fn has_ways(forecast: &Forecast) -> bool {
     forecast.phases.iter().all(|phase| !phase.configurations.is_empty())
+}
+
+fn awaits_verdict(job: &Job) -> bool {
+    job.promise.is_some() && job.forecast.as_deref().is_some_and(can_be_judged)
 }
 
 fn can_be_judged(forecast: &Forecast) -> bool {

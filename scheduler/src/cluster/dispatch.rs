@@ -54,7 +54,7 @@ impl Cluster {
 
     /// A plan that is out of date knows nothing of a new restriction, which must hold regardless.
     fn cut_to_limits(&mut self, now: Instant, targets: &mut [Target]) {
-        let tasks = self.snapshot(now).tasks;
+        let tasks = self.refresh(now).tasks;
         let task =
             |id: &JobId| tasks.binary_search_by_key(id, |task| task.id).ok().map(|i| &tasks[i]);
         let (mut gpus, mut watts) = (Gpus::ZERO, self.idle_watts());

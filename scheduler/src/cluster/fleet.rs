@@ -162,8 +162,15 @@ impl Fleet {
         devices.filter(|device| self.counts(device))
     }
 
+    /// Caches [`Self::offers`] until the nodes change.
+    pub fn cache_offers(&mut self, demand: &Demand, settings: &Settings) {
+        if !self.offers.contains_key(demand) {
+            self.offers.insert(demand.clone(), self.offers(demand, settings));
+        }
+    }
+
     /// What the nodes could give a job of this demand if they were all idle.
-    pub fn offers(&mut self, demand: &Demand, settings: &Settings) -> Arc<[Offer]> {
+    pub fn offers(&self, demand: &Demand, settings: &Settings) -> Arc<[Offer]> {
         if let Some(offers) = self.offers.get(demand) {
             return offers.clone();
         }
@@ -183,8 +190,7 @@ impl Fleet {
                 offer.max_ranks = offer.max_ranks.saturating_add(room);
             }
         }
-        let offers = offers.into_values().filter(|offer| offer.max_ranks > 0).collect();
-        self.offers.entry(demand.clone()).or_insert(offers).clone()
+        offers.into_values().filter(|offer| offer.max_ranks > 0).collect()
     }
 
     /// Why `ranks` of this demand would not fit even on idle nodes.

@@ -81,7 +81,7 @@ impl Cluster {
         let just_answered = mem::take(&mut state.just_answered);
         state.rest_until.take_if(|until| *until <= now);
         if state.search_wanted && state.searching_since.is_none() && state.rest_until.is_none() {
-            let snapshot = snapshot.unwrap_or_else(|| self.snapshot(now));
+            let snapshot = snapshot.unwrap_or_else(|| self.refresh(now));
             let state = &mut self.replanning;
             state.search_wanted = false;
             if !snapshot.tasks.is_empty() {
@@ -93,10 +93,10 @@ impl Cluster {
     }
 
     fn repair(&mut self, now: Instant) -> Snapshot {
-        let mut snapshot = self.snapshot(now);
+        let mut snapshot = self.refresh(now);
         let capacity_changed = mem::take(&mut self.replanning.capacity_changed);
         if self.retry_admissions(now, capacity_changed) {
-            snapshot = self.snapshot(now);
+            snapshot = self.refresh(now);
         }
         let staleness = mem::replace(&mut self.replanning.staleness, Staleness::Fresh);
         self.replanning.search_wanted |= staleness == Staleness::Disturbed;
@@ -116,7 +116,7 @@ impl Cluster {
         (state.hold_until, state.just_answered) = (None, true);
         let is_current = state.searched_at.take() == Some(now);
         self.wake(now);
-        let mut snapshot = self.snapshot(now);
+        let mut snapshot = self.refresh(now);
         let plan = if is_current {
             plan
         } else {

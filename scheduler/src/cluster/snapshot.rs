@@ -1,9 +1,11 @@
 //! Describing the cluster to the planner.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::fleet::Fleet;
+use super::throttle::Caps;
 use super::{Cluster, Job, Node, NodeState, Promise, Settings, Worker};
 use crate::energy::{self, Outlook};
 use crate::planning::{Forecast, GpuGroup, Phase, Running, Snapshot, Task};
@@ -20,52 +22,57 @@ pub(super) const CLEANUP_TIMEOUT: Span = Span::from_secs(30);
 const MAX_SLACK: f64 = 0.05;
 
 impl Cluster {
-    pub(super) fn snapshot(&mut self, now: Instant) -> Snapshot {
-        self.look_ahead(now);
-        for job in self.jobs.values_mut().filter(|job| job.forecast.is_none()) {
-            job.forecast = Some(draw_forecast(job, &mut self.fleet, &self.settings));
+    /// Renews the caches, and puts into force the limits and power caps of a new snapshot.
+    pub(super) fn refresh(&mut self, now: Instant) -> Snapshot {
+        if let Cow::Owned(outlook) = self.outlook_at(now) {
+            (self.outlook, self.replanning.outlook_is_current) = (outlook, true);
+            self.unsettle(now, super::replan::Staleness::Disturbed);
         }
+        for job in self.jobs.values_mut().filter(|job| job.forecast.is_none()) {
+            self.fleet.cache_offers(&job.spec.demand, &self.settings);
+            job.forecast = Some(draw_forecast(job, &self.fleet, &self.settings));
+        }
+        let (snapshot, caps) = self.snapshot(now, None);
+        self.limits = snapshot.restrictions.clone();
+        self.set_caps(caps);
+        snapshot
+    }
+
+    /// `deadline` is that of a job about to be added.
+    pub(super) fn snapshot(&self, now: Instant, deadline: Option<Instant>) -> (Snapshot, Caps) {
+        let horizon = self.last_deadline.max(deadline).map_or(Span::ZERO, |last| last - now);
+        let horizon = horizon.clamp(LEAST_RESTRICTION_HORIZON, MAX_RESTRICTION_HORIZON);
+        let (outlook, lead) = (self.outlook_at(now), self.settings.restriction_lead);
         let has_silent = self.fleet.nodes().iter().any(|node| node.state == NodeState::Silent);
         let live = self.jobs.values().filter(|job| job.ended.is_none());
         let mut snapshot = Snapshot {
             now,
             gpu_groups: self.pools(now),
-            restrictions: self.limits.clone(),
-            ceiling: self.outlook.ceiling.clone(),
-            rate: self.outlook.rate.clone(),
-            rate_known_until: self.outlook.rate_known_until,
-            tasks: live.filter_map(|job| self.task(now, job, has_silent)).collect(),
+            restrictions: energy::limits(&self.restrictions, now, horizon, lead),
+            ceiling: outlook.ceiling.clone(),
+            rate: outlook.rate.clone(),
+            rate_known_until: outlook.rate_known_until,
+            tasks: live.map(|job| self.task(now, job, has_silent)).collect(),
             arrivals: self.arrivals.clone(),
             plan: self.plan.clone(),
         };
-        self.throttle(&mut snapshot);
-        snapshot
+        let caps = self.throttle(&mut snapshot);
+        (snapshot, caps)
     }
 
-    /// The snapshot with a job that is not, or not yet, part of the cluster.
-    pub(super) fn snapshot_with(&mut self, now: Instant, newcomer: &mut Job) -> Snapshot {
-        self.forecast(newcomer);
-        self.last_deadline = self.last_deadline.max(newcomer.spec.deadline);
-        let mut snapshot = self.snapshot(now);
+    /// Adds a job that is not, or not yet, part of the cluster.
+    pub(super) fn add_task(&self, snapshot: &mut Snapshot, newcomer: &Job) {
         let place = snapshot.tasks.partition_point(|task| task.id < newcomer.id);
-        snapshot.tasks.splice(place..place, self.task(now, newcomer, false));
-        snapshot
+        snapshot.tasks.insert(place, self.task(snapshot.now, newcomer, false));
     }
 
-    pub(super) fn forecast(&mut self, job: &mut Job) -> Arc<Forecast> {
-        let known = job.forecast.take();
-        let forecast = known.unwrap_or_else(|| draw_forecast(job, &mut self.fleet, &self.settings));
-        job.forecast.insert(forecast).clone()
+    pub(super) fn forecast(&self, job: &Job) -> Arc<Forecast> {
+        job.forecast.clone().unwrap_or_else(|| draw_forecast(job, &self.fleet, &self.settings))
     }
 
-    /// Brings the outlook and the limits up to date.
-    pub(super) fn look_ahead(&mut self, now: Instant) {
-        let lead = self.settings.restriction_lead;
-        let horizon = self.last_deadline.map_or(Span::ZERO, |deadline| deadline - now);
-        let horizon = horizon.clamp(LEAST_RESTRICTION_HORIZON, MAX_RESTRICTION_HORIZON);
-        self.limits = energy::limits(&self.restrictions, now, horizon, lead);
+    fn outlook_at(&self, now: Instant) -> Cow<'_, Outlook> {
         if self.replanning.outlook_is_current && now < self.outlook.refresh_at {
-            return;
+            return Cow::Borrowed(&self.outlook);
         }
         let devices = || self.fleet.gpus();
         let fleet = energy::ClusterTotals {
@@ -74,12 +81,10 @@ impl Cluster {
             busy: devices().map(|device| self.settings.busy_watts(device)).sum(),
         };
         let Settings { budget, day, .. } = &self.settings;
-        self.outlook = Outlook::new(now, &self.signals, budget, *day, fleet);
-        self.replanning.outlook_is_current = true;
-        self.unsettle(now, super::replan::Staleness::Disturbed);
+        Cow::Owned(Outlook::new(now, &self.signals, budget, *day, fleet))
     }
 
-    fn task(&self, now: Instant, job: &Job, has_silent: bool) -> Option<Task> {
+    fn task(&self, now: Instant, job: &Job, has_silent: bool) -> Task {
         let out_of_touch = |worker: &&Worker| self.fleet.is_silent(&worker.node);
         let mut not_before = self.unseated.get(&job.id).map_or(now, |&(retry, _)| retry.max(now));
         if has_silent && job.held.is_none() && job.crew.is_winding_down() {
@@ -87,13 +92,13 @@ impl Cluster {
             let nodes = nodes.filter_map(|worker| self.fleet.get(&worker.node));
             not_before = nodes.filter_map(|node| self.lost_at(node)).fold(not_before, Instant::max);
         }
-        let forecast = job.forecast.clone()?;
+        let forecast = self.forecast(job);
         let forecast = self.within_time_limits(now, job, forecast.clone()).unwrap_or_else(|_| {
             let phases =
                 forecast.phases.iter().map(|it| Phase { steps: it.steps, configurations: vec![] });
             Arc::new(Forecast { phases: phases.collect(), ..*forecast })
         });
-        Some(Task {
+        Task {
             id: job.id,
             submitted: job.submitted,
             deadline: job.spec.deadline,
@@ -111,7 +116,7 @@ impl Cluster {
                 allotment,
                 working_from: job.workload.working_from().unwrap_or(now),
             }),
-        })
+        }
     }
 
     /// Time to notice a failure, and to start again both after it and after a late hand-over.
@@ -218,7 +223,7 @@ pub(super) fn is_stranded(job: &Job, fleet: &Fleet) -> bool {
     job.crew.wanted().any(|worker| fleet.is_silent(&worker.node))
 }
 
-fn draw_forecast(job: &Job, fleet: &mut Fleet, settings: &Settings) -> Arc<Forecast> {
+fn draw_forecast(job: &Job, fleet: &Fleet, settings: &Settings) -> Arc<Forecast> {
     let fixed = job.held.as_ref().filter(|_| job.is_pinned() || is_stranded(job, fleet));
     let fixed = fixed.and_then(|held| Sizes::new(held.size, held.size).ok());
     let offers = fleet.offers(&job.spec.demand, settings);

@@ -24,13 +24,17 @@ impl Cluster {
     }
 
     /// Chooses the caps, and shows the planner the jobs as they run under them.
-    pub(super) fn throttle(&mut self, snapshot: &mut Snapshot) {
+    pub(super) fn throttle(&self, snapshot: &mut Snapshot) -> Caps {
         let caps = self.caps_for(snapshot).unwrap_or_default();
         for task in &mut snapshot.tasks {
             if let Some(&cap) = caps.get(&task.id) {
                 task.forecast = Arc::new(capped(&task.forecast, cap));
             }
         }
+        caps
+    }
+
+    pub(super) fn set_caps(&mut self, caps: Caps) {
         if caps != self.caps {
             let jobs = caps.keys().chain(self.caps.keys()).filter_map(|id| self.jobs.get(id));
             self.effects.orders.extend(jobs.flat_map(Job::workers).map(|w| w.node.clone()));

@@ -136,8 +136,8 @@ impl Cluster {
         total
     }
 
-    pub fn budget(&mut self, now: Instant) -> Steps<Gpus> {
-        planning::budget(&self.snapshot(now))
+    pub fn budget(&self, now: Instant) -> Steps<Gpus> {
+        planning::budget(&self.snapshot(now, None).0)
     }
 
     pub fn gpus_taken(&self, job: &Job, allotment: &Allotment) -> Gpus {
@@ -179,7 +179,7 @@ impl Cluster {
         }
     }
 
-    pub fn why(&mut self, now: Instant, id: JobId) -> Option<Why> {
+    pub fn why(&self, now: Instant, id: JobId) -> Option<Why> {
         let unfit = self.unfit(now, id);
         let job = self.jobs.get(&id)?;
         let (lease, running) = (self.awaited_lease(job), job.held.is_some());
@@ -211,7 +211,7 @@ impl Cluster {
         } else if is_due && job.held.is_none() && job.crew.is_winding_down() {
             Why::WindingDown
         } else {
-            let reason = planning::reason(&self.snapshot(now), id);
+            let reason = planning::reason(&self.snapshot(now, None).0, id);
             let lacks_gpus = matches!(
                 reason,
                 Reason::HeldBack { by: Obstacle::OtherJobs, .. }
@@ -229,12 +229,11 @@ impl Cluster {
     }
 
     /// Why a waiting job would be refused if it were submitted now to a cluster with pools.
-    fn unfit(&mut self, now: Instant, id: JobId) -> Option<Refusal> {
+    fn unfit(&self, now: Instant, id: JobId) -> Option<Refusal> {
         let job = self.jobs.get(&id).filter(|job| job.held.is_none())?;
         self.supply.pools.first()?;
-        let too_long = self.within_time_limits(now, job, job.forecast.clone()?).err();
-        let spec = job.spec.clone();
-        too_long.or_else(|| self.check_shape(&spec, spec.sizes).err())
+        let too_long = self.within_time_limits(now, job, self.forecast(job)).err();
+        too_long.or_else(|| self.check_shape(&job.spec, job.spec.sizes).err())
     }
 }
 

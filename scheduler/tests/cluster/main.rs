@@ -6,5 +6,6 @@ mod in_place;
 mod leasing;
 mod mig;
 mod power;
+mod queries;
 mod restart;
 mod rig;

@@ -57,7 +57,7 @@ impl World {
                 return self.check_outcomes();
             }
         }
-        let (now, mut manager) = (self.now, self.manager.ok_or("the manager is down")?);
+        let (now, manager) = (self.now, self.manager.ok_or("the manager is down")?);
         let left: Vec<_> = manager.cluster.jobs().map(|job| job.id).collect();
         let why: Vec<_> = left.iter().map(|&id| manager.cluster.why(now, id)).collect();
         Err(format!("{left:?} never end: {why:?}"))
