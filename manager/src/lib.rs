@@ -1,29 +1,27 @@
-//! The gRPC services, the store, the event loop and the dashboard.
+//! The manager. One task owns the state: it takes requests, decides, commits and only then acts
+//! and answers.
 //!
-//! One task owns the state: it takes requests, decides, commits and only then acts and answers.
-//! The services and the folder's watcher reach it through an [`event_loop::Handle`].
+//! The modules are layers, highest first, and each uses only those below it.
 
-mod access;
-mod clock;
-pub mod config;
-mod dashboard;
-mod event_loop;
-mod folder;
-mod home;
-mod hook;
-mod intake;
-mod journal;
-mod leases;
-mod listener;
-mod logs;
-mod ownership;
-mod program;
-mod rendezvous;
 mod serve;
-mod services;
-mod state;
+
+mod dashboard;
+
+mod tasks;
+
+mod api;
+
+mod engine;
+
 mod store;
-mod wire;
+
+mod provisioning;
+
+mod state_folder;
+
+pub mod config;
+
+mod model;
 
 pub use config::{Config, ConfigError};
 pub use serve::{ServeError, is_successor, serve};

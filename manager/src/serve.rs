@@ -12,20 +12,17 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use tonic::transport::server::TcpIncoming;
-use tonic::transport::{Server, ServerTlsConfig};
+use tonic::transport::{Identity, Server, ServerTlsConfig};
 
-use crate::access::{Gate, Role, digest};
-use crate::event_loop::{EventLoop, Handle};
-use crate::home::{self, FileError, Home};
-use crate::journal::{Journal, Kind};
-use crate::leases::{Driver, SUCCESSOR};
-use crate::listener::{ListenError, listen};
-use crate::ownership::{Ownership, OwnershipError};
-use crate::rendezvous::Rendezvous;
-use crate::services::Services;
-use crate::state::{State, Surroundings};
+use crate::api::{Channels, Gate, ListenError, Publisher, Services, listen};
+use crate::config::Config;
+use crate::dashboard;
+use crate::engine::{self, Context, EventLoop, Fatal, Handle, State};
+use crate::model::{EventKind, Journal, Role, SUCCESSOR, clock, digest};
+use crate::state_folder::{self, FileError, Ownership, OwnershipError, StateFolder};
 use crate::store::{Store, StoreError};
-use crate::{Config, clock, dashboard, hook, intake};
+use crate::tasks::leases::Driver;
+use crate::tasks::{hook, intake};
 
 /// How long submissions wait for the allocation's agents.
 const ASSEMBLY_TIMEOUT: Duration = Duration::from_secs(20);
@@ -50,10 +47,19 @@ pub enum ServeError {
     Transport(#[from] tonic::transport::Error),
     #[error(transparent)]
     Reflection(#[from] tonic_reflection::server::Error),
-    #[error("{}", .0.message())]
-    Refused(#[from] Status),
+    #[error(transparent)]
+    Refused(#[from] engine::Error),
     #[error("the manager has failed: {0}")]
     Crashed(#[from] JoinError),
+}
+
+impl From<Fatal> for ServeError {
+    fn from(fatal: Fatal) -> Self {
+        match fatal {
+            Fatal::Ownership(error) => error.into(),
+            Fatal::Store(error) => error.into(),
+        }
+    }
 }
 
 impl ServeError {
@@ -74,60 +80,61 @@ pub async fn serve(
     config: Config,
     stop: CancellationToken,
 ) -> Result<(), ServeError> {
-    let home = Home::open(&dir)?;
+    let folder = StateFolder::open(&dir)?;
     let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
-    let Some(ownership) = claim(&home, &host, &stop).await? else { return Ok(()) };
+    let Some(ownership) = claim(&folder, &host, &stop).await? else { return Ok(()) };
     let ownership = Arc::new(ownership);
-    home.end_handover()?;
-    let mut keeper = JoinSet::new();
-    keeper.spawn(keep_claim(ownership.clone()));
+    folder.end_handover()?;
+    let mut heartbeat = JoinSet::new();
+    heartbeat.spawn(keep_claim(ownership.clone()));
 
-    let path = home.database();
-    if home.has_lost_its_store() {
+    let path = folder.database();
+    if folder.has_lost_its_store() {
         return Err(StoreError::Unusable { path, fault: "is missing or empty".into() }.into());
     }
     let store = Store::open(&path).await.map_err(|error| error.in_file(&path))?;
-    home.keep_config(&config);
-    let around = Surroundings {
+    folder.keep_config(&config);
+    let (gate, channels) = (gate(&folder, &store).await?, Channels::default());
+    let context = Context {
         configs: watch::Sender::new(config.into()),
-        posted_status: watch::Sender::default(),
         journal: Journal::default(),
-        gate: gate(&home, &store).await?,
-        home,
-        rendezvous: Rendezvous::default(),
+        folder,
+        instance_id: gate.instance_id(),
         epoch: ownership.epoch(),
         started_at: clock::now(),
     };
     let (event_loop, handle) = EventLoop::new(
-        State::load(&store, around.clone()).await.map_err(|error| error.in_file(&path))?,
+        State::load(&store, context.clone()).await.map_err(|error| error.in_file(&path))?,
         store.clone(),
         ownership.clone(),
+        Box::new(Publisher::new(channels.clone(), gate.clone())),
     );
     let halt = CancellationToken::new();
     let halt_guard = halt.clone().drop_guard();
     let mut turning = spawn_blocking(move || event_loop.run(&halt));
-    let mut showing = JoinSet::new();
-    let dashboard =
-        dashboard::start(handle.clone(), store.clone(), around.clone(), &mut showing).await;
-    let services = Services {
-        dashboard,
+    let mut services = Services {
+        dashboard: Err(Status::unavailable("the dashboard is starting")),
+        gate,
+        channels,
         handle,
         store: store.clone(),
-        first_config: around.config(),
-        around,
+        first_config: context.config(),
+        context,
         assembled: CancellationToken::new(),
         stop: stop.child_token(),
         token_changes: Arc::default(),
     };
+    let mut showing = JoinSet::new();
+    services.dashboard = dashboard::start(&services, &mut showing).await;
     tokio::select! {
         served = answer_calls(services, &host, &stop) => served?,
-        Some(failure) = keeper.join_next() => return Err(failure?),
-        failure = &mut turning => return failure?.map_or(Ok(()), Err),
+        Some(failure) = heartbeat.join_next() => return Err(failure?),
+        failure = &mut turning => return failure?.map_or(Ok(()), |fatal| Err(fatal.into())),
     }
     showing.shutdown().await;
     drop(halt_guard);
     turning.await?;
-    keeper.shutdown().await;
+    heartbeat.shutdown().await;
     store.close().await;
     Ok(ownership.release()?)
 }
@@ -139,13 +146,13 @@ pub fn is_successor() -> bool {
 
 /// A successor may start early, and then waits for its predecessor to hand over, or for `stop`.
 async fn claim(
-    home: &Home,
+    folder: &StateFolder,
     host: &str,
     stop: &CancellationToken,
 ) -> Result<Option<Ownership>, ServeError> {
     loop {
-        let (folder, host) = (home.path().to_owned(), host.to_owned());
-        match spawn_blocking(move || Ownership::claim(&folder, &host, Ownership::TIMEOUT)).await? {
+        let (path, host) = (folder.path().to_owned(), host.to_owned());
+        match spawn_blocking(move || Ownership::claim(&path, &host, Ownership::TIMEOUT)).await? {
             Err(OwnershipError::Taken { .. }) if is_successor() => {}
             claimed => return Ok(Some(claimed?)),
         }
@@ -155,10 +162,10 @@ async fn claim(
     }
 }
 
-async fn gate(home: &Home, store: &Store) -> Result<Gate, ServeError> {
-    let gate = Gate::new(&home.job_key()?);
-    gate.admit(digest(&home.admin_token()?), Role::Admin);
-    gate.admit(digest(&home.agent_token()?), Role::Agent);
+async fn gate(folder: &StateFolder, store: &Store) -> Result<Gate, ServeError> {
+    let gate = Gate::new(&folder.job_key()?);
+    gate.admit(digest(&folder.admin_token()?), Role::Admin);
+    gate.admit(digest(&folder.agent_token()?), Role::Agent);
     for token in store.tokens().await? {
         gate.admit(token.digest, token.role);
     }
@@ -184,11 +191,14 @@ async fn answer_calls(
     host: &str,
     signal: &CancellationToken,
 ) -> Result<(), ServeError> {
-    let Services { handle, around, stop, assembled, .. } = services.clone();
-    let (home, config) = (&around.home, &around.config());
-    let mut leases = Driver::new(&around, handle.clone());
-    let (listener, address) = listen(config, host, home.last_port()).await?;
-    let tls = ServerTlsConfig::new().identity(home.identity()?).timeout(HANDSHAKE_TIMEOUT);
+    let Services { handle, context, stop, assembled, .. } = services.clone();
+    let (folder, config) = (&context.folder, &context.config());
+    let mut leases = Driver::new(&context, handle.clone());
+    let (listener, address) = listen(config, host, folder.last_port()).await?;
+    let (certificate, key) = folder.identity()?;
+    let tls = ServerTlsConfig::new()
+        .identity(Identity::from_pem(certificate, key))
+        .timeout(HANDSHAKE_TIMEOUT);
     let closed = CancellationToken::new();
     let server = Server::builder()
         .tls_config(tls)?
@@ -201,48 +211,48 @@ async fn answer_calls(
     let (mut serving, mut helpers) = (JoinSet::new(), JoinSet::new());
     serving.spawn(server);
 
-    let folder = around.signal_folder();
-    let default_folder = home.default_signal_folder();
-    std::fs::create_dir_all(&default_folder).map_err(home::at(&default_folder))?;
-    tracing::info!(address, state = %home.path().display(), signals = %folder.display(), "the manager is up");
-    helpers.spawn(intake::watch(around.clone(), handle.clone()));
-    helpers.spawn(scrub_after_jobs(services.store.clone(), around.clone()));
-    helpers.spawn(hook::follow(around.clone()));
+    let signals = context.signal_folder();
+    let default_folder = folder.default_signal_folder();
+    std::fs::create_dir_all(&default_folder).map_err(state_folder::at(&default_folder))?;
+    tracing::info!(address, state = %folder.path().display(), signals = %signals.display(), "the manager is up");
+    helpers.spawn(intake::watch(context.clone(), handle.clone()));
+    helpers.spawn(scrub_after_jobs(services.store.clone(), context.clone()));
+    helpers.spawn(hook::follow(context.clone()));
     helpers.spawn(await_assembly(handle.clone(), config.is_on_a_login_node(), assembled));
     // Workers that outlived the last manager must find their generations when they call.
-    handle.ask(|_| Ok(())).await?;
-    home.announce(&address, config.network.publish.as_deref())?;
+    handle.ask(|_| ()).await?;
+    folder.announce(&address, config.network.publish.as_deref())?;
 
     let is_relieved = stop.run_until_cancelled(leases.keep_up()).await.is_some();
     let is_for_good = !is_relieved && !signal.is_cancelled();
     let closing = if is_for_good { Closing::Shutdown } else { leases.closing().await? };
-    let closed_down = handle.change(move |state| state.handle(Event::Close(closing))).await;
+    let closed_down = handle.change(move |state| state.core.handle(Event::Close(closing))).await;
     let releasing = async {
         match closing {
             Closing::Shutdown => Ok::<_, ServeError>(leases.release_all(is_for_good).await?),
-            Closing::Handover if closed_down.is_ok() => Ok(home.begin_handover()?),
+            Closing::Handover if closed_down.is_ok() => Ok(folder.begin_handover()?),
             Closing::Handover => Ok(()),
         }
     };
     let (released, paused) = tokio::join!(releasing, async {
         closed_down.clone()?;
-        shut_down(&handle, closing).await
+        shut_down(&services, closing).await
     });
     paused?;
     released?;
-    home.withdraw(config.network.publish.as_deref());
+    folder.withdraw(config.network.publish.as_deref());
     closed.cancel();
     timeout(FAREWELL, serving.join_next()).await.ok();
     Ok(())
 }
 
 /// A job's environment may hold secrets, and is deleted when the job has ended.
-async fn scrub_after_jobs(store: Store, around: Surroundings) {
-    let mut events = around.journal.reader();
+async fn scrub_after_jobs(store: Store, context: Context) {
+    let mut events = context.journal.reader();
     // The last manager may not have got to it.
     let mut is_due = true;
     loop {
-        is_due |= events.unread().iter().any(|event| event.kind == Kind::JobEnded.name());
+        is_due |= events.unread().iter().any(|event| event.kind == EventKind::JobEnded);
         is_due = is_due && store.scrub().await.is_err();
         tokio::time::sleep(SCRUB_INTERVAL).await;
     }
@@ -259,34 +269,37 @@ async fn await_assembly(handle: Handle, is_on_a_login_node: bool, assembled: Can
         // The nodes of an allocation that crashed are still on record.
         let is_up = |node: &&Node| node.state == NodeState::Up && !node.is_leased;
         let has_come =
-            move |state: &State| state.cluster.nodes().iter().filter(is_up).count() >= nodes;
-        handle.wait_until(move |state| has_come(state) && state.leases.is_ready()).await
+            move |state: &State| state.core.cluster.nodes().iter().filter(is_up).count() >= nodes;
+        handle.wait_until(move |state| has_come(state) && state.leases.tracker().is_ready()).await
     };
     timeout(ASSEMBLY_TIMEOUT, assembly).await.ok();
-    handle.apply(State::assembled).await.ok();
+    handle.apply(|state| state.monitor.assembled()).await.ok();
     assembled.cancel();
 }
 
-async fn shut_down(handle: &Handle, closing: Closing) -> Result<(), Status> {
+async fn shut_down(
+    Services { handle, channels, .. }: &Services,
+    closing: Closing,
+) -> Result<(), engine::Error> {
     match closing {
         Closing::Shutdown => tracing::info!("pausing every job"),
         Closing::Handover => tracing::info!("handing over: only the jobs on leased nodes run on"),
     }
-    handle.wait_until(State::is_quiet).await?;
-    let links = handle.change(|state| Ok(state.dismiss_agents())).await?;
+    handle.wait_until(|state| state.agents.are_quiet(&state.core)).await?;
+    let nodes = handle.apply(|state| state.agents.dismiss(&mut state.core)).await?;
     let departures = async {
-        for link in links {
-            link.closed().await;
+        for node in &nodes {
+            channels.links.closed(node).await;
         }
     };
     timeout(FAREWELL, departures).await.ok();
     handle
-        .apply(move |state| {
-            state.forget_dismissed_nodes();
+        .apply(move |State { core, agents, signals, .. }| {
+            agents.forget_dismissed_nodes(core);
             if closing == Closing::Shutdown {
-                state.end_replay();
+                signals.end_replay(core);
             }
-            state.save_usage();
+            core.save_usage();
         })
         .await
 }

@@ -25,7 +25,7 @@ impl Program {
             .args([subcommand, "--json"])
             .current_dir(dir.path())
             .env("EBBTIDE_DIR", dir.path())
-            .env("EBBTIDE_LOG", "info,ebbtide_manager::event_loop=debug")
+            .env("EBBTIDE_LOG", "info,ebbtide_manager::engine::event_loop=debug")
             .env_remove("SLURM_JOB_ID")
             .stdin(Stdio::null())
             .stderr(File::create(&log)?)

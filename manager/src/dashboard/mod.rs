@@ -13,49 +13,29 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::Range;
 use std::sync::Arc;
 
-use serde::Deserialize;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tonic::Status;
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 
-use crate::event_loop::Handle;
-use crate::state::Surroundings;
-use crate::store::Store;
+use crate::api::Services;
+use crate::config::Dashboard;
 use observer::Observer;
 
 /// Below the ports of jobs' workers and those that the kernel hands out.
 const USUAL_PORTS: Range<u16> = 10_000..20_000;
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Dashboard {
-    pub enabled: bool,
-    pub listen: Option<SocketAddr>,
-}
-
-impl Default for Dashboard {
-    fn default() -> Self {
-        Self { enabled: true, listen: None }
-    }
-}
-
 /// Serves for as long as `tasks` lives. Returns where, or why not: a port that somebody else has
 /// taken is no reason to keep jobs from running.
-pub async fn start(
-    handle: Handle,
-    store: Store,
-    around: Surroundings,
-    tasks: &mut JoinSet<()>,
-) -> Result<SocketAddr, Status> {
-    let Dashboard { enabled, listen } = around.config().dashboard;
+pub async fn start(services: &Services, tasks: &mut JoinSet<()>) -> Result<SocketAddr, Status> {
+    let Dashboard { enabled, listen } = services.context.config().dashboard;
     if !enabled {
         return Err(Status::failed_precondition(
             "the dashboard is off; remove `dashboard.enabled` from the config and start again",
         ));
     }
-    let listener = match bind(listen, &around.gate.instance_id()).await {
+    let listener = match bind(listen, &services.context.instance_id).await {
         Ok(listener) => listener,
         Err(cause) => {
             let place = listen.map_or("loopback".into(), |address| address.to_string());
@@ -65,12 +45,15 @@ pub async fn start(
             );
             tracing::warn!("{trouble}");
             let refusal = Status::failed_precondition(&trouble);
-            handle.apply(|state| state.set_trouble("dashboard", Some(trouble))).await?;
+            services
+                .handle
+                .apply(|state| state.core.set_trouble("dashboard", Some(trouble)))
+                .await?;
             return Err(refusal);
         }
     };
     let address = listener.local_addr()?;
-    let observer = Arc::new(Observer::new(handle, store, around));
+    let observer = Arc::new(Observer::new(services));
     let server = Server::builder()
         .accept_http1(true)
         .add_routes(routes::router(observer.clone()).into())

@@ -13,10 +13,10 @@ use tonic::Status;
 use super::history::History;
 use super::metrics::EventCounts;
 use super::timeline::Timeline;
-use crate::event_loop::Handle;
-use crate::state::{State, Surroundings};
+use crate::api::{Gate, Links, Services, wire};
+use crate::engine::{Context, Core, Handle};
+use crate::model::clock;
 use crate::store::{Spending, Store};
-use crate::{clock, wire};
 
 const SAMPLES_A_DAY: f64 = 2880.0;
 const SHORTEST_REST: Span = Span::from_millis(200);
@@ -28,10 +28,12 @@ const EXPLAINING: Span = Span::from_millis(100);
 const REASON_LIFETIME: Span = Span::from_mins(2);
 
 pub struct Observer {
-    pub around: Surroundings,
+    pub context: Context,
+    pub gate: Gate,
     pub store: Store,
     pub events: EventCounts,
     handle: Handle,
+    links: Links,
     history: Mutex<History>,
     /// With the time at which the next may be taken.
     latest: Mutex<Option<(Arc<Picture>, Instant)>>,
@@ -57,11 +59,14 @@ struct Reasons {
 }
 
 impl Observer {
-    pub fn new(handle: Handle, store: Store, around: Surroundings) -> Self {
+    pub fn new(services: &Services) -> Self {
+        let Services { context, gate, store, handle, channels, .. } = services.clone();
         Self {
-            around,
+            context,
+            gate,
             store,
             handle,
+            links: channels.links,
             events: EventCounts::default(),
             history: Mutex::default(),
             latest: Mutex::default(),
@@ -76,16 +81,16 @@ impl Observer {
             if self.sample().await.is_err() {
                 return;
             }
-            let usual = self.around.config().day() * SAMPLES_A_DAY.recip();
+            let usual = self.context.config().day() * SAMPLES_A_DAY.recip();
             tokio::time::sleep(Duration::from(usual.max(rest_after(began)))).await;
         }
     }
 
     pub async fn count_events(&self) {
-        let mut reader = self.around.journal.reader();
+        let mut reader = self.context.journal.reader();
         loop {
             for event in reader.unread() {
-                self.events.get_or_create(&[("kind", event.kind)]).inc();
+                self.events.get_or_create(&[("kind", event.kind.name())]).inc();
             }
             if !reader.wait().await {
                 return;
@@ -95,8 +100,8 @@ impl Observer {
 
     async fn sample(&self) -> Result<v1::Status, Status> {
         let mut history = self.history.lock().await;
-        let (at, status) = self.handle.ask(|state| Ok((state.now, state.status()))).await?;
-        history.record(at, &status, self.around.config().day());
+        let (at, status) = self.handle.ask(|state| (state.core.now, wire::status(state))).await?;
+        history.record(at, &status, self.context.config().day());
         Ok(status)
     }
 
@@ -114,26 +119,28 @@ impl Observer {
 
     /// In several requests, so that others get their turn in between.
     async fn take_picture(&self) -> Result<Picture, Status> {
-        let config = self.around.config();
+        let config = self.context.config();
         if config.signals.replay.is_some() {
             // A replayed day may be over before usage would be saved anyway.
-            self.handle.apply(State::save_usage).await.ok();
+            self.handle.apply(|state| state.core.save_usage()).await.ok();
         }
         let mut status = self.sample().await?;
-        status.warnings.extend(self.around.home.lack_of_space());
+        status.warnings.extend(self.context.folder.lack_of_space());
         let from = clock::now() - config.day();
         let plan = self.handle.ask(move |state| {
-            let mut plan = state.plan(None);
-            plan.price.splice(..0, past_signal(state, SignalKind::Price, from));
-            plan.carbon.splice(..0, past_signal(state, SignalKind::Carbon, from));
-            Ok((state.now, plan, state.cluster.signals().currency().map(String::from)))
+            let mut plan = wire::plan(state, None);
+            plan.price.splice(..0, past_signal(&state.core, SignalKind::Price, from));
+            plan.carbon.splice(..0, past_signal(&state.core, SignalKind::Carbon, from));
+            (state.core.now, plan, state.core.cluster.signals().currency().map(String::from))
         });
         let (at, plan, currency) = plan.await?;
-        let nodes = self.handle.ask(|state| Ok(state.nodes())).await?;
+        let links = self.links.clone();
+        let nodes = self.handle.ask(move |state| wire::nodes(state, &links)).await?;
         let timeline = Timeline::new(&*self.history.lock().await, &plan, config.day());
 
         let ended = self.store.newest_retired_jobs(ENDED_JOBS).await?;
-        let ended = ended.iter().map(|it| wire::job(&it.job, &it.program, &self.around.home, at));
+        let ended =
+            ended.iter().map(|it| wire::job(&it.job, &it.program, &self.context.folder, at));
         let jobs = ended.chain(plan.jobs).unique_by(|job| job.id).collect();
         let last_day = self.store.spending_since(from).await?;
         Ok(Picture {
@@ -157,7 +164,8 @@ impl Observer {
             let live = jobs.iter().filter(|job| job.ended_at.is_none());
             let queue = live.sorted_by_key(|job| reasons.of(job).map(|(_, at)| at));
             for id in queue.map(|job| job.id).collect_vec() {
-                let job = self.handle.ask(move |state| Ok(state.explained_job(JobId(id)))).await?;
+                let job =
+                    self.handle.ask(move |state| wire::explained_job(state, JobId(id))).await?;
                 reasons.known.extend(job.map(|job| (id, (job, began))));
                 if clock::now() - began > EXPLAINING {
                     break;
@@ -185,8 +193,8 @@ fn rest_after(began: Instant) -> Span {
     ((clock::now() - began) * REST_PER_WORK).clamp(SHORTEST_REST, LONGEST_REST)
 }
 
-fn past_signal(state: &State, kind: SignalKind, from: Instant) -> Vec<v1::Interval> {
-    let signal = state.cluster.signals().get(kind);
-    let known = signal.into_iter().flat_map(|signal| signal.within(from, state.now));
-    known.map(|known| wire::interval(known.start, known.end.min(state.now), known.value)).collect()
+fn past_signal(core: &Core, kind: SignalKind, from: Instant) -> Vec<v1::Interval> {
+    let signal = core.cluster.signals().get(kind);
+    let known = signal.into_iter().flat_map(|signal| signal.within(from, core.now));
+    known.map(|known| wire::interval(known.start, known.end.min(core.now), known.value)).collect()
 }

@@ -11,7 +11,7 @@ use super::timeline::seconds;
 
 pub async fn gather(observer: &Observer, selection: &Selection) -> Result<Value, Status> {
     let picture = observer.picture().await?;
-    let (status, config) = (&picture.status, observer.around.config());
+    let (status, config) = (&picture.status, observer.context.config());
     let present = Sample::of(picture.at, status);
     let signal = |kind| {
         let signal = status.signals.iter().find(|signal| signal.kind == kind)?;
@@ -20,7 +20,7 @@ pub async fn gather(observer: &Observer, selection: &Selection) -> Result<Value,
     Ok(json!({
         "version": status.version,
         "now": seconds(picture.at),
-        "started": seconds(observer.around.started_at),
+        "started": seconds(observer.context.started_at),
         "day": config.day().secs(),
         "is_replay": config.signals.replay.is_some(),
         "is_simulated": picture.nodes.iter().any(v1::Node::has_simulated_devices),

@@ -13,7 +13,8 @@ use tonic::{Code, Status};
 use super::observer::Observer;
 use super::tables::Selection;
 use super::{metrics, overview};
-use crate::access::{self, Role};
+use crate::api::access;
+use crate::model::Role;
 
 const HTML: &str = "text/html; charset=utf-8";
 const CSS: &str = "text/css; charset=utf-8";
@@ -74,7 +75,7 @@ async fn metrics(
 
 /// A token that can change things is turned down, so that nobody keeps sending one in the clear.
 fn require_viewer(observer: &Observer, headers: &HeaderMap) -> Result<(), Status> {
-    match observer.around.gate.identify(access::bearer(headers)?)?.role {
+    match observer.gate.identify(access::bearer(headers)?)?.role {
         Role::Viewer => Ok(()),
         _ => Err(Status::permission_denied("this takes a viewer's token, and no other")),
     }

@@ -10,11 +10,11 @@ use tonic::Status;
 
 use super::observer::{Observer, Picture};
 use super::timeline::seconds;
-use crate::wire;
+use crate::api::wire;
 
 const PAGE: usize = 16;
-/// Of a job's past stretches, and of its planned ones.
-const MAX_STRETCHES: usize = 500;
+/// Of a job's past segments, and of its planned ones.
+const MAX_SEGMENTS: usize = 500;
 
 #[derive(Default)]
 pub struct Selection {
@@ -89,14 +89,15 @@ pub async fn jobs(
     let page =
         choice.apply(ordered, |job| format!("{} {} {}", job.id, job.name, job.state().word()));
     let reasons = observer.reasons(&page.items).await?;
-    let from = picture.at - observer.around.config().day();
+    let from = picture.at - observer.context.config().day();
     let mut rows = Vec::new();
     for (job, reason) in page.items.iter().zip(reasons) {
         let submitted = job.submitted_at.map_or(Instant::DAWN, wire::instant);
         let ended = job.ended_at.map_or(picture.at, wire::instant);
         let spending = observer.store.spending_of(JobId(job.id), submitted, ended).await?;
-        let past = observer.store.stretches_of(JobId(job.id), from).await?;
-        let planned = picture.planned.iter().filter(|stretch| stretch.job == job.id);
+        let past = observer.store.segments_of(JobId(job.id), from).await?;
+        let past = past.into_iter().tail(MAX_SEGMENTS).map(wire::segment);
+        let planned = picture.planned.iter().filter(|segment| segment.job == job.id);
         rows.push(json!({
             "id": job.id,
             "name": job.name,
@@ -111,8 +112,8 @@ pub async fn jobs(
             "ended": time(job.ended_at),
             "spending": spending,
             "reason": reason,
-            "past": past.iter().tail(MAX_STRETCHES).map(stretch).collect_vec(),
-            "planned": planned.take(MAX_STRETCHES).map(stretch).collect_vec(),
+            "past": past.map(|it| segment(&it)).collect_vec(),
+            "planned": planned.take(MAX_SEGMENTS).map(segment).collect_vec(),
         }));
     }
     Ok(page.with_rows(rows))
@@ -183,8 +184,8 @@ fn device_state(node: &v1::Node, booked: &v1::BookedDevice, device: &v1::Device)
     }
 }
 
-fn stretch(stretch: &v1::Stretch) -> Value {
-    json!([time(stretch.start), time(stretch.end), stretch.size])
+fn segment(segment: &v1::Stretch) -> Value {
+    json!([time(segment.start), time(segment.end), segment.size])
 }
 
 fn time(timestamp: Option<Timestamp>) -> Option<f64> {

@@ -6,7 +6,7 @@ use itertools::Itertools;
 use serde::Serialize;
 
 use super::history::{History, Sample};
-use crate::wire;
+use crate::api::wire;
 
 /// Bounds the lines that come from a plan or a file, as a part of a day.
 const GRAIN: f64 = 1.0 / 5000.0;

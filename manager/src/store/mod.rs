@@ -14,7 +14,7 @@ use sqlx::sqlite::{
     SqliteSynchronous,
 };
 
-pub use read::{IssuedToken, StoredJob};
+pub use read::{Segment, StoredJob};
 pub use summaries::Spending;
 pub use write::Write;
 
@@ -58,12 +58,6 @@ impl StoreError {
             return Self::Unusable { path: path.into(), fault: format!("is damaged ({self})") };
         }
         self
-    }
-}
-
-impl From<StoreError> for tonic::Status {
-    fn from(error: StoreError) -> Self {
-        Self::internal(error.to_string())
     }
 }
 
@@ -182,7 +176,7 @@ mod tests {
         }
         let rows = store.usage(Instant::DAWN, Instant::NEVER).await.unwrap();
         assert_eq!(rows.len(), 1 + 96);
-        assert_eq!(rows.iter().map(|row| row.measured_kwh).sum::<f64>(), 192.0);
-        assert_eq!(rows.iter().map(|row| row.cost).sum::<f64>(), 96.0);
+        assert_eq!(rows.iter().map(|row| row.usage.measured_kwh).sum::<f64>(), 192.0);
+        assert_eq!(rows.iter().map(|row| row.usage.cost).sum::<f64>(), 96.0);
     }
 }

@@ -1,7 +1,7 @@
 //! Questions to the store.
 
-use ebbtide_proto::v1;
 use ebbtide_scheduler::cluster::Job;
+use ebbtide_scheduler::energy::{Account, Usage, UsageRow};
 use ebbtide_scheduler::planning::Arrival;
 use ebbtide_scheduler::profile::Profile;
 use ebbtide_scheduler::{Instant, JobId};
@@ -10,25 +10,26 @@ use serde_json::from_str;
 use sqlx::{query_as, query_scalar};
 
 use super::{Document, IDLE, Store, StoreError, sql_id};
-use crate::access::{Digest, Role};
-use crate::program::Program;
-use crate::wire::timestamp;
+use crate::model::{Digest, IssuedToken, Program};
 
 pub struct StoredJob {
     pub job: Job,
     pub program: Program,
 }
 
-#[derive(Clone)]
-pub struct IssuedToken {
-    pub name: String,
-    pub role: Role,
-    pub digest: Digest,
-    pub issued_at: Instant,
+/// A time in which a job kept one size.
+pub struct Segment {
+    pub job: JobId,
+    pub start: Instant,
+    /// `None` while it lasts.
+    pub end: Option<Instant>,
+    pub gpu_type: String,
+    pub size: u32,
+    pub gpus: f64,
 }
 
 type JobRow = (String, String, Option<String>);
-type UsageRow = (i64, i64, f64, f64, f64, f64, f64, f64, f64);
+type UsageColumns = (i64, i64, f64, f64, f64, f64, f64, f64, f64);
 type StretchRow = (i64, i64, Option<i64>, String, u32, f64);
 
 macro_rules! jobs_where {
@@ -83,46 +84,44 @@ impl Store {
     }
 
     /// Those that end after `from`.
-    pub async fn stretches_of(
-        &self,
-        job: JobId,
-        from: Instant,
-    ) -> Result<Vec<v1::Stretch>, StoreError> {
+    pub async fn segments_of(&self, job: JobId, from: Instant) -> Result<Vec<Segment>, StoreError> {
         let rows = query_as(
             "SELECT * FROM stretches WHERE job = ? AND (end_at IS NULL OR end_at > ?) ORDER BY rowid",
         );
         let rows = rows.bind(sql_id(job)).bind(from.millis());
-        Ok(rows.fetch_all(&self.pool).await?.into_iter().map(stretch).collect())
+        Ok(rows.fetch_all(&self.pool).await?.into_iter().map(segment).collect())
     }
 
-    pub async fn stretches(
+    pub async fn segments(
         &self,
         from: Instant,
         until: Instant,
-    ) -> Result<Vec<v1::Stretch>, StoreError> {
+    ) -> Result<Vec<Segment>, StoreError> {
         let rows = query_as(
             "SELECT * FROM stretches WHERE (end_at IS NULL OR end_at > ?) AND start_at < ?
              ORDER BY rowid",
         );
         let rows = rows.bind(from.millis()).bind(until.millis()).fetch_all(&self.pool).await?;
-        Ok(rows.into_iter().map(stretch).collect())
+        Ok(rows.into_iter().map(segment).collect())
     }
 
     /// The rows whose period starts in `from..until`.
-    pub async fn usage(&self, from: Instant, until: Instant) -> Result<Vec<v1::Usage>, StoreError> {
+    pub async fn usage(&self, from: Instant, until: Instant) -> Result<Vec<UsageRow>, StoreError> {
         let rows = query_as("SELECT * FROM usage WHERE period >= ? AND period < ? ORDER BY 1, 2");
-        let rows: Vec<UsageRow> =
+        let rows: Vec<UsageColumns> =
             rows.bind(from.millis()).bind(until.millis()).fetch_all(&self.pool).await?;
-        let usage = rows.into_iter().map(|row| v1::Usage {
-            start: timestamp(Instant::from_millis(row.0)),
-            job: (row.1 != IDLE).then_some(row.1 as u64),
-            measured_kwh: row.2,
-            estimated_kwh: row.3,
-            gpu_seconds: row.4,
-            cost: row.5,
-            co2_kg: row.6,
-            unpriced_kwh: row.7,
-            kwh_without_carbon: row.8,
+        let usage = rows.into_iter().map(|row| UsageRow {
+            period: Instant::from_millis(row.0),
+            account: if row.1 == IDLE { Account::Idle } else { Account::Job(JobId(row.1 as u64)) },
+            usage: Usage {
+                measured_kwh: row.2,
+                estimated_kwh: row.3,
+                gpu_seconds: row.4,
+                cost: row.5,
+                co2_kg: row.6,
+                kwh_without_price: row.7,
+                kwh_without_carbon: row.8,
+            },
         });
         Ok(usage.collect())
     }
@@ -163,7 +162,7 @@ fn stored_jobs(rows: Vec<JobRow>) -> Result<Vec<StoredJob>, StoreError> {
     rows.into_iter().map(stored).collect()
 }
 
-fn stretch((job, start, end, gpu_type, size, gpus): StretchRow) -> v1::Stretch {
-    let at = |millis| timestamp(Instant::from_millis(millis));
-    v1::Stretch { job: job as u64, start: at(start), end: end.and_then(at), gpu_type, size, gpus }
+fn segment((job, start, end, gpu_type, size, gpus): StretchRow) -> Segment {
+    let (start, end) = (Instant::from_millis(start), end.map(Instant::from_millis));
+    Segment { job: JobId(job as u64), start, end, gpu_type, size, gpus }
 }

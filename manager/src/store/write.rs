@@ -10,8 +10,8 @@ use serde::Serialize;
 use serde_json::to_string as json;
 use sqlx::{SqliteConnection, query};
 
-use super::{Document, IDLE, IssuedToken, Store, StoreError, sql_id};
-use crate::program::Program;
+use super::{Document, IDLE, Store, StoreError, sql_id};
+use crate::model::{IssuedToken, Program};
 
 pub enum Write {
     NewJob(Box<Job>, Arc<Program>),

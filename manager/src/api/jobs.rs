@@ -1,0 +1,175 @@
+//! The calls about jobs. A live job is in the event loop; a retired one only in the store.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use ebbtide_proto::v1;
+use ebbtide_scheduler::cluster::{Event, Refusal};
+use ebbtide_scheduler::{Instant, JobId};
+use tonic::Status;
+
+use super::access::Caller;
+use super::{Replies, Services, stream, wire};
+use crate::engine::{Error, State, off_the_loop};
+use crate::model::clock;
+use crate::state_folder::{StateFolder, Tail};
+use crate::store::StoredJob;
+
+/// Progress and output change without a commit.
+const PROGRESS_POLL: Duration = Duration::from_secs(1);
+const LOG_POLL: Duration = Duration::from_millis(250);
+/// A busy cluster commits more often than anyone needs to hear of.
+const LEAST_WATCH_GAP: Duration = Duration::from_millis(50);
+
+impl Services {
+    pub(super) async fn take_submission(
+        &self,
+        request: v1::SubmitRequest,
+    ) -> Result<v1::SubmitResponse, Status> {
+        let is_dry_run = request.dry_run;
+        let (spec, program) = wire::submission(request)?;
+        if let Some(key) = program.idempotency_key.as_ref().filter(|_| !is_dry_run)
+            && let Some(id) = self.store.job_with_key(key).await?
+        {
+            return Ok(v1::SubmitResponse {
+                job: Some(self.job(id).await?),
+                earliest_promise: None,
+            });
+        }
+        let profile = match &program.profile {
+            Some(name) => self.store.profile(name).await?,
+            None => None,
+        };
+        // Half a cluster would refuse jobs and deadlines that the whole one can take.
+        self.assembled.cancelled().await;
+        if is_dry_run {
+            let quote = self.handle.ask(move |State { core, jobs, .. }| {
+                jobs.quote(core, spec, profile).map(|quote| wire::quote(core, &quote, &program))
+            });
+            return Ok(quote.await??);
+        }
+        self.require_disk_space()?;
+        let (id, job, earliest) = (self.handle)
+            .change_then(
+                |state| state.jobs.submit(&mut state.core, spec, program, profile),
+                |state, (id, earliest)| (id, id.and_then(|id| wire::live_job(state, id)), earliest),
+            )
+            .await?;
+        let job = match (id, job) {
+            (Some(id), None) => Some(self.job(id).await?),
+            (_, job) => job,
+        };
+        Ok(v1::SubmitResponse { job, earliest_promise: earliest.and_then(wire::timestamp) })
+    }
+
+    pub(super) async fn change_job(&self, id: JobId, event: Event) -> Result<v1::Job, Status> {
+        match self.handle.change(|state| state.core.handle(event)).await {
+            Ok(()) => self.job(id).await,
+            Err(Error::Refused(Refusal::NotLive(_))) => {
+                let reason = self.job(id).await?.reason;
+                Err(Status::failed_precondition(format!("job {id} has already ended: {reason}")))
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    async fn job(&self, id: JobId) -> Result<v1::Job, Status> {
+        if let Some(job) = self.handle.ask(move |state| wire::explained_job(state, id)).await? {
+            return Ok(job);
+        }
+        let unknown =
+            || Status::not_found(format!("there is no job {id}; `ebbtide jobs` lists them"));
+        Ok(self.describe(&self.store.job(id).await?.ok_or_else(unknown)?))
+    }
+
+    fn describe(&self, stored: &StoredJob) -> v1::Job {
+        wire::job(&stored.job, &stored.program, &self.context.folder, clock::now())
+    }
+
+    pub(super) async fn all_jobs(&self, active_only: bool) -> Result<Vec<v1::Job>, Status> {
+        if !active_only {
+            return self.jobs_alive_in(Instant::DAWN, Instant::NEVER).await;
+        }
+        let mut jobs = self.handle.ask(wire::live_jobs).await?;
+        jobs.retain(|job| job.ended_at.is_none());
+        Ok(jobs)
+    }
+
+    pub(super) async fn jobs_alive_in(
+        &self,
+        from: Instant,
+        until: Instant,
+    ) -> Result<Vec<v1::Job>, Status> {
+        // In this order, a job that retires in between is seen twice rather than never.
+        let mut live = self.handle.ask(wire::live_jobs).await?;
+        live.retain(|job| job.submitted_at.is_none_or(|at| wire::instant(at) < until));
+        let past = self.store.past_jobs(from, until).await?;
+        let jobs = live.into_iter().chain(past.iter().map(|stored| self.describe(stored)));
+        Ok(jobs.map(|job| (job.id, job)).collect::<BTreeMap<_, _>>().into_values().collect())
+    }
+
+    pub(super) async fn explain(&self, id: JobId) -> Result<v1::ExplainJobResponse, Status> {
+        let job = Some(self.job(id).await?);
+        let planned = self.handle.ask(move |State { core, .. }| {
+            let job = core.cluster.job(id);
+            job.map(|job| wire::planned_segments(core, job, Instant::NEVER)).unwrap_or_default()
+        });
+        let planned = planned.await?;
+        let past = self.store.segments_of(id, Instant::DAWN).await?;
+        let past = past.into_iter().map(wire::segment).collect();
+        Ok(v1::ExplainJobResponse { job, past, planned })
+    }
+
+    pub(super) async fn watch(
+        &self,
+        id: JobId,
+        caller: Caller,
+    ) -> Result<Replies<v1::Job>, Status> {
+        let (this, mut commits) = (self.clone(), self.handle.commits());
+        let mut job = self.job(id).await?;
+        Ok(stream(|sender| async move {
+            loop {
+                if sender.send(Ok(job.clone())).await.is_err() || job.ended_at.is_some() {
+                    return Ok(());
+                }
+                let sent = job.clone();
+                while job == sent && !sender.is_closed() {
+                    tokio::time::sleep(LEAST_WATCH_GAP).await;
+                    tokio::time::timeout(PROGRESS_POLL, commits.changed()).await.ok();
+                    this.gate.recheck(&caller)?;
+                    job = this.job(id).await?;
+                }
+            }
+        }))
+    }
+
+    pub(super) async fn logs(
+        &self,
+        request: v1::ReadLogsRequest,
+        caller: Caller,
+    ) -> Result<Replies<v1::LogChunk>, Status> {
+        let (this, id) = (self.clone(), JobId(request.id));
+        self.job(id).await?;
+        let mut tail = Tail::new(self.context.folder.path().join(StateFolder::log_folder(id)));
+        Ok(stream(|sender| async move {
+            while !sender.is_closed() {
+                this.gate.recheck(&caller)?;
+                let is_live = this.handle.ask(move |state| state.core.cluster.job(id).is_some());
+                let (is_last, sender) = (!request.follow || !is_live.await?, sender.clone());
+                tail = off_the_loop(move || {
+                    let send = |worker, text| {
+                        sender.blocking_send(Ok(v1::LogChunk { worker, text })).is_ok()
+                    };
+                    tail.read(is_last, send).map(|()| tail)
+                })
+                .await?
+                .map_err(|error| Status::internal(format!("cannot read the logs: {error}")))?;
+                if is_last {
+                    break;
+                }
+                tokio::time::sleep(LOG_POLL).await;
+            }
+            Ok(())
+        }))
+    }
+}

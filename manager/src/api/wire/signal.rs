@@ -1,0 +1,54 @@
+//! The signals and their files, as people see them.
+
+use ebbtide_proto::v1;
+use ebbtide_scheduler::energy::Status as Freshness;
+use ebbtide_scheduler::{Instant, SignalKind};
+
+use super::{interval, timestamp};
+use crate::engine::{Core, FileRecord};
+
+pub fn signal_statuses(core: &Core) -> Vec<v1::SignalStatus> {
+    let status = |kind| {
+        let (signal, outlook) = (core.cluster.signals().get(kind)?, core.cluster.outlook());
+        let (from, until) = signal.coverage()?;
+        Some(v1::SignalStatus {
+            kind: kind.to_string(),
+            unit: signal.unit().to_string(),
+            covered_from: timestamp(from),
+            covered_until: timestamp(until),
+            value_now: outlook.forecast(kind).map(|course| course.values.at(core.now)),
+            stale: !matches!(outlook.status(kind), Freshness::Known { .. }),
+        })
+    };
+    [SignalKind::Price, SignalKind::Carbon].into_iter().filter_map(status).collect()
+}
+
+/// What a MWh at the GPUs cost, and what a kWh emitted in grams, as usage is charged.
+pub fn charges(core: &Core, kind: SignalKind, from: Instant, until: Instant) -> Vec<v1::Interval> {
+    let budget = &core.config().budget;
+    let charged = |value| match kind {
+        SignalKind::Price => budget.cost_per_kwh(value) * 1000.0,
+        SignalKind::Carbon => budget.kg_per_kwh(value) * 1000.0,
+    };
+    let known = core.cluster.signals().get(kind).into_iter().flat_map(|s| s.within(from, until));
+    known.map(|known| interval(known.start, known.end, charged(known.value))).collect()
+}
+
+pub fn signal_file(file: &FileRecord) -> v1::SignalFile {
+    let series = file.series.iter().map(|series| v1::SignalSeries {
+        name: series.name.clone(),
+        kind: series.unit.kind().to_string(),
+        unit: series.unit.to_string(),
+        start: series.coverage.and_then(|(start, _)| timestamp(start)),
+        end: series.coverage.and_then(|(_, end)| timestamp(end)),
+        intervals: series.intervals as u64,
+    });
+    v1::SignalFile {
+        name: file.name.clone(),
+        read_at: timestamp(file.read_at),
+        refusal: file.refusal.clone().unwrap_or_default(),
+        provider: file.provider.clone(),
+        series: series.collect(),
+        warnings: file.warnings.clone(),
+    }
+}

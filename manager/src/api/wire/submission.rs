@@ -1,0 +1,157 @@
+//! A submission, split into what the scheduler needs and what the agents do.
+
+use std::path::Path;
+
+use ebbtide_proto::v1;
+use ebbtide_proto::v1::demand::Gpu;
+use ebbtide_scheduler::cluster::JobSpec;
+use ebbtide_scheduler::profile::Declared;
+use ebbtide_scheduler::{Cpus, Demand, GpuNeed, Gpus, Mib, Resize, Sizes, Span, Watts};
+use nix::sys::signal::Signal;
+use tonic::Status;
+
+use super::{LONGEST_NAME, instant, invalid, name, sizes, span};
+use crate::model::{Program, clock};
+
+const LARGEST_COMMAND_BYTES: usize = 1 << 20;
+const LONGEST_STOP_GRACE: Span = Span::from_hours(1);
+const MAX_RETRIES: u32 = 1000;
+const MAX_GPU_TYPES: usize = 64;
+const FURTHEST_AHEAD: Span = Span::from_hours(10 * 366 * 24);
+
+pub fn submission(request: v1::SubmitRequest) -> Result<(JobSpec, Program), Status> {
+    let spec = request.spec.ok_or_else(|| invalid("`spec` is missing"))?;
+    Ok((job_spec(&spec)?, program(spec, request.idempotency_key)?))
+}
+
+fn require(holds: bool, otherwise: &str) -> Result<(), Status> {
+    if holds { Ok(()) } else { Err(invalid(otherwise)) }
+}
+
+fn job_spec(spec: &v1::JobSpec) -> Result<JobSpec, Status> {
+    let sizes = spec.sizes.map_or(Ok(Sizes::ONE), |given| sizes(Some(given)))?;
+    let resize = match v1::ResizeMode::try_from(spec.resize) {
+        Ok(v1::ResizeMode::Unspecified) if sizes.min() == sizes.max() => Resize::Never,
+        Ok(v1::ResizeMode::Unspecified | v1::ResizeMode::InPlace) => Resize::InPlace,
+        Ok(v1::ResizeMode::Never) => Resize::Never,
+        Ok(v1::ResizeMode::Restart) => Resize::Restart,
+        Err(_) => return Err(invalid("this manager does not know that way to resize; upgrade it")),
+    };
+    let defaults = JobSpec::new(sizes, resize);
+    let (length, deadline) = (spec.duration.map(span), spec.deadline.map(instant));
+    let stop_grace = spec.stop_grace.map_or(defaults.stop_grace, span);
+    let retries = spec.retries.unwrap_or(defaults.retries);
+    require(
+        length.is_none_or(|length| length > Span::ZERO && length <= FURTHEST_AHEAD),
+        "the duration must be more than nothing, and at most ten years",
+    )?;
+    require(
+        deadline.is_none_or(|deadline| deadline <= clock::now() + FURTHEST_AHEAD),
+        "the deadline is over ten years away; leave it out instead",
+    )?;
+    require(
+        (Span::ZERO..=LONGEST_STOP_GRACE).contains(&stop_grace),
+        "the stop grace is 1h at most",
+    )?;
+    require(retries <= MAX_RETRIES, "a job gets 1000 retries at most")?;
+    require(
+        spec.watts_per_gpu.is_none_or(|watts| (1.0..1e5).contains(&watts)),
+        "a GPU's draw must be from 1 to 100000 watts",
+    )?;
+    Ok(JobSpec {
+        demand: spec.demand.as_ref().map(demand).transpose()?.unwrap_or_default(),
+        declared: length
+            .map_or(Declared::Unknown, |length| Declared::Duration { length, size: sizes.min() }),
+        watts_per_gpu: spec.watts_per_gpu.map(Watts),
+        deadline,
+        run_if_late: spec.run_if_late,
+        priority: spec.priority,
+        retries,
+        per_node: spec.per_node,
+        stop_grace,
+        ..defaults
+    })
+}
+
+fn demand(demand: &v1::Demand) -> Result<Demand, Status> {
+    let thousandths = |amount: f64| (amount * 1000.0 - 1e-6).ceil() as i64;
+    let gpu = match demand.gpu {
+        None | Some(Gpu::GpuShare(1.0)) => GpuNeed::Whole,
+        Some(Gpu::GpuShare(0.0)) => GpuNeed::None,
+        Some(Gpu::GpuShare(share @ 0.0..1.0)) => {
+            GpuNeed::Share(Gpus::from_milli(thousandths(share).max(1)))
+        }
+        Some(Gpu::GpuShare(_)) => return Err(invalid("a share of a GPU must be from 0 to 1")),
+        Some(Gpu::GpuMemoryMib(0)) => return Err(invalid("the GPU memory must be 1 MiB or more")),
+        Some(Gpu::GpuMemoryMib(mib)) => GpuNeed::Memory(Mib(mib)),
+    };
+    require((0.0..1e6).contains(&demand.cpus), "the CPUs must be from 0 to a million")?;
+    require(
+        demand.gpu_types.len() <= MAX_GPU_TYPES
+            && demand.gpu_types.iter().all(|name| name.len() <= LONGEST_NAME),
+        "name at most 64 GPU types, as `ebbtide nodes` shows them",
+    )?;
+    Ok(Demand {
+        gpu,
+        cpus: Cpus::from_milli(thousandths(demand.cpus)),
+        memory: Mib(demand.memory_mib),
+        gpu_types: demand.gpu_types.iter().map(|name| name.as_str().into()).collect(),
+    })
+}
+
+fn program(spec: v1::JobSpec, idempotency_key: String) -> Result<Program, Status> {
+    let v1::Command { argv, directory, environment, umask } = spec.command.unwrap_or_default();
+    let texts = || {
+        let paths = [&directory, &spec.checkpoint_dir];
+        argv.iter().chain(paths).chain(environment.keys()).chain(environment.values())
+    };
+    require(argv.first().is_some_and(|program| !program.is_empty()), "the command is missing")?;
+    require(umask.is_none_or(|umask| umask <= 0o777), "a umask is at most 0777")?;
+    require(Path::new(&directory).is_absolute(), "the command's directory must be absolute")?;
+    require(!texts().any(|text| text.contains('\0')), "the command holds a NUL character")?;
+    require(
+        !environment.keys().any(|name| name.is_empty() || name.contains('=')),
+        "the environment holds a variable whose name is empty or has a `=`",
+    )?;
+    require(
+        texts().map(|text| text.len() + 1).sum::<usize>() <= LARGEST_COMMAND_BYTES,
+        "the command and its environment are over 1 MiB; put long values in a file",
+    )?;
+    let checkpoint_dir = Some(spec.checkpoint_dir).filter(|dir| !dir.is_empty());
+    let checkpoint_interval = spec.checkpoint_interval.map(span);
+    require(
+        checkpoint_dir.as_ref().is_none_or(|dir| Path::new(dir).is_absolute()),
+        "the checkpoint folder must be absolute",
+    )?;
+    require(
+        checkpoint_interval > Some(Span::ZERO) || checkpoint_interval.is_none(),
+        "the checkpoint interval must be more than nothing",
+    )?;
+    require(spec.checkpoints_kept != Some(0), "at least one checkpoint must be kept")?;
+    // Nearly every job's program is `python`.
+    let script = argv.iter().find(|word| word.ends_with(".py") && !word.contains([' ', '=']));
+    let program = script.unwrap_or(&argv[0]).rsplit('/').next().unwrap_or_default();
+    let program_name = || program.chars().filter(|c| !c.is_control()).take(64).collect();
+    Ok(Program {
+        name: name("the name", spec.name)?.unwrap_or_else(program_name),
+        argv,
+        directory,
+        umask,
+        environment,
+        idempotency_key: name("the idempotency key", idempotency_key)?,
+        profile: name("the profile's name", spec.profile)?,
+        stop_signal: stop_signal(&spec.stop_signal)?,
+        checkpoint_dir,
+        checkpoint_interval,
+        checkpoints_kept: spec.checkpoints_kept,
+    })
+}
+
+/// Returns the name in capitals, without `SIG`.
+fn stop_signal(given: &str) -> Result<String, Status> {
+    let capitals = given.to_ascii_uppercase();
+    let name = if given.is_empty() { "TERM" } else { capitals.trim_start_matches("SIG") };
+    let is_known = format!("SIG{name}").parse::<Signal>().is_ok();
+    require(is_known, "the stop signal must be a name such as TERM, INT or USR1")?;
+    Ok(name.into())
+}

@@ -1,0 +1,131 @@
+//! Which agent speaks for each node, which nodes are drained, and the agents' dismissal.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Weak;
+
+use ebbtide_scheduler::NodeName;
+use ebbtide_scheduler::cluster::{Closing, Event, Node, NodeReport, NodeState};
+
+use super::{Core, Error};
+use crate::model::EventKind;
+use crate::store::{Document, Store, StoreError, Write};
+
+/// One agent's stream, which holds the only strong reference for as long as it is open.
+pub type Connection = Weak<()>;
+
+pub struct Agents {
+    by_node: HashMap<NodeName, Agent>,
+    /// The nodes that an admin has drained, also while they are away.
+    drained: BTreeSet<NodeName>,
+    dismissed: bool,
+}
+
+struct Agent {
+    connection: Connection,
+    incarnation: u64,
+    is_stopping: bool,
+}
+
+impl Agents {
+    pub(super) async fn load(store: &Store) -> Result<Self, StoreError> {
+        let drained = store.document(Document::Drained).await?;
+        Ok(Self { by_node: HashMap::new(), drained, dismissed: false })
+    }
+
+    pub(super) fn keep_connections(&mut self, old: Self) {
+        (self.by_node, self.dismissed) = (old.by_node, old.dismissed);
+    }
+
+    pub(super) fn is_connected(&self, node: &NodeName) -> bool {
+        self.by_node.get(node).is_some_and(|agent| agent.connection.strong_count() > 0)
+    }
+
+    pub(super) fn is_stopping(&self, node: &NodeName) -> bool {
+        self.by_node.get(node).is_some_and(|agent| agent.is_stopping)
+    }
+
+    pub(super) fn forget(&mut self, node: &NodeName) {
+        self.by_node.remove(node);
+    }
+
+    pub(super) fn admit(
+        &self,
+        core: &mut Core,
+        NodeReport { name, incarnation, inventory, .. }: &NodeReport,
+        connection: &Connection,
+    ) -> Result<(), Error> {
+        let known = self.by_node.get(name);
+        // Taking this one would write off the workers of an agent that is plainly alive.
+        if known.is_some_and(|old| old.incarnation != *incarnation) && self.is_connected(name) {
+            return Err(Error::AgentConnected(name.clone()));
+        } else if known.is_none_or(|old| !old.connection.ptr_eq(connection)) {
+            let devices = inventory.devices.len();
+            let message = format!("node {name} has attached, with {devices} devices");
+            core.announce(EventKind::NodeAttached, message);
+        }
+        Ok(())
+    }
+
+    pub(super) fn take_report(
+        &mut self,
+        core: &mut Core,
+        report: NodeReport,
+        is_stopping: bool,
+        connection: Connection,
+    ) -> Result<(), Error> {
+        let (name, incarnation) = (report.name.clone(), report.incarnation);
+        core.handle(Event::Report(report.into()))?;
+        if self.drained.contains(&name) && core.cluster.node(&name).is_some_and(|it| !it.drained) {
+            core.handle(Event::Drain { node: name.clone(), drained: true })?;
+        }
+        self.by_node.insert(name, Agent { connection, incarnation, is_stopping });
+        Ok(())
+    }
+
+    pub fn drain(&mut self, core: &mut Core, node: NodeName, drained: bool) -> Result<(), Error> {
+        let was_remembered = !drained && self.drained.remove(&node);
+        if !was_remembered || core.cluster.node(&node).is_some() {
+            core.handle(Event::Drain { node: node.clone(), drained })?;
+        }
+        // A leased node is given back, and its name never returns.
+        if drained && core.cluster.node(&node).is_some_and(|node| !node.is_leased) {
+            self.drained.insert(node);
+        }
+        core.write(Write::document(Document::Drained, &self.drained));
+        Ok(())
+    }
+
+    /// Tells the agents that end with this manager to exit. Returns their nodes.
+    pub fn dismiss(&mut self, core: &mut Core) -> Vec<NodeName> {
+        self.dismissed = true;
+        core.renew_orders();
+        nodes_that_end(core).map(|node| node.name.clone()).collect()
+    }
+
+    pub fn is_dismissed(&self, core: &Core, node: &Node) -> bool {
+        self.dismissed && !outlasts_manager(core, node)
+    }
+
+    /// Whether no worker is left that the manager could wait for.
+    pub fn are_quiet(&self, core: &Core) -> bool {
+        let mut nodes = nodes_that_end(core);
+        nodes.all(|node| node.state == NodeState::Silent || node.workers().next().is_none())
+    }
+
+    /// So that the next manager does not wait for them.
+    pub fn forget_dismissed_nodes(&mut self, core: &mut Core) {
+        let empty = nodes_that_end(core).filter(|node| node.workers().next().is_none());
+        for name in empty.map(|node| node.name.clone()).collect::<Vec<_>>() {
+            self.forget(&name);
+            core.notify(Event::NodeGone(name));
+        }
+    }
+}
+
+fn outlasts_manager(core: &Core, node: &Node) -> bool {
+    node.is_leased && core.cluster.closing() == Some(Closing::Handover)
+}
+
+fn nodes_that_end(core: &Core) -> impl Iterator<Item = &Node> {
+    core.cluster.nodes().iter().filter(|node| !outlasts_manager(core, node))
+}

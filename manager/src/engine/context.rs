@@ -1,0 +1,39 @@
+//! What a manager has for all of its life, whatever becomes of a commit.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use ebbtide_scheduler::Instant;
+use tokio::sync::watch;
+
+use crate::config::Config;
+use crate::model::Journal;
+use crate::state_folder::StateFolder;
+
+#[derive(Clone)]
+pub struct Context {
+    pub configs: watch::Sender<Arc<Config>>,
+    pub journal: Journal,
+    pub folder: StateFolder,
+    /// Tells this instance's Slurm jobs from another's.
+    pub instance_id: String,
+    /// Rises with each owner of the state folder.
+    pub epoch: u64,
+    pub started_at: Instant,
+}
+
+impl Context {
+    /// As last loaded.
+    pub fn config(&self) -> Arc<Config> {
+        self.configs.borrow().clone()
+    }
+
+    /// What the names of this instance's Slurm jobs begin with.
+    pub fn job_name_prefix(&self) -> String {
+        format!("ebbtide-{}-", self.instance_id)
+    }
+
+    pub fn signal_folder(&self) -> PathBuf {
+        self.config().signals.folder.clone().unwrap_or_else(|| self.folder.default_signal_folder())
+    }
+}

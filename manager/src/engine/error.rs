@@ -1,0 +1,33 @@
+//! Why a request to the event loop came to nothing.
+
+use ebbtide_scheduler::cluster::Refusal;
+use ebbtide_scheduler::{Instant, NodeName};
+
+use super::MAX_RESTRICTIONS;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error(
+        "{0} jobs are waiting or running, which is the limit; wait for some to end, or raise \
+         `jobs.queue_limit`"
+    )]
+    QueueFull(usize),
+    #[error("another agent is still connected for node {0}")]
+    AgentConnected(NodeName),
+    #[error("the restriction ends at {0}, which has passed")]
+    RestrictionIsOver(Instant),
+    #[error("there are {MAX_RESTRICTIONS} restrictions; lift some first")]
+    TooManyRestrictions,
+    #[error("there is no restriction {0}; list them to see their ids")]
+    NoSuchRestriction(u64),
+    #[error("restriction {id} comes from {file} in the watched folder; edit or remove that file")]
+    RestrictionFromFile { id: u64, file: String },
+    #[error("{0}; nothing was changed. Is the state folder's disk full?")]
+    NotStored(String),
+    #[error("the manager has stopped; start it again with `ebbtide up`")]
+    Stopped,
+    #[error("{0}")]
+    Failed(String),
+}

@@ -1,0 +1,122 @@
+//! The jobs' ids and programs. The rest of a job is the scheduler's.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use ebbtide_scheduler::cluster::{Admission, Event, Job, JobSpec, JobState, Quote, Submission};
+use ebbtide_scheduler::planning::EarliestFinish;
+use ebbtide_scheduler::profile::Profile;
+use ebbtide_scheduler::{Instant, JobId};
+
+use super::{Core, Error};
+use crate::model::{EventKind, Program, Subject};
+use crate::store::{Store, StoreError, Write};
+
+/// The id of a job that was taken, and the soonest promise if its deadline could not be one.
+pub type Verdict = (Option<JobId>, Option<Instant>);
+
+pub struct Jobs {
+    /// Of the jobs that are not retired.
+    programs: HashMap<JobId, Arc<Program>>,
+    last_id: JobId,
+}
+
+impl Jobs {
+    /// Also returns the jobs for the scheduler.
+    pub(super) async fn load(store: &Store) -> Result<(Self, Vec<Job>), StoreError> {
+        let (programs, jobs) = (store.live_jobs().await?.into_iter())
+            .map(|stored| ((stored.job.id, Arc::new(stored.program)), stored.job))
+            .unzip();
+        Ok((Self { programs, last_id: store.last_job_id().await? }, jobs))
+    }
+
+    pub fn count(&self) -> usize {
+        self.programs.len()
+    }
+
+    pub fn program(&self, id: JobId) -> Option<&Program> {
+        self.programs.get(&id).map(Arc::as_ref)
+    }
+
+    pub fn submit(
+        &mut self,
+        core: &mut Core,
+        spec: JobSpec,
+        program: Program,
+        profile: Option<Profile>,
+    ) -> Result<Verdict, Error> {
+        // The first try may be in this very turn, where the store cannot know of it.
+        if let Some(key) = &program.idempotency_key {
+            let mut programs = self.programs.iter();
+            if let Some((&id, _)) = programs.find(|(_, p)| p.idempotency_key.as_ref() == Some(key))
+            {
+                return Ok((Some(id), None));
+            }
+        }
+        let limit = core.config().jobs.queue_limit;
+        if self.programs.len() >= limit {
+            return Err(Error::QueueFull(limit));
+        }
+        let id = self.next_id();
+        core.handle(Event::Submit(Submission { id, spec, profile }.into()))?;
+        let earliest = core.effects.admission.and_then(earliest_promise);
+        let Some(job) = core.cluster.job(id).cloned() else { return Ok((None, earliest)) };
+        let program = Arc::new(program);
+        self.programs.insert(id, program.clone());
+        self.last_id = id;
+        let (subject, message) = self.about(&job, "was submitted");
+        core.announce_about(subject, EventKind::JobSubmitted, message);
+        core.write(Write::NewJob(job.into(), program));
+        Ok((Some(id), earliest))
+    }
+
+    pub fn quote(
+        &self,
+        core: &Core,
+        spec: JobSpec,
+        profile: Option<Profile>,
+    ) -> Result<Quote, Error> {
+        Ok(core.cluster.quote(core.now, Submission { id: self.next_id(), spec, profile })?)
+    }
+
+    fn next_id(&self) -> JobId {
+        JobId(self.last_id.0 + 1)
+    }
+
+    /// The subject and the message of an event.
+    pub(super) fn about(&self, job: &Job, predicate: &str) -> (Subject, String) {
+        let name = self.program(job.id).map(|program| program.name.clone()).unwrap_or_default();
+        let message = format!("job {} ({name}) {predicate}", job.id);
+        (Subject::Job { id: job.id, name, state: job.state() }, message)
+    }
+
+    /// Has what this turn did to jobs stored.
+    pub(super) fn save(&self, Core { cluster, effects, writes, .. }: &mut Core) {
+        let changed = effects.jobs.iter().filter_map(|&id| cluster.job(id));
+        writes.extend(changed.map(|job| Write::Job(job.clone().into())));
+        for job in &effects.retired {
+            writes.push(Write::Retire(job.clone().into()));
+            writes.extend(self.learned_profile(job));
+        }
+        writes.extend(effects.size_changes.iter().cloned().map(Write::SizeChange));
+    }
+
+    fn learned_profile(&self, job: &Job) -> Option<Write> {
+        let name = self.program(job.id)?.profile.clone()?;
+        let profile = job.workload.profile().filter(|_| job.state() == JobState::Succeeded)?;
+        Some(Write::Profile { name, profile })
+    }
+
+    pub(super) fn forget(&mut self, retired: &[Job]) {
+        for job in retired {
+            self.programs.remove(&job.id);
+        }
+    }
+}
+
+pub fn earliest_promise(admission: Admission) -> Option<Instant> {
+    match admission {
+        Admission::Accepted => None,
+        Admission::AcceptedLate(EarliestFinish(at)) | Admission::Declined(EarliestFinish(at)) => at,
+    }
+}

@@ -1,0 +1,101 @@
+//! The restrictions in force, with their ids and where they came from.
+
+use ebbtide_scheduler::Instant;
+use ebbtide_scheduler::cluster::Event;
+use ebbtide_scheduler::energy::Restriction;
+use serde::{Deserialize, Serialize};
+
+use super::{Core, Error};
+use crate::model::EventKind;
+use crate::store::{Document, Store, StoreError, Write};
+
+pub const MAX_RESTRICTIONS: usize = 1000;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Restrictions {
+    last_id: u64,
+    entries: Vec<RestrictionEntry>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct RestrictionEntry {
+    pub id: u64,
+    pub restriction: Restriction,
+    /// Its name in the watched folder.
+    pub file: Option<String>,
+}
+
+impl Restrictions {
+    pub(super) async fn load(store: &Store, core: &mut Core) -> Result<Self, StoreError> {
+        let restrictions: Self = store.document(Document::Restrictions).await?;
+        restrictions.apply(core);
+        Ok(restrictions)
+    }
+
+    /// Those that are not over.
+    pub fn current(&self, now: Instant) -> impl Iterator<Item = &RestrictionEntry> {
+        self.entries.iter().filter(move |entry| !entry.restriction.is_over(now))
+    }
+
+    pub fn add(
+        &mut self,
+        core: &mut Core,
+        restriction: Restriction,
+    ) -> Result<RestrictionEntry, Error> {
+        if let Some(until) = restriction.until.filter(|&until| until <= core.now) {
+            return Err(Error::RestrictionIsOver(until));
+        } else if self.current(core.now).filter(|it| it.file.is_none()).count() >= MAX_RESTRICTIONS
+        {
+            return Err(Error::TooManyRestrictions);
+        }
+        core.announce(EventKind::RestrictionAdded, format!("a new restriction: {restriction}"));
+        let entry = self.insert(restriction, None);
+        self.save(core);
+        Ok(entry)
+    }
+
+    pub fn lift(&mut self, core: &mut Core, id: u64) -> Result<(), Error> {
+        let index = self.entries.iter().position(|entry| entry.id == id);
+        let index = index.ok_or(Error::NoSuchRestriction(id))?;
+        if let Some(file) = self.entries[index].file.clone() {
+            return Err(Error::RestrictionFromFile { id, file });
+        }
+        let lifted = self.entries.remove(index).restriction;
+        core.announce(EventKind::RestrictionLifted, format!("a restriction was lifted: {lifted}"));
+        self.save(core);
+        Ok(())
+    }
+
+    /// Makes `restrictions` the only ones from `file`.
+    pub fn set_from_file(&mut self, core: &mut Core, file: &str, restrictions: Vec<Restriction>) {
+        let is_from_it = |entry: &RestrictionEntry| entry.file.as_deref() == Some(file);
+        let old = self.entries.iter().filter(|entry| is_from_it(entry));
+        if old.map(|entry| &entry.restriction).eq(&restrictions) {
+            return;
+        }
+        self.entries.retain(|entry| !is_from_it(entry));
+        for restriction in restrictions {
+            self.insert(restriction, Some(file.into()));
+        }
+        self.save(core);
+    }
+
+    fn insert(&mut self, restriction: Restriction, file: Option<String>) -> RestrictionEntry {
+        self.last_id += 1;
+        let entry = RestrictionEntry { id: self.last_id, restriction, file };
+        self.entries.push(entry.clone());
+        entry
+    }
+
+    fn save(&mut self, core: &mut Core) {
+        self.entries.retain(|entry| !entry.restriction.is_over(core.now));
+        core.write(Write::document(Document::Restrictions, self));
+        self.apply(core);
+    }
+
+    fn apply(&self, core: &mut Core) {
+        let restrictions = self.entries.iter().map(|entry| entry.restriction.clone());
+        core.notify(Event::Restrictions(restrictions.collect()));
+        core.renew_orders();
+    }
+}

@@ -1,0 +1,207 @@
+//! The signals in force: accepted files, laid over the tariff, and perhaps replayed.
+
+use ebbtide_scheduler::cluster::Event;
+use ebbtide_scheduler::energy::Signals;
+use ebbtide_scheduler::{Instant, Signal, SignalError, SignalKind, SignalUnit, Span};
+use ebbtide_signals::{Reading, Replay};
+use serde::{Deserialize, Serialize};
+
+use super::Core;
+use crate::model::{Digest, EventKind};
+use crate::store::{Document, Store, StoreError, Write};
+
+/// How far back and ahead a tariff is spelled out.
+const TARIFF_REACH: Span = Span::from_hours(60 * 24);
+/// A file that has left the folder is listed until there are this many newer ones.
+const LISTED_FILES: usize = 200;
+
+pub struct SignalFeed {
+    /// From files, in their own time.
+    accepted: Signals,
+    /// Oldest first.
+    files: Vec<FileRecord>,
+    /// The replay under way, and when it began. A crash does not begin it again.
+    replay: Option<(String, Instant)>,
+}
+
+/// What became of a file.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct FileRecord {
+    pub name: String,
+    /// Of a file that is in the watched folder.
+    pub modified: Option<Instant>,
+    /// Of the contents of such a file.
+    pub digest: Option<Digest>,
+    pub refusal: Option<String>,
+    pub provider: String,
+    pub warnings: Vec<String>,
+    pub read_at: Instant,
+    pub series: Vec<SeriesRecord>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SeriesRecord {
+    pub name: String,
+    pub unit: SignalUnit,
+    pub coverage: Option<(Instant, Instant)>,
+    pub intervals: usize,
+}
+
+impl FileRecord {
+    pub fn new(name: String, modified: Option<Instant>) -> Self {
+        Self { name, modified, ..Self::default() }
+    }
+}
+
+impl SignalFeed {
+    pub(super) async fn load(store: &Store, core: &mut Core) -> Result<Self, StoreError> {
+        let mut feed = Self {
+            accepted: store.document(Document::Signals).await?,
+            files: store.document(Document::SignalFiles).await?,
+            replay: store.document(Document::Replay).await?,
+        };
+        feed.reconfigure(core);
+        Ok(feed)
+    }
+
+    /// Oldest first.
+    pub fn files(&self) -> &[FileRecord] {
+        &self.files
+    }
+
+    /// Takes all of the file's series or none.
+    pub fn add(
+        &mut self,
+        core: &mut Core,
+        file: FileRecord,
+        reading: Reading,
+    ) -> Result<FileRecord, SignalError> {
+        let mut accepted = self.accepted.clone();
+        for series in &reading.series {
+            accepted.add(&series.signal)?;
+        }
+        if let Some((tariff, price)) = tariff(core).zip(reading.signal(SignalKind::Price)) {
+            tariff.overlaid(price)?;
+        }
+        core.write(Write::document(Document::Signals, &accepted));
+        self.accepted = accepted;
+        self.apply(core);
+        let series = reading.series.into_iter().map(|series| SeriesRecord {
+            unit: series.signal.unit().clone(),
+            coverage: series.signal.coverage(),
+            intervals: series.signal.intervals().len(),
+            name: series.name,
+        });
+        let (provider, warnings) = (reading.provider.into(), reading.warnings);
+        Ok(self
+            .record_file(core, FileRecord { provider, warnings, series: series.collect(), ..file }))
+    }
+
+    /// If the file is one whose signals were taken before, touched or renamed since, notes that and
+    /// returns true. Taken again, it would undo whatever has corrected it.
+    pub fn recognise(&mut self, core: &mut Core, file: &FileRecord) -> bool {
+        let earlier = self.folder_files().find(|old| {
+            let is_alike =
+                old.digest.is_some() && old.digest == file.digest && !old.series.is_empty();
+            is_alike && (old.name == file.name || old.modified == file.modified)
+        });
+        let Some(earlier) = earlier.cloned() else { return false };
+        self.list_file(
+            core,
+            FileRecord { name: file.name.clone(), modified: file.modified, ..earlier },
+        );
+        true
+    }
+
+    pub fn record_file(&mut self, core: &mut Core, mut file: FileRecord) -> FileRecord {
+        match &file.refusal {
+            Some(why) => {
+                core.announce(EventKind::FileRefused, format!("{} was refused: {why}", file.name))
+            }
+            None => core.announce(
+                EventKind::FileRead,
+                format!("{} was read as {}", file.name, file.provider),
+            ),
+        }
+        file.read_at = core.now;
+        self.list_file(core, file.clone());
+        file
+    }
+
+    fn list_file(&mut self, core: &mut Core, file: FileRecord) {
+        let files = &mut self.files;
+        files.retain(|old| {
+            old.name != file.name || old.modified.is_some() != file.modified.is_some()
+        });
+        files.push(file);
+        let mut excess = files.len().saturating_sub(LISTED_FILES);
+        files.retain(|file| {
+            let goes = excess > 0 && file.modified.is_none();
+            excess -= usize::from(goes);
+            !goes
+        });
+        core.write(Write::document(Document::SignalFiles, &self.files));
+    }
+
+    /// The files of the watched folder, as they were when last read.
+    pub fn folder_files(&self) -> impl Iterator<Item = &FileRecord> {
+        self.files.iter().filter(|file| file.modified.is_some())
+    }
+
+    /// Its signal stays in force. Its refusal does not.
+    pub fn forget_file(&mut self, core: &mut Core, name: &str) {
+        let is_it = |file: &FileRecord| file.name == name && file.modified.is_some();
+        self.files.retain(|file| !is_it(file) || !file.series.is_empty());
+        for file in self.files.iter_mut().filter(|file| is_it(file)) {
+            file.modified = None;
+        }
+        core.write(Write::document(Document::SignalFiles, &self.files));
+    }
+
+    pub(super) fn reconfigure(&mut self, core: &mut Core) {
+        let replay = core.config().signals.replay;
+        let setting = replay.map(|Replay { from, day }| format!("{from} {day}"));
+        if self.replay.as_ref().map(|(old, _)| old) != setting.as_ref() {
+            self.replay = setting.map(|setting| (setting, core.now));
+            core.write(Write::document(Document::Replay, &self.replay));
+        }
+        self.apply(core);
+    }
+
+    /// A tariff is spelled out only so far ahead.
+    pub(super) fn extend_tariff(&self, core: &mut Core) {
+        if core.config().signals.tariff.is_some() {
+            self.apply(core);
+        }
+    }
+
+    pub fn end_replay(&self, core: &mut Core) {
+        core.write(Write::document(Document::Replay, &None::<()>));
+    }
+
+    fn apply(&self, core: &mut Core) {
+        let mut signals = self.accepted.clone();
+        core.set_trouble("tariff", None);
+        if let Some(tariff) = tariff(core) {
+            let merged = signals.price.as_ref().map(|files| tariff.overlaid(files)).transpose();
+            let trouble = merged.as_ref().err();
+            core.set_trouble(
+                "tariff",
+                trouble.map(|e| format!("the stored prices are ignored: {e}")),
+            );
+            signals.price = merged.ok().flatten().or(Some(tariff));
+        }
+        if let Some((replay, (_, began))) = core.config().signals.replay.zip(self.replay.as_ref()) {
+            for signal in [&mut signals.price, &mut signals.carbon].into_iter().flatten() {
+                *signal = replay.apply(signal, *began);
+            }
+        }
+        core.notify(Event::Signals(signals));
+    }
+}
+
+fn tariff(core: &Core) -> Option<Signal> {
+    let config = &core.config().signals;
+    let centre = config.replay.map_or(core.now, |replay| replay.from.into());
+    Some(config.tariff.as_ref()?.signal(centre - TARIFF_REACH, centre + TARIFF_REACH))
+}

@@ -1,0 +1,12 @@
+//! The manager's own types, which every layer uses.
+
+pub mod clock;
+mod event;
+mod lease;
+mod program;
+mod token;
+
+pub use event::{Event, EventKind, Journal, Subject};
+pub use lease::{Lease, SUCCESSOR, Stage, host_of};
+pub use program::Program;
+pub use token::{Digest, IssuedToken, Role, digest, new_secret};

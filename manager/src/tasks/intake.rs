@@ -1,0 +1,152 @@
+//! Taking signals and restrictions from the watched folder.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use ebbtide_scheduler::energy::{Restriction, RestrictionFile};
+use ebbtide_signals::{Options, Reading};
+
+use super::folder::{File, Folder};
+use crate::engine::{Context, Error, FileRecord, Handle, MAX_RESTRICTIONS, State, off_the_loop};
+use crate::model::digest;
+
+/// Network file systems send no events.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// A file that is replaced or renamed must not lift its restrictions in between.
+const POLLS_UNTIL_GONE: u32 = 5;
+
+enum Content {
+    Signals(Reading),
+    Restrictions(Vec<Restriction>),
+}
+
+pub async fn watch(context: Context, handle: Handle) {
+    let mut configs = context.configs.subscribe();
+    let mut last_options = context.config().signals.options();
+    loop {
+        let (path, options) = (context.signal_folder(), context.config().signals.options());
+        // A corrected time zone or unit changes what an accepted file means.
+        let reread = std::mem::replace(&mut last_options, options.clone()) != options;
+        tokio::select! {
+            // The store has failed, so whatever was read since the last commit must be read again.
+            Err(error) = follow(&path, &options, reread, &handle) => {
+                tracing::warn!("reading {} anew: {error}", path.display());
+                tokio::time::sleep(POLL_INTERVAL).await;
+            }
+            // New settings may be what a refused file lacked.
+            _ = configs.changed() => {}
+        }
+    }
+}
+
+async fn follow(
+    path: &Path,
+    options: &Options,
+    reread: bool,
+    handle: &Handle,
+) -> Result<(), Error> {
+    let mut known =
+        handle.ask(|state| state.signals.folder_files().cloned().collect::<Vec<_>>()).await?;
+    let (mut folder, mut last_trouble, mut is_first) = (Folder::new(path), None, true);
+    let mut absent_for = BTreeMap::new();
+    loop {
+        let polled;
+        (folder, polled) = off_the_loop(move || {
+            let polled = folder.poll();
+            (folder, polled)
+        })
+        .await?;
+        let trouble = polled.as_ref().err().map(|e| format!("cannot list {}: {e}", path.display()));
+        if is_first || trouble != last_trouble {
+            last_trouble.clone_from(&trouble);
+            handle.apply(|state| state.core.set_trouble("folder", trouble)).await?;
+        }
+        if let Ok(mut changes) = polled {
+            if std::mem::take(&mut is_first) {
+                let gone = known.iter().filter(|file| !path.join(&file.name).exists());
+                changes.vanished.extend(gone.map(|file| file.name.clone()));
+            }
+            for file in changes.settled {
+                // Read again after a restart, an old file would override what came after it.
+                let reread = reread && known.iter().any(|old| old.name == file.name);
+                let earlier = known.extract_if(.., |old| old.name == file.name).next();
+                let is_same =
+                    |old: FileRecord| old.modified == Some(file.modified) && old.refusal.is_none();
+                if reread || !earlier.is_some_and(is_same) {
+                    take(file, options.clone(), reread, handle).await?;
+                }
+            }
+            absent_for.extend(changes.vanished.into_iter().map(|name| (name, 0)));
+            let is_absent = |name: &String| matches!(path.join(name).try_exists(), Ok(false));
+            absent_for.retain(|name, _| !path.join(name).is_file());
+            absent_for.iter_mut().for_each(|(name, polls)| *polls += u32::from(is_absent(name)));
+            let gone = absent_for.extract_if(.., |_, polls| *polls >= POLLS_UNTIL_GONE);
+            for (name, _) in gone.collect::<Vec<_>>() {
+                known.retain(|old| old.name != name);
+                let forget = move |State { core, signals, restrictions, .. }: &mut State| {
+                    signals.forget_file(core, &name);
+                    restrictions.set_from_file(core, &name, Vec::new());
+                };
+                handle.apply(forget).await?;
+            }
+        }
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}
+
+async fn take(file: File, options: Options, reread: bool, handle: &Handle) -> Result<(), Error> {
+    let mut record = FileRecord::new(file.name.clone(), Some(file.modified));
+    let read = move || (file.bytes.as_ref().ok().map(digest), understand(file, &options));
+    let content;
+    (record.digest, content) = off_the_loop(read).await?;
+    let take = move |state: &mut State| {
+        if reread || !state.signals.recognise(&mut state.core, &record) {
+            apply(state, record, content);
+        }
+    };
+    handle.apply(take).await
+}
+
+fn understand(file: File, options: &Options) -> Result<Content, String> {
+    let bytes = file.bytes.map_err(|error| error.to_string())?;
+    let text = str::from_utf8(&bytes).ok();
+    let is_toml = |text: &&str| file.name.ends_with(".toml") || text.contains("[[restrictions]]");
+    let Some(text) = text.filter(is_toml) else {
+        let reading = ebbtide_signals::read_from_folder(&bytes, options);
+        return reading.map(Content::Signals).map_err(|error| {
+            match error.cause.names_an_option() {
+                true => {
+                    format!("{error} (for this folder, set that under [signals] in the config)")
+                }
+                false => error.to_string(),
+            }
+        });
+    };
+    let parsed = toml::from_str::<RestrictionFile>(text).map_err(|error| {
+        let start = error.span().map_or(0, |span| span.start);
+        let line = bytes.iter().take(start).filter(|&&byte| byte == b'\n').count() + 1;
+        format!("line {line}: {}", error.message())
+    });
+    Some(parsed?.into_restrictions())
+        .filter(|restrictions| restrictions.len() <= MAX_RESTRICTIONS)
+        .map(Content::Restrictions)
+        .ok_or_else(|| format!("it holds over {MAX_RESTRICTIONS} restrictions; use `every`"))
+}
+
+/// A refused file leaves in force whatever was, also its own earlier restrictions.
+fn apply(state: &mut State, mut record: FileRecord, content: Result<Content, String>) {
+    let State { core, signals, .. } = state;
+    match content {
+        Ok(Content::Signals(reading)) => match signals.add(core, record.clone(), reading) {
+            Ok(_) => return,
+            Err(error) => record.refusal = Some(error.to_string()),
+        },
+        Ok(Content::Restrictions(restrictions)) => {
+            state.restrictions.set_from_file(core, &record.name, restrictions);
+            record.provider = "restrictions".into();
+        }
+        Err(refusal) => record.refusal = Some(refusal),
+    }
+    signals.record_file(core, record);
+}

@@ -1,0 +1,6 @@
+//! What runs beside the event loop, and does its slow I/O.
+
+mod folder;
+pub mod hook;
+pub mod intake;
+pub mod leases;
