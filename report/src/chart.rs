@@ -13,8 +13,8 @@ const BOTTOM_MARGIN: f64 = 26.0;
 /// A range of values and its labelled ticks.
 #[derive(Clone)]
 pub struct Axis {
-    pub least: f64,
-    pub most: f64,
+    pub min: f64,
+    pub max: f64,
     pub ticks: Vec<(f64, String)>,
 }
 
@@ -22,22 +22,22 @@ impl Axis {
     /// Round numbers that enclose all `values`.
     pub fn around(values: impl IntoIterator<Item = f64>) -> Self {
         let finite = values.into_iter().filter(|value| value.is_finite());
-        let (least, most) = finite.minmax().into_option().unwrap_or((0.0, 0.0));
-        let spread = [most - least, most.abs(), 1.0].into_iter().find(|&spread| spread > 1e-12);
+        let (min, max) = finite.minmax().into_option().unwrap_or((0.0, 0.0));
+        let spread = [max - min, max.abs(), 1.0].into_iter().find(|&spread| spread > 1e-12);
         let rough = spread.unwrap_or(1.0) / 5.0;
         let decade = 10_f64.powf(rough.log10().floor());
         let step =
             [1.0, 2.0, 5.0].into_iter().find(|n| n * decade >= rough).unwrap_or(10.0) * decade;
-        let first = (least / step).floor() as i64;
-        let last = ((most / step).ceil() as i64).max(first.saturating_add(1));
+        let first = (min / step).floor() as i64;
+        let last = ((max / step).ceil() as i64).max(first.saturating_add(1));
         let decimals = if step >= 1.0 { 0 } else { decimals(step * 100.0) };
         let ticks = (first..=last).map(|n| n as f64 * step).map(|v| (v, format!("{v:.decimals$}")));
-        Self { least: first as f64 * step, most: last as f64 * step, ticks: ticks.collect() }
+        Self { min: first as f64 * step, max: last as f64 * step, ticks: ticks.collect() }
     }
 
     fn share(&self, value: f64) -> f64 {
-        if self.most > self.least {
-            ((value - self.least) / (self.most - self.least)).clamp(0.0, 1.0)
+        if self.max > self.min {
+            ((value - self.min) / (self.max - self.min)).clamp(0.0, 1.0)
         } else {
             0.0
         }

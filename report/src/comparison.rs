@@ -125,9 +125,9 @@ fn queue_up(record: &Record, actual: &BTreeMap<JobId, Vec<Held>>) -> BTreeMap<Jo
     let mut start = record.from;
     let mut queued = BTreeMap::new();
     for job in record.jobs.iter().sorted_by_key(|job| (job.submitted, job.id)) {
-        let Some(stretches) = actual.get(&job.id) else { continue };
-        let length = stretches.iter().fold(Span::ZERO, |sum, held| sum + (held.end - held.start));
-        let gpus = stretches.iter().map(Held::gpu_hours).sum::<f64>() / length.hours();
+        let Some(segments) = actual.get(&job.id) else { continue };
+        let length = segments.iter().fold(Span::ZERO, |sum, held| sum + (held.end - held.start));
+        let gpus = segments.iter().map(Held::gpu_hours).sum::<f64>() / length.hours();
         start = start.max(job.submitted);
         while free < milli(gpus)
             && let Some(Reverse((end, freed))) = running.pop()

@@ -106,7 +106,7 @@ impl Report {
         let (from, until) = (self.record.from, self.record.until);
         let ticks = calendar::ticks(from, until, &self.zone).into_iter();
         let ticks = ticks.map(|(at, label)| (position(at), label)).collect();
-        let x = Axis { least: position(from), most: position(until), ticks };
+        let x = Axis { min: position(from), max: position(until), ticks };
         Chart::new(title, (WIDTH, height), x, y)
     }
 

@@ -44,8 +44,8 @@ fn fill(strategy: Strategy, requests: &[Request], batch: usize) -> (Placer, Vec<
     let (mut placer, mut hosts) =
         (Placer::new(Settings { strategy, ..Settings::default() }), cluster());
     for requests in requests.chunks(batch) {
-        for (request, seats) in requests.iter().zip(placer.place(&hosts, requests)) {
-            request.book(&mut hosts, &seats.unwrap_or_default());
+        for (request, slots) in requests.iter().zip(placer.place(&hosts, requests)) {
+            request.book(&mut hosts, &slots.unwrap_or_default());
         }
     }
     (placer, hosts)

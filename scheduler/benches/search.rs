@@ -58,12 +58,12 @@ fn task(id: u64, sizes: &[u32], now: Instant, random: &mut ChaCha8Rng) -> Task {
 
 fn cluster(gpus: u32, tasks: Vec<Task>) -> Snapshot {
     let capacity = Steps::constant(Gpus::whole(gpus / 2));
-    let pool = |name: &str| GpuGroup {
+    let group = |name: &str| GpuGroup {
         gpu_type: name.into(),
         capacity: capacity.clone(),
         idle: Watts(40.0),
     };
-    Snapshot { gpu_groups: GPU_TYPES.map(pool).into(), tasks, ..Snapshot::default() }
+    Snapshot { gpu_groups: GPU_TYPES.map(group).into(), tasks, ..Snapshot::default() }
 }
 
 /// Half of the jobs are rigid and half malleable, and they want more GPUs than there are. The plan
@@ -87,16 +87,18 @@ fn busy_cluster(signal: Signal) -> Snapshot {
     for task in &mut snapshot.tasks {
         task.promised = task.deadline >= snapshot.plan.finish(task.id);
         let first = snapshot.plan.segments(task.id).first();
-        if let Some(stretch) =
+        if let Some(segment) =
             first.filter(|it| it.start == Instant::EPOCH && it.end > snapshot.now)
         {
             let configurations = &mut Arc::make_mut(&mut task.forecast).phases[0].configurations;
-            let held = configurations.iter().filter(|way| way.allotment == stretch.allotment);
-            task.steps_done = held.map(|way| 30.0 / way.step_s).sum();
-            let (allotment, working_from) = (stretch.allotment.clone(), Instant::from_secs(30));
+            let held = configurations
+                .iter()
+                .filter(|configuration| configuration.allotment == segment.allotment);
+            task.steps_done = held.map(|configuration| 30.0 / configuration.step_s).sum();
+            let (allotment, working_from) = (segment.allotment.clone(), Instant::from_secs(30));
             task.running = Some(Running { allotment, working_from });
             if task.id.0.is_multiple_of(50) {
-                configurations.iter_mut().for_each(|way| way.step_s *= 1.03);
+                configurations.iter_mut().for_each(|configuration| configuration.step_s *= 1.03);
             }
         }
     }
@@ -135,14 +137,14 @@ fn print_prunings() {
     let mut random = ChaCha8Rng::seed_from_u64(3);
     let snapshot =
         cluster(16, (0..120).map(|id| task(id, &[1], Instant::EPOCH, &mut random)).collect());
-    let tally = |on: u8| {
+    let stats = |on: u8| {
         let [predict_optimum, lower_bound, relative_position, constraint] =
             [1, 2, 4, 8].map(|rule| on & rule > 0);
         let prunings = Prunings { predict_optimum, lower_bound, relative_position, constraint };
-        CostSearch::new(Settings { prunings, ..Settings::default() }).search(&snapshot).tally()
+        CostSearch::new(Settings { prunings, ..Settings::default() }).search(&snapshot).stats()
     };
-    let all = tally(15);
-    println!("nodes with all prunings: {}; with none: {}", all.nodes, tally(0).nodes);
+    let all = stats(15);
+    println!("nodes with all prunings: {}; with none: {}", all.nodes, stats(0).nodes);
     println!("{:<18} {:>12} {:>14} {:>12}", "pruning", "nodes alone", "nodes without", "pruned");
     for (name, rule, pruned) in [
         ("predict_optimum", 1, all.predict_optimum),
@@ -152,8 +154,8 @@ fn print_prunings() {
     ] {
         println!(
             "{name:<18} {:>12} {:>14} {pruned:>12}",
-            tally(rule).nodes,
-            tally(15 - rule).nodes
+            stats(rule).nodes,
+            stats(15 - rule).nodes
         );
     }
 }

@@ -19,10 +19,10 @@ pub use generate::Recipe;
 pub use outcome::{JobOutcome, Outcome};
 pub use report::{TooLong, report};
 pub use run::{
-    Failures, Options, PolicyChoice, SimulationError, UnknownPolicy, simulate,
+    NodeFailures, Options, PolicyChoice, SimulationError, UnknownPolicy, simulate,
     simulate_with_progress,
 };
 pub use scenario::Scenario;
 pub use summary::Summary;
 pub use sweep::{Sweep, SweepPoint};
-pub use work::Draw;
+pub use work::DrawInterval;

@@ -7,7 +7,7 @@ use ebbtide_scheduler::Instant;
 use ebbtide_scheduler::planning::Segment;
 
 use crate::scenario::{Job, Scenario};
-use crate::work::Draw;
+use crate::work::DrawInterval;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Outcome {
@@ -23,7 +23,7 @@ pub struct JobOutcome {
     /// `None` for a job that was declined or could not be finished.
     pub finish: Option<Instant>,
     pub segments: Vec<Segment>,
-    pub draws: Vec<Draw>,
+    pub draws: Vec<DrawInterval>,
 }
 
 impl JobOutcome {
@@ -31,8 +31,8 @@ impl JobOutcome {
     pub fn replayed(job: &Job, segments: Vec<Segment>) -> Self {
         let mut outcome = Self::default();
         let mut steps_done = 0.0;
-        for stretch in &segments {
-            let advance = job.advance(steps_done, stretch);
+        for segment in &segments {
+            let advance = job.advance(steps_done, segment);
             steps_done = advance.steps_done;
             outcome.finish = outcome.finish.or(advance.finish);
             outcome.draws.extend(advance.draws);
@@ -42,7 +42,7 @@ impl JobOutcome {
 }
 
 impl Outcome {
-    /// Writes a row for each stretch, with times in seconds from the scenario's start.
+    /// Writes a row for each segment, with times in seconds from the scenario's start.
     pub fn write_schedule(&self, scenario: &Scenario, out: impl io::Write) -> io::Result<()> {
         let mut writer = csv::Writer::from_writer(out);
         writer.write_record(["job", "start_s", "end_s", "gpu_type", "gpus"])?;

@@ -23,7 +23,7 @@ pub fn report(
     first_come_first_served: &Outcome,
 ) -> Result<Report, TooLong> {
     let jobs = outcome.jobs.iter().chain(&first_come_first_served.jobs);
-    let ends = jobs.flat_map(|job| &job.segments).map(|stretch| stretch.end);
+    let ends = jobs.flat_map(|job| &job.segments).map(|segment| segment.end);
     let until = ends.max().unwrap_or(scenario.start);
     if until - scenario.start > Span::from_hours(MAX_YEARS * 366 * 24) {
         return Err(TooLong);
@@ -55,11 +55,11 @@ fn record(scenario: &Scenario, outcome: &Outcome, until: Instant) -> Record {
             ended: outcome.finish,
             deadline: job.deadline,
         });
-        held.extend(outcome.segments.iter().map(|stretch| Held {
+        held.extend(outcome.segments.iter().map(|segment| Held {
             job: id,
-            start: stretch.start,
-            end: stretch.end,
-            gpus: stretch.allotment.size.into(),
+            start: segment.start,
+            end: segment.end,
+            gpus: segment.allotment.size.into(),
         }));
     }
     Record {
@@ -125,8 +125,8 @@ mod tests {
             let job = &scenario.jobs[0];
             let start = scenario.start + Span::from_hours(at);
             let allotment = job.phases[0].speeds[0].allotment.clone();
-            let stretch = Segment { start, end: start + Span::from_hours(1), allotment };
-            Outcome { jobs: vec![JobOutcome::replayed(job, vec![stretch])] }
+            let segment = Segment { start, end: start + Span::from_hours(1), allotment };
+            Outcome { jobs: vec![JobOutcome::replayed(job, vec![segment])] }
         };
         let report = report(&scenario, &run_at(2), &run_at(0)).unwrap();
         let idle_cost = scenario.idle_total().0 / 1e6 * 500.0;

@@ -3,7 +3,7 @@
 use ebbtide_scheduler::{Signal, Span};
 use serde::Serialize;
 
-use crate::{Draw, Outcome, Scenario};
+use crate::{DrawInterval, Outcome, Scenario};
 
 /// Energy, cost and carbon are those above the idle draw, which no schedule changes. Each is
 /// `None` if a profile has no watts or a signal does not cover the whole run.
@@ -46,9 +46,9 @@ impl Summary {
             summary.tardiness_s += overrun.map_or(0.0, |overrun| overrun.secs().max(0.0));
             summary.mean_completion_s += outcome.finish.map_or(0.0, |at| (at - job.submit).secs());
             summary.starts_per_job += outcome.segments.len() as f64;
-            for stretch in &outcome.segments {
+            for segment in &outcome.segments {
                 summary.gpu_hours +=
-                    (stretch.end - stretch.start).hours() * f64::from(stretch.allotment.size);
+                    (segment.end - segment.start).hours() * f64::from(segment.allotment.size);
             }
         }
         let accepted = summary.jobs - summary.declined;
@@ -77,7 +77,7 @@ impl Summary {
     }
 }
 
-fn kilowatts(scenario: &Scenario, draw: &Draw) -> Option<f64> {
+fn kilowatts(scenario: &Scenario, draw: &DrawInterval) -> Option<f64> {
     let idle = scenario.idle(&draw.allotment.gpu_type) * f64::from(draw.allotment.size);
     Some((draw.watts? - idle).0 / 1e3)
 }

@@ -1,4 +1,4 @@
-//! What patience and a price on carbon buy: the same scenario under a range of both.
+//! The same scenario under a range of slowdown limits and carbon prices.
 
 use askama::Template;
 use ebbtide_report::chart::{Axis, Chart};
@@ -135,7 +135,7 @@ mod tests {
     }
 
     #[test]
-    fn patience_lowers_the_cost_and_a_carbon_price_trades_it_for_co2() {
+    fn a_longer_slowdown_lowers_the_cost_and_a_carbon_price_trades_it_for_co2() {
         let carbon = scenario(&[900.0, 100.0, 900.0, 900.0, 900.0], &[]).signals.price.unwrap();
         let mut scenario = scenario(&[90.0, 80.0, 70.0, 60.0, 50.0], &[(0, 0, 1.0)]);
         scenario.jobs[0].deadline = None;

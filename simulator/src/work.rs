@@ -5,12 +5,12 @@ use ebbtide_scheduler::{Instant, Span, Watts};
 
 use crate::scenario::{Job, JobPhase};
 
-/// Stretches end on whole milliseconds, so a phase this close to its end is over.
-const DUST_S: f64 = 1e-6;
+/// Segments end on whole milliseconds, so a phase this close to its end is over.
+const EPSILON_S: f64 = 1e-6;
 
-/// A time during which a job's draw is constant: a stretch, or its part in one phase.
+/// A time during which a job's draw is constant: a segment, or its part in one phase.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Draw {
+pub struct DrawInterval {
     pub start: Instant,
     pub end: Instant,
     pub allotment: Allotment,
@@ -18,12 +18,12 @@ pub struct Draw {
     pub watts: Option<Watts>,
 }
 
-/// What one stretch achieved.
+/// What one segment achieved.
 pub(crate) struct Advance {
     pub steps_done: f64,
     /// When the last step ended, if it did.
     pub finish: Option<Instant>,
-    pub draws: Vec<Draw>,
+    pub draws: Vec<DrawInterval>,
 }
 
 impl Job {
@@ -41,8 +41,8 @@ impl Job {
     }
 
     /// Runs the job on from `steps_done`. It stalls in a phase that cannot run on the allotment.
-    pub(crate) fn advance(&self, steps_done: f64, stretch: &Segment) -> Advance {
-        self.advance_to(steps_done, self.steps(), stretch)
+    pub(crate) fn advance(&self, steps_done: f64, segment: &Segment) -> Advance {
+        self.advance_to(steps_done, self.steps(), segment)
     }
 
     /// The same for a job that ends with `last_step`.
@@ -50,11 +50,11 @@ impl Job {
         &self,
         mut steps_done: f64,
         last_step: f64,
-        stretch: &Segment,
+        segment: &Segment,
     ) -> Advance {
-        let Segment { start, end, allotment } = stretch;
+        let Segment { start, end, allotment } = segment;
         let available_s = (*end - *start).secs();
-        let (mut draws, mut elapsed_s, mut phase_end) = (Vec::<Draw>::new(), 0.0, 0.0);
+        let (mut draws, mut elapsed_s, mut phase_end) = (Vec::<DrawInterval>::new(), 0.0, 0.0);
         for phase in &self.phases {
             phase_end = last_step.min(phase_end + phase.steps);
             if phase_end <= steps_done {
@@ -66,13 +66,13 @@ impl Job {
             }
             let working_s = (available_s - elapsed_s).max(0.0);
             elapsed_s += (phase_end - steps_done) * speed.step_s;
-            draws.push(Draw {
+            draws.push(DrawInterval {
                 start: draws.last().map_or(*start, |before| before.end),
                 end: (*start + Span::from_secs_f64(elapsed_s)).min(*end),
                 allotment: allotment.clone(),
                 watts: speed.watts,
             });
-            if elapsed_s > available_s + DUST_S {
+            if elapsed_s > available_s + EPSILON_S {
                 steps_done += working_s / speed.step_s;
                 break;
             }

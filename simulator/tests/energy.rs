@@ -84,8 +84,8 @@ fn prices_beyond_the_lookahead_do_not_change_the_schedule_before_they_come_into_
 
     let early = |outcome: &Outcome| -> Vec<Segment> {
         let all = outcome.jobs.iter().flat_map(|job| &job.segments);
-        let begun = all.filter(|stretch| stretch.start < in_sight);
-        begun.map(|stretch| Segment { end: stretch.end.min(in_sight), ..stretch.clone() }).collect()
+        let begun = all.filter(|segment| segment.start < in_sight);
+        begun.map(|segment| Segment { end: segment.end.min(in_sight), ..segment.clone() }).collect()
     };
     let policies: [fn(&Scenario) -> Outcome; 2] =
         [|scenario| run(scenario, PolicyChoice::Search), |scenario| carbon_scaler(scenario, 1.5)];
@@ -116,8 +116,8 @@ fn hold_random_restrictions(seed: u64) {
         let mut minutes = |range| Span::from_mins(random.random_range(range));
         let from = scenario.start + minutes(120..720);
         let (announced, until) = ((from - minutes(-90..90)).min(from), from + minutes(1..180));
-        let most = scenario.idle_total() + Watts(random.random_range(0.0..1500.0));
-        scenario.restrictions.push(PowerLimit { announced, from, until, most });
+        let max = scenario.idle_total() + Watts(random.random_range(0.0..1500.0));
+        scenario.restrictions.push(PowerLimit { announced, from, until, max });
     }
     let outcomes = [
         run(&scenario, PolicyChoice::Search),
@@ -147,6 +147,6 @@ fn excess(scenario: &Scenario, outcome: &Outcome) -> Option<Instant> {
     scenario.restrictions.iter().find_map(|limit| {
         let rises = draws().map(|draw| draw.start).chain([limit.from]);
         let mut within = rises.filter(|at| (limit.from..limit.until).contains(at));
-        within.find(|&at| power_at(at) > limit.most + Watts(1e-3))
+        within.find(|&at| power_at(at) > limit.max + Watts(1e-3))
     })
 }

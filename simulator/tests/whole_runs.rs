@@ -6,7 +6,7 @@ use std::path::Path;
 use ebbtide_scheduler::planning::Segment;
 use ebbtide_scheduler::{Instant, Span, Watts};
 use ebbtide_simulator::{
-    Failures, JobOutcome, Options, Outcome, PolicyChoice, Recipe, Scenario, Summary, simulate,
+    JobOutcome, NodeFailures, Options, Outcome, PolicyChoice, Recipe, Scenario, Summary, simulate,
 };
 
 /// Seeds for each property; the long run takes more.
@@ -44,13 +44,14 @@ fn by(policy: PolicyChoice) -> Options {
 }
 
 fn troubled(seed: u64) -> Options {
-    let failures = Failures { mean_uptime: Span::from_hours(12), downtime: Span::from_hours(1) };
+    let failures =
+        NodeFailures { mean_uptime: Span::from_hours(12), downtime: Span::from_hours(1) };
     Options { estimate_error: 0.2, failures: Some(failures), seed, ..Options::default() }
 }
 
 /// Each job's segments, as far as they lie before `cut`.
 fn before(outcome: &Outcome, cut: Instant) -> Vec<Vec<Segment>> {
-    let clip = |stretch: &Segment| Segment { end: stretch.end.min(cut), ..stretch.clone() };
+    let clip = |segment: &Segment| Segment { end: segment.end.min(cut), ..segment.clone() };
     let early =
         |job: &JobOutcome| job.segments.iter().filter(|s| s.start < cut).map(clip).collect();
     outcome.jobs.iter().map(early).filter(|early: &Vec<_>| !early.is_empty()).collect()
@@ -72,7 +73,7 @@ fn assert_within_limits(scenario: &Scenario, outcome: &Outcome, seed: u64) {
         });
         let watts = scenario.idle_total() + above_idle.sum::<Watts>();
         for limit in scenario.restrictions.iter().filter(|it| (it.from..it.until).contains(&at)) {
-            assert!(watts <= limit.most, "seed {seed}: {watts} at {at}");
+            assert!(watts <= limit.max, "seed {seed}: {watts} at {at}");
         }
     }
 }
@@ -125,7 +126,7 @@ fn a_restriction_without_notice_is_kept_too() {
     for seed in 0..4 {
         let mut scenario = generate(recipe(seed));
         for limit in &mut scenario.restrictions {
-            (limit.announced, limit.most) = (limit.from, limit.most * 0.5);
+            (limit.announced, limit.max) = (limit.from, limit.max * 0.5);
         }
         for policy in [PolicyChoice::Search, PolicyChoice::Fifo] {
             let outcome = run(&scenario, &by(policy));

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use ebbtide_scheduler::placement::{Placer, Settings, Strategy, Weights};
-use ebbtide_simulator::place::{Summary, TurnedAway, Workload};
+use ebbtide_simulator::place::{PlacementInput, PlacementSummary, TurnedAway};
 use itertools::Itertools;
 
 use super::Global;
@@ -64,7 +64,7 @@ pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
             format!("--out would overwrite the input {}; name another file", out.display());
         return Err(WrongCall(message).into());
     }
-    let workload = Workload::read(&args.nodes, &args.requests)?;
+    let workload = PlacementInput::read(&args.nodes, &args.requests)?;
     workload.warnings.iter().for_each(output::warn);
 
     let settings = Settings { strategy: args.strategy, weights: args.weights, seed: args.seed };
@@ -89,8 +89,8 @@ fn is_same_file(a: &Path, b: &Path) -> bool {
     a.canonicalize().is_ok_and(|a| b.canonicalize().is_ok_and(|b| a == b))
 }
 
-fn figures(summary: &Summary) -> String {
-    let Summary { placed, allocated_pct: pct, empty_nodes, imbalance, .. } = summary;
+fn figures(summary: &PlacementSummary) -> String {
+    let PlacementSummary { placed, allocated_pct: pct, empty_nodes, imbalance, .. } = summary;
     let requests = output::count(summary.requests, "request");
     let nodes = output::count(summary.nodes, "node");
     let allocated = [(pct.gpu, "GPUs"), (pct.cpu, "CPUs"), (pct.memory, "RAM")]

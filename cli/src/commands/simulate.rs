@@ -10,7 +10,7 @@ use anyhow::{Context, ensure};
 use ebbtide_manager::Config;
 use ebbtide_scheduler::Span;
 use ebbtide_simulator::{
-    Failures, Options, Outcome, PolicyChoice, Scenario, SimulationError, Summary, Sweep,
+    NodeFailures, Options, Outcome, PolicyChoice, Scenario, SimulationError, Summary, Sweep,
     carbon_scaler, least_cost, signal_blind, simulate_with_progress, suspend_and_resume,
 };
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -132,7 +132,7 @@ impl Args {
     fn options(&self) -> anyhow::Result<Options> {
         let load = |file: &Path| Config::load(Some(file));
         let config = self.config.as_deref().map(load).transpose()?.unwrap_or_default();
-        let failures = |mean_uptime| Failures { mean_uptime, downtime: self.node_downtime };
+        let failures = |mean_uptime| NodeFailures { mean_uptime, downtime: self.node_downtime };
         Ok(Options {
             policy: self.policy,
             planning: config.scheduler,

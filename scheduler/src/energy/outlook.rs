@@ -34,18 +34,18 @@ impl Outlook {
         signals: &Signals,
         settings: &Settings,
         day: Span,
-        fleet: ClusterTotals,
+        totals: ClusterTotals,
     ) -> Self {
         let forecast = |kind| SignalForecast::new(signals.get(kind)?, now, day);
         let (price, carbon) = (forecast(SignalKind::Price), forecast(SignalKind::Carbon));
 
-        let rules = Rules { settings, signals, fleet, now, day };
+        let rules = Rules { settings, signals, totals, now, day };
         let mut ceiling = Limits::default();
         let mut warnings = Vec::new();
         let mut refresh_at = Instant::NEVER;
         for (kind, forecast) in [(SignalKind::Price, &price), (SignalKind::Carbon, &carbon)] {
             let Some(forecast) = forecast else {
-                warnings.extend(unheeded(settings, kind));
+                warnings.extend(ineffective_settings(settings, kind));
                 continue;
             };
             rules.apply(kind, forecast, &mut ceiling);
@@ -121,7 +121,7 @@ fn rate(terms: &[(Term, &SignalForecast)], settings: &Settings) -> Steps<f64> {
 }
 
 /// Names the settings that need the missing signal of `kind`.
-fn unheeded(settings: &Settings, kind: SignalKind) -> Option<String> {
+fn ineffective_settings(settings: &Settings, kind: SignalKind) -> Option<String> {
     let carbon = kind == SignalKind::Carbon;
     let needs = [
         ("minimize", carbon && settings.minimize == Objective::Carbon),

@@ -29,12 +29,12 @@ impl RestrictionFile {
 
 /// Checked while it is read, so that an error carries its line.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "Entry")]
+#[serde(try_from = "RestrictionEntry")]
 struct Valid(Restriction);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Entry {
+struct RestrictionEntry {
     power: Option<Power>,
     gpus: Option<u32>,
     from: Option<WrittenTime>,
@@ -42,10 +42,10 @@ struct Entry {
     every: Option<Recurrence>,
 }
 
-impl TryFrom<Entry> for Valid {
+impl TryFrom<RestrictionEntry> for Valid {
     type Error = RestrictionError;
 
-    fn try_from(entry: Entry) -> Result<Self, RestrictionError> {
+    fn try_from(entry: RestrictionEntry) -> Result<Self, RestrictionError> {
         let limit = match (entry.power, entry.gpus) {
             (Some(Power::Text(text)), None) => Limit::Power(text.parse()?),
             (Some(Power::Number(number)), None) => {

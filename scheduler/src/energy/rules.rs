@@ -25,7 +25,7 @@ impl ClusterTotals {
 pub(super) struct Rules<'a> {
     pub settings: &'a Settings,
     pub signals: &'a Signals,
-    pub fleet: ClusterTotals,
+    pub totals: ClusterTotals,
     pub now: Instant,
     pub day: Span,
 }
@@ -33,13 +33,13 @@ pub(super) struct Rules<'a> {
 impl Rules<'_> {
     /// Lowers `ceiling` by the rules that follow the signal of `kind`.
     pub fn apply(&self, kind: SignalKind, forecast: &SignalForecast, ceiling: &mut Limits) {
-        let floor = self.settings.floor.of(self.fleet.gpus);
+        let floor = self.settings.floor.of(self.totals.gpus);
         let steps = self.thresholds(kind, forecast);
         for (start, end, value) in forecast.values.pieces(self.now, Instant::NEVER) {
             let passed = steps.iter().filter(|(threshold, _)| value > *threshold);
             let mut gpus = passed.map(|&(_, gpus)| gpus.max(floor)).min();
             match self.affordable(kind, value) {
-                Some(power) if floor > Gpus::ZERO && power < self.fleet.draw_with(floor) => {
+                Some(power) if floor > Gpus::ZERO && power < self.totals.draw_with(floor) => {
                     gpus = Some(floor);
                 }
                 Some(power) => ceiling.power.update(start, end, |old| lower(old, power)),
@@ -57,7 +57,7 @@ impl Rules<'_> {
             .filter_map(|step| {
                 let ranked =
                     || self.percentile(self.signals.get(kind)?, forecast, step.above_percentile?);
-                Some((step.above.or_else(ranked)?, step.gpus.of(self.fleet.gpus)))
+                Some((step.above.or_else(ranked)?, step.gpus.of(self.totals.gpus)))
             })
             .collect()
     }
@@ -82,11 +82,11 @@ impl Rules<'_> {
     /// The power at which an hour costs, or emits, its maximum. Free power has no limit.
     fn affordable(&self, kind: SignalKind, value: f64) -> Option<Watts> {
         let settings = self.settings;
-        let (most, per_kwh) = match kind {
+        let (max, per_kwh) = match kind {
             SignalKind::Price => (settings.max_cost_per_hour?, settings.cost_per_kwh(value)),
             SignalKind::Carbon => (settings.max_kg_co2_per_hour?, settings.kg_per_kwh(value)),
         };
-        (per_kwh > 0.0).then(|| Watts(1000.0 * most / per_kwh))
+        (per_kwh > 0.0).then(|| Watts(1000.0 * max / per_kwh))
     }
 }
 

@@ -59,9 +59,9 @@ impl Sizes {
         (self.min..=self.max).contains(&size)
     }
 
-    /// Lowers both ends to at most `most`, but not below 1.
-    pub fn capped(self, most: u32) -> Self {
-        Self { min: self.min.min(most).max(1), max: self.max.min(most).max(1) }
+    /// Lowers both ends to at most `max`, but not below 1.
+    pub fn capped(self, max: u32) -> Self {
+        Self { min: self.min.min(max).max(1), max: self.max.min(max).max(1) }
     }
 }
 

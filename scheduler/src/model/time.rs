@@ -98,7 +98,7 @@ impl Span {
         Self::from_secs(hours.saturating_mul(3600))
     }
 
-    /// Rounds up, so that work given this long is done. Floating-point dust does not count.
+    /// Rounds up, so that work given this long is done. Floating-point error does not count.
     pub fn from_secs_f64(seconds: f64) -> Self {
         Self::from_millis((seconds * 1000.0 - 1e-4).ceil() as i64)
     }
@@ -232,7 +232,7 @@ mod tests {
     }
 
     #[test]
-    fn fractions_round_up_but_dust_does_not() {
+    fn fractions_round_up_but_float_error_does_not() {
         assert_eq!(Span::from_secs_f64(0.0012).millis(), 2);
         assert_eq!(Span::from_secs_f64(0.1 + 0.2).millis(), 300);
     }

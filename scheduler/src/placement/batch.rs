@@ -4,15 +4,15 @@ use std::cmp::Reverse;
 
 use itertools::Itertools;
 
-use super::draft::Draft;
+use super::fit::room;
 use super::greedy::Greedy;
 use super::pricing::{Price, Pricing};
-use super::vacancy::room;
+use super::tentative::TentativeHosts;
 use super::{Host, Layout, Request, Slot};
 use crate::{Cpus, GpuNeed, Gpus, Mib};
 
-/// For each request of the batch, its seats if it has any.
-pub type Seating = Vec<Option<Vec<Slot>>>;
+/// For each request of the batch, its slots if it has any.
+pub type Assignment = Vec<Option<Vec<Slot>>>;
 
 /// Less is better, and each field outranks those after it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,45 +24,46 @@ pub struct Score {
     pub price: Price,
 }
 
-/// Overbooks nothing, and turns a request away only if its equals and betters leave it no room.
+/// Overbooks nothing, and turns a request away only if those of equal or higher priority leave it
+/// no room.
 #[derive(Clone, Debug)]
 pub struct Solution {
     pub score: Score,
-    pub seating: Seating,
+    pub assignment: Assignment,
 }
 
 pub struct Batch<'a> {
     pub hosts: &'a [Host],
     /// By falling priority.
     pub requests: &'a [&'a Request],
-    /// For each request, the hosts that suited it best before any other was seated.
+    /// For each request, the hosts that suited it best before any other was placed.
     pub shortlists: Vec<Vec<usize>>,
     /// For each request, whether it would fit if it were alone.
     viable: Vec<bool>,
     gpus: Vec<Gpus>,
     greedy: Greedy<'a>,
-    draft: Draft<'a>,
-    requests_seated: u64,
+    tentative: TentativeHosts<'a>,
+    requests_placed: u64,
 }
 
 impl<'a> Batch<'a> {
     pub fn new(hosts: &'a [Host], requests: &'a [&'a Request], pricing: Pricing<'a>) -> Self {
-        let (greedy, draft) = (Greedy::new(pricing), Draft::new(hosts));
+        let (greedy, tentative) = (Greedy::new(pricing), TentativeHosts::new(hosts));
         let may_span = |request: &Request| request.layout == Layout::AnyNodes;
-        let most_nodes = |r: &&Request| if may_span(r) { r.ranks as usize } else { 1 };
-        let length = requests.iter().map(most_nodes).sum::<usize>().min(hosts.len());
+        let max_nodes = |r: &&Request| if may_span(r) { r.ranks as usize } else { 1 };
+        let length = requests.iter().map(max_nodes).sum::<usize>().min(hosts.len());
         let mut shortlists = Vec::<Vec<usize>>::new();
         for (index, request) in requests.iter().enumerate() {
             shortlists.push(match requests[..index].iter().position(|other| other == request) {
                 Some(twin) => shortlists[twin].clone(),
-                None => greedy.shortlist(&draft, request, length),
+                None => greedy.shortlist(&tentative, request, length),
             });
         }
         let viable = (requests.iter().zip(&shortlists))
             .map(|(r, list)| !list.is_empty() || may_span(r) && room(hosts, r) == r.ranks)
             .collect();
         let gpus = requests.iter().map(|request| request.gpus(hosts)).collect();
-        Self { hosts, requests, shortlists, viable, gpus, greedy, draft, requests_seated: 0 }
+        Self { hosts, requests, shortlists, viable, gpus, greedy, tentative, requests_placed: 0 }
     }
 
     /// The requests that there is anything to decide about.
@@ -71,7 +72,7 @@ impl<'a> Batch<'a> {
     }
 
     pub fn work_done(&self) -> u64 {
-        self.greedy.offers_made() + self.requests_seated
+        self.greedy.hosts_priced() + self.requests_placed
     }
 
     /// The greedy answers, best first: in order of arrival, most GPUs first and most CPUs first.
@@ -91,74 +92,74 @@ impl<'a> Batch<'a> {
         let is_plain = |request: &Request| {
             request.demand.gpu == GpuNeed::Whole && request.beside_gpus(1) == (Cpus::ZERO, Mib(0))
         };
-        let is_together = |seats: &Vec<Slot>| seats.iter().map(|seat| seat.host).all_equal();
+        let is_together = |slots: &Vec<Slot>| slots.iter().map(|slot| slot.host).all_equal();
         (self.viable().into_iter()).all(|index| {
             is_plain(self.requests[index])
-                && solution.seating[index].as_ref().is_some_and(is_together)
+                && solution.assignment[index].as_ref().is_some_and(is_together)
         })
     }
 
-    /// Makes a solution of any wishes. Those that can be granted are, in `order`, and the other
-    /// requests are then seated greedily.
-    pub fn repair(&mut self, mut seating: Seating, order: &[usize]) -> Solution {
-        // While there is room for all, priority has nothing to decide, and a request is better
-        // seated knowing where all others sit.
-        let wished = seating.clone();
-        if !self.seat_tiers(&mut seating, [order]) {
-            seating = wished;
+    /// Makes a solution of any assignment. The slots that are still free are kept, in `order`, and
+    /// the other requests are then placed greedily.
+    pub fn repair(&mut self, mut assignment: Assignment, order: &[usize]) -> Solution {
+        // While there is room for all, priority has nothing to decide, and a request is placed
+        // better once all others are known.
+        let proposed = assignment.clone();
+        if !self.place_tiers(&mut assignment, [order]) {
+            assignment = proposed;
             let order =
                 order.iter().copied().sorted_by_key(|&i| Reverse(self.requests[i].priority));
             let (order, requests) = (order.collect_vec(), self.requests);
             let tiers = order.chunk_by(|&a, &b| requests[a].priority == requests[b].priority);
-            self.seat_tiers(&mut seating, tiers);
+            self.place_tiers(&mut assignment, tiers);
         }
-        Solution { score: self.score(&seating), seating }
+        Solution { score: self.score(&assignment), assignment }
     }
 
-    /// Returns whether all were seated.
-    fn seat_tiers<'t>(
+    /// Returns whether all were placed.
+    fn place_tiers<'t>(
         &mut self,
-        seating: &mut Seating,
+        assignment: &mut Assignment,
         tiers: impl IntoIterator<Item = &'t [usize]>,
     ) -> bool {
-        self.draft.clear();
-        let mut seated_all = true;
+        self.tentative.clear();
+        let mut placed_all = true;
         for tier in tiers {
-            self.requests_seated += tier.len() as u64;
+            self.requests_placed += tier.len() as u64;
             for &index in tier {
                 let request = self.requests[index];
-                seating[index].take_if(|seats| !self.draft.still_has(request, seats));
-                self.draft.book(request, seating[index].as_deref().unwrap_or_default());
+                assignment[index].take_if(|slots| !self.tentative.still_has(request, slots));
+                self.tentative.book(request, assignment[index].as_deref().unwrap_or_default());
             }
             for &index in tier {
-                if seating[index].is_none() {
+                if assignment[index].is_none() {
                     let request = self.requests[index];
-                    seating[index] =
-                        self.greedy.seat(&self.draft, request, &self.shortlists[index]);
-                    self.draft.book(request, seating[index].as_deref().unwrap_or_default());
-                    seated_all &= seating[index].is_some();
+                    assignment[index] =
+                        self.greedy.place(&self.tentative, request, &self.shortlists[index]);
+                    self.tentative.book(request, assignment[index].as_deref().unwrap_or_default());
+                    placed_all &= assignment[index].is_some();
                 }
             }
         }
-        seated_all
+        placed_all
     }
 
-    /// Scores `seating`, which is what the draft holds.
-    fn score(&self, seating: &Seating) -> Score {
+    /// Scores `assignment`, which is what is tentatively booked.
+    fn score(&self, assignment: &Assignment) -> Score {
         let mut score = Score { turned_away: vec![], nodes: 0, price: 0 };
         let by_priority = (0..self.requests.len()).chunk_by(|&i| self.requests[i].priority);
         for (_, tier) in &by_priority {
-            let refused = tier.filter(|&index| seating[index].is_none());
+            let refused = tier.filter(|&index| assignment[index].is_none());
             let add = |(gpus, count), index: usize| (gpus + self.gpus[index], count + 1);
             score.turned_away.push(refused.fold((Gpus::ZERO, 0), add));
         }
-        for (request, seats) in self.requests.iter().zip(seating) {
-            let hosts = seats.iter().flatten().map(|seat| seat.host).dedup();
+        for (request, slots) in self.requests.iter().zip(assignment) {
+            let hosts = slots.iter().flatten().map(|slot| slot.host).dedup();
             score.nodes += hosts.filter(|&host| request.is_new_to(host)).count();
         }
         let pricing = &self.greedy.pricing;
-        for &index in self.draft.touched() {
-            let (before, after) = (&self.hosts[index], self.draft.host(index));
+        for &index in self.tentative.touched() {
+            let (before, after) = (&self.hosts[index], self.tentative.host(index));
             let price =
                 pricing.of_change(index, before, pricing.spare(before), pricing.spare(after));
             score.price = score.price.saturating_add(price);

@@ -1,93 +1,104 @@
-//! The best seats for one request, given all other bookings.
+//! The best slots for one request, given all other bookings.
 
 use std::cell::Cell;
 use std::cmp::Reverse;
 
 use itertools::Itertools;
 
-use super::draft::Draft;
+use super::fit::HostFit;
 use super::pricing::{Price, Pricing};
-use super::vacancy::Vacancy;
+use super::tentative::TentativeHosts;
 use super::{Device, Layout, Request, Slot};
 use crate::{GpuNeed, GpuType, Gpus};
 
-/// Seats on one or more hosts. Less is better, so ties go to the first host.
+/// Slots on one or more hosts. Less is better, so ties go to the first host.
 #[derive(Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Offer {
+struct PricedSlots {
     new_nodes: u32,
     price: Price,
     /// Those on one host are next to each other.
-    seats: Vec<Slot>,
+    slots: Vec<Slot>,
 }
 
 pub struct Greedy<'a> {
     pub pricing: Pricing<'a>,
-    offers_made: Cell<u64>,
+    hosts_priced: Cell<u64>,
 }
 
 impl<'a> Greedy<'a> {
     pub fn new(pricing: Pricing<'a>) -> Self {
-        Self { pricing, offers_made: Cell::new(0) }
+        Self { pricing, hosts_priced: Cell::new(0) }
     }
 
     /// The work done so far.
-    pub fn offers_made(&self) -> u64 {
-        self.offers_made.get()
+    pub fn hosts_priced(&self) -> u64 {
+        self.hosts_priced.get()
     }
 
     /// The `length` best hosts that could each take the whole request, best first.
-    pub fn shortlist(&self, draft: &Draft, request: &Request, length: usize) -> Vec<usize> {
-        let offers = draft.vacancies(request).filter_map(|vacancy| self.for_all_ranks(vacancy));
-        offers.k_smallest_relaxed(length).map(|offer| offer.seats[0].host).collect()
+    pub fn shortlist(
+        &self,
+        tentative: &TentativeHosts,
+        request: &Request,
+        length: usize,
+    ) -> Vec<usize> {
+        let options = tentative.fits(request).filter_map(|fit| self.for_all_ranks(fit));
+        options.k_smallest_relaxed(length).map(|option| option.slots[0].host).collect()
     }
 
-    /// `shortlist` dates from the empty draft, and is longer than the list of touched hosts can
-    /// get. Its order still holds for the untouched ones, so only the first of those is asked.
-    pub fn seat(&self, draft: &Draft, request: &Request, shortlist: &[usize]) -> Option<Vec<Slot>> {
+    /// `shortlist` was made before any tentative booking, and is longer than the list of touched
+    /// hosts can get. Its order still holds for the untouched ones, so only the first of those is
+    /// tried.
+    pub fn place(
+        &self,
+        tentative: &TentativeHosts,
+        request: &Request,
+        shortlist: &[usize],
+    ) -> Option<Vec<Slot>> {
         let on_one_node = || {
-            let untouched = shortlist.iter().find(|&&host| !draft.is_touched(host));
-            let hosts = draft.touched().iter().chain(untouched);
-            hosts.filter_map(|&host| self.for_all_ranks(draft.vacancy(request, host))).min()
+            let untouched = shortlist.iter().find(|&&host| !tentative.is_touched(host));
+            let hosts = tentative.touched().iter().chain(untouched);
+            hosts.filter_map(|&host| self.for_all_ranks(tentative.fit(request, host))).min()
         };
-        let offer = match request.layout {
+        let option = match request.layout {
             Layout::OneNode { .. } => on_one_node(),
-            Layout::AnyNodes if !request.held.is_empty() => self.across_nodes(draft, request),
-            Layout::AnyNodes => on_one_node().or_else(|| self.across_nodes(draft, request)),
+            Layout::AnyNodes if !request.held.is_empty() => self.across_nodes(tentative, request),
+            Layout::AnyNodes => on_one_node().or_else(|| self.across_nodes(tentative, request)),
         };
-        offer.map(|offer| offer.seats)
+        option.map(|option| option.slots)
     }
 
-    fn for_all_ranks(&self, vacancy: Vacancy) -> Option<Offer> {
-        let ranks = vacancy.request.ranks;
-        if !vacancy.has_cpus_and_memory_for(ranks) {
+    fn for_all_ranks(&self, fit: HostFit) -> Option<PricedSlots> {
+        let ranks = fit.request.ranks;
+        if !fit.has_cpus_and_memory_for(ranks) {
             return None;
         }
-        vacancy.gpu_types().filter_map(|gpu_type| self.offer(vacancy, gpu_type, ranks)).min()
+        fit.gpu_types().filter_map(|gpu_type| self.option(fit, gpu_type, ranks)).min()
     }
 
-    fn across_nodes(&self, draft: &Draft, request: &Request) -> Option<Offer> {
-        let gpu_types = draft.vacancies(request).flat_map(Vacancy::gpu_types).dedup().unique();
-        gpu_types.filter_map(|gpu_type| self.on_fewest_nodes(draft, request, gpu_type)).min()
+    fn across_nodes(&self, tentative: &TentativeHosts, request: &Request) -> Option<PricedSlots> {
+        let gpu_types = tentative.fits(request).flat_map(HostFit::gpu_types).dedup().unique();
+        gpu_types.filter_map(|gpu_type| self.on_fewest_nodes(tentative, request, gpu_type)).min()
     }
 
     /// Fills the job's own hosts and then the roomiest, until one host can take the rest.
     fn on_fewest_nodes(
         &self,
-        draft: &Draft,
+        tentative: &TentativeHosts,
         request: &Request,
         gpu_type: Option<&GpuType>,
-    ) -> Option<Offer> {
-        let filled = |vacancy: Vacancy| self.offer(vacancy, gpu_type, vacancy.room(gpu_type));
-        let mut full = draft.vacancies(request).filter_map(filled).collect_vec();
-        full.sort_by_key(|offer| (offer.new_nodes, Reverse(offer.seats.len()), offer.price));
+    ) -> Option<PricedSlots> {
+        let filled = |fit: HostFit| self.option(fit, gpu_type, fit.room(gpu_type));
+        let mut full = tentative.fits(request).filter_map(filled).collect_vec();
+        full.sort_by_key(|option| (option.new_nodes, Reverse(option.slots.len()), option.price));
 
-        let mut all = Offer::default();
+        let mut all = PricedSlots::default();
         for (position, next) in full.iter().enumerate() {
-            let wanted = request.ranks as usize - all.seats.len();
-            if next.seats.len() >= wanted {
-                let roomy = full[position..].iter().filter(|offer| offer.seats.len() >= wanted);
-                let vacancies = roomy.map(|offer| draft.vacancy(request, offer.seats[0].host));
-                all.add(&vacancies.filter_map(|v| self.offer(v, gpu_type, wanted as u32)).min()?);
+            let wanted = request.ranks as usize - all.slots.len();
+            if next.slots.len() >= wanted {
+                let roomy = full[position..].iter().filter(|option| option.slots.len() >= wanted);
+                let fits = roomy.map(|option| tentative.fit(request, option.slots[0].host));
+                all.add(&fits.filter_map(|v| self.option(v, gpu_type, wanted as u32)).min()?);
                 return Some(all);
             }
             all.add(next);
@@ -96,50 +107,45 @@ impl<'a> Greedy<'a> {
     }
 
     /// The best devices for `ranks` ranks, for which the host has the CPUs and RAM.
-    fn offer(&self, vacancy: Vacancy, gpu_type: Option<&GpuType>, ranks: u32) -> Option<Offer> {
-        let Vacancy { request, host, index } = vacancy;
+    fn option(&self, fit: HostFit, gpu_type: Option<&GpuType>, ranks: u32) -> Option<PricedSlots> {
+        let HostFit { request, host, index } = fit;
         if ranks == 0 {
             return None;
         }
-        self.offers_made.update(|count| count + 1);
-        let seats = match gpu_type {
-            None => vec![vacancy.seat(None); ranks as usize],
-            Some(gpu_type) => self.best_devices(vacancy, gpu_type, ranks as usize)?,
+        self.hosts_priced.update(|count| count + 1);
+        let slots = match gpu_type {
+            None => vec![fit.slot(None); ranks as usize],
+            Some(gpu_type) => self.best_devices(fit, gpu_type, ranks as usize)?,
         };
         let before = self.pricing.spare(host);
         let mut after = before;
         let (cpus, memory) = request.beside_gpus(ranks);
         after.free[0] -= cpus.as_f64();
         after.free[1] -= memory.0 as f64;
-        for device in seats.iter().filter_map(|seat| Some(&host.devices[seat.device?])) {
+        for device in slots.iter().filter_map(|slot| Some(&host.devices[slot.device?])) {
             let share = device.share_for(request.demand.gpu);
             after.free[2] -= share.as_f64();
             after.in_holes += self.waste_added(device.free(), share);
         }
         let price = self.pricing.of_change(index, host, before, after);
-        Some(Offer { new_nodes: request.is_new_to(index).into(), price, seats })
+        Some(PricedSlots { new_nodes: request.is_new_to(index).into(), price, slots })
     }
 
-    fn best_devices(
-        &self,
-        vacancy: Vacancy,
-        gpu_type: &GpuType,
-        count: usize,
-    ) -> Option<Vec<Slot>> {
-        let need = vacancy.request.demand.gpu;
+    fn best_devices(&self, fit: HostFit, gpu_type: &GpuType, count: usize) -> Option<Vec<Slot>> {
+        let need = fit.request.demand.gpu;
         let misfit = |(_, device): &(usize, &Device)| {
             let waste = self.waste_added(device.free(), device.share_for(need));
             ((waste * 1e9) as Price, device.free())
         };
-        let seat = |(index, _)| vacancy.seat(Some(index));
-        let devices = vacancy.devices(gpu_type);
-        // Most offers need no sorting: free devices are all alike, and most shares have one rank.
-        let seats: Vec<_> = match (need, count) {
-            (GpuNeed::Whole, _) => devices.take(count).map(seat).collect(),
-            (_, 1) => vec![seat(devices.min_by_key(misfit)?)],
-            _ => devices.sorted_by_key(misfit).take(count).map(seat).collect(),
+        let slot = |(index, _)| fit.slot(Some(index));
+        let devices = fit.devices(gpu_type);
+        // Most requests need no sorting: free devices are all alike, and most shares have one rank.
+        let slots: Vec<_> = match (need, count) {
+            (GpuNeed::Whole, _) => devices.take(count).map(slot).collect(),
+            (_, 1) => vec![slot(devices.min_by_key(misfit)?)],
+            _ => devices.sorted_by_key(misfit).take(count).map(slot).collect(),
         };
-        (seats.len() == count).then_some(seats)
+        (slots.len() == count).then_some(slots)
     }
 
     fn waste_added(&self, free: Gpus, share: Gpus) -> f64 {
@@ -147,10 +153,10 @@ impl<'a> Greedy<'a> {
     }
 }
 
-impl Offer {
+impl PricedSlots {
     fn add(&mut self, other: &Self) {
         self.new_nodes += other.new_nodes;
         self.price = self.price.saturating_add(other.price);
-        self.seats.extend(&other.seats);
+        self.slots.extend(&other.slots);
     }
 }

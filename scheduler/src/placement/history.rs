@@ -10,24 +10,24 @@ use super::{Host, Request};
 use crate::Gpus;
 
 /// Whenever this many requests are remembered, all of them count half from then on.
-const MEMORY: f64 = 8192.0;
+const HALF_LIFE: f64 = 8192.0;
 /// Requests whose CPUs and RAM for each GPU agree to about a quarter are of one kind.
 const KINDS_PER_DOUBLING: f64 = 3.0;
 
-/// A fading tally of the requests for GPUs.
+/// Counts of the requests for GPUs, with exponential decay.
 #[derive(Clone, Debug, Default)]
-pub struct History {
+pub struct RequestHistory {
     requests: f64,
     ranks_by_share: BTreeMap<Gpus, f64>,
     gpus_by_ranks: BTreeMap<u32, f64>,
-    gpus_by_appetite: BTreeMap<Appetite, f64>,
+    gpus_by_ratio: BTreeMap<ResourceRatio, f64>,
 }
 
 /// The CPUs and RAM that a request needs for each GPU, on a coarse logarithmic scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Appetite([i16; 2]);
+pub struct ResourceRatio([i16; 2]);
 
-impl Appetite {
+impl ResourceRatio {
     /// How many GPUs one core, and one MiB, keep busy. Very many, if the request needs none.
     pub fn gpus_per_unit(self) -> [f64; 2] {
         self.0.map(|step| (-f64::from(step) / KINDS_PER_DOUBLING).exp2())
@@ -38,7 +38,7 @@ impl Appetite {
     }
 }
 
-impl History {
+impl RequestHistory {
     pub fn record(&mut self, request: &Request, hosts: &[Host]) {
         let share = request.share(hosts);
         let gpus = (share * request.ranks).as_f64();
@@ -46,16 +46,16 @@ impl History {
             return;
         }
         let (cpus, memory) = request.beside_gpus(request.ranks);
-        let appetite = Appetite::new([cpus.as_f64() / gpus, memory.0 as f64 / gpus]);
-        *self.gpus_by_appetite.entry(appetite).or_default() += gpus;
+        let ratio_of_request = ResourceRatio::new([cpus.as_f64() / gpus, memory.0 as f64 / gpus]);
+        *self.gpus_by_ratio.entry(ratio_of_request).or_default() += gpus;
         *self.gpus_by_ranks.entry(request.ranks).or_default() += gpus;
         *self.ranks_by_share.entry(share).or_default() += f64::from(request.ranks);
         self.requests += 1.0;
-        if self.requests >= MEMORY {
+        if self.requests >= HALF_LIFE {
             self.requests /= 2.0;
-            fade(&mut self.gpus_by_appetite);
-            fade(&mut self.gpus_by_ranks);
-            fade(&mut self.ranks_by_share);
+            decay(&mut self.gpus_by_ratio);
+            decay(&mut self.gpus_by_ranks);
+            decay(&mut self.ranks_by_share);
         }
     }
 
@@ -68,26 +68,26 @@ impl History {
         self.gpus_by_ranks.range(ranks).map(|(_, gpus)| gpus).sum()
     }
 
-    /// The `most` commonest shares, each with its part of the ranks that asked for any of them.
-    pub fn shares(&self, most: usize) -> Vec<(Gpus, f64)> {
-        commonest(&self.ranks_by_share, most)
+    /// The `max` commonest shares, each with its part of the ranks that asked for any of them.
+    pub fn shares(&self, max: usize) -> Vec<(Gpus, f64)> {
+        commonest(&self.ranks_by_share, max)
     }
 
-    /// The `most` commonest appetites, each with its part of the GPUs asked for with any of them.
-    pub fn appetites(&self, most: usize) -> Vec<(Appetite, f64)> {
-        commonest(&self.gpus_by_appetite, most)
+    /// The `max` commonest ratios, each with its part of the GPUs asked for with any of them.
+    pub fn ratios(&self, max: usize) -> Vec<(ResourceRatio, f64)> {
+        commonest(&self.gpus_by_ratio, max)
     }
 }
 
-fn fade<K: Ord>(tally: &mut BTreeMap<K, f64>) {
-    tally.retain(|_, weight| {
+fn decay<K: Ord>(counts: &mut BTreeMap<K, f64>) {
+    counts.retain(|_, weight| {
         *weight /= 2.0;
         *weight > 0.01
     });
 }
 
-fn commonest<K: Copy>(tally: &BTreeMap<K, f64>, most: usize) -> Vec<(K, f64)> {
-    let top = tally.iter().sorted_by(|a, b| b.1.total_cmp(a.1)).take(most).collect_vec();
+fn commonest<K: Copy>(counts: &BTreeMap<K, f64>, max: usize) -> Vec<(K, f64)> {
+    let top = counts.iter().sorted_by(|a, b| b.1.total_cmp(a.1)).take(max).collect_vec();
     let sum = top.iter().map(|(_, weight)| *weight).sum();
     top.into_iter().map(|(&kind, &weight)| (kind, ratio(weight, sum))).collect()
 }

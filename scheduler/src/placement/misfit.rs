@@ -1,14 +1,12 @@
 //! Why a request was not placed.
 
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
 
-use super::vacancy::room;
+use super::fit::room;
 use super::{Host, Layout, Request};
 use crate::{Cpus, GpuNeed, GpuType, Mib};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
-#[serde(tag = "reason", rename_all = "snake_case")]
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Misfit {
     #[error("no node has a GPU")]
     NoGpus,
@@ -22,10 +20,10 @@ pub enum Misfit {
     Cpus { asked: Cpus, largest: Cpus },
     #[error("it needs {asked} of RAM on one node, but no node with enough CPUs has over {largest}")]
     Memory { asked: Mib, largest: Mib },
-    #[error("even when idle, the cluster has {} on devices of one type", shortage(*.asked, *.most))]
-    TooManyRanks { asked: u32, most: u32 },
-    #[error("even when idle, the cluster has {}; a job can have only one MIG slice of each GPU", shortage(*.asked, *.most))]
-    TooFewSlicedGpus { asked: u32, most: u32 },
+    #[error("even when idle, the cluster has {} on devices of one type", shortage(*.asked, *.max))]
+    TooManyRanks { asked: u32, max: u32 },
+    #[error("even when idle, the cluster has {}; a job can have only one MIG slice of each GPU", shortage(*.asked, *.max))]
+    TooFewSlicedGpus { asked: u32, max: u32 },
     /// The only refusal that waiting can cure.
     #[error("the cluster now has {}", shortage(*.asked, *.room))]
     NoRoom { asked: u32, room: u32 },
@@ -68,19 +66,19 @@ impl Misfit {
                 })
         };
         let suitable = || hosts.iter().filter(suits);
-        if let Some(largest) = suitable().map(|host| host.cpus).max().filter(|&most| most < cpus) {
+        if let Some(largest) = suitable().map(|host| host.cpus).max().filter(|&max| max < cpus) {
             return Some(Self::Cpus { asked: cpus, largest });
         }
         let largest = suitable().filter(|host| host.cpus >= cpus).map(|host| host.memory).max();
-        if let Some(largest) = largest.filter(|&most| most < memory) {
+        if let Some(largest) = largest.filter(|&max| max < memory) {
             return Some(Self::Memory { asked: memory, largest });
         }
 
         let as_new = Request { held: vec![], ..request.clone() };
-        let most = room(suitable().map(Host::idle), &as_new);
-        (most < *ranks).then(|| match needs_gpu && accepted().any(|d| d.parent.is_some()) {
-            true => Self::TooFewSlicedGpus { asked: *ranks, most },
-            false => Self::TooManyRanks { asked: *ranks, most },
+        let max = room(suitable().map(Host::idle), &as_new);
+        (max < *ranks).then(|| match needs_gpu && accepted().any(|d| d.parent.is_some()) {
+            true => Self::TooFewSlicedGpus { asked: *ranks, max },
+            false => Self::TooManyRanks { asked: *ranks, max },
         })
     }
 

@@ -1,12 +1,13 @@
 //! Which devices on which nodes.
 //!
-//! A [`Placer`] keeps a `history` of requests, and from it estimates the `waste` that they will
-//! leave and the `reserve` of empty nodes that they need. With these and the hosts' `load`, the
-//! strategy's `pricing` says what it costs to put more on a host. The `greedy` answer for a request
-//! is its cheapest `vacancy`, and the `genetic` algorithm improves on those for a whole `batch`.
+//! A [`Placer`] keeps a `history` of requests, and from it estimates the `waste` (fragmentation)
+//! that they will leave and the `reserve` of empty nodes that they need. With these and the hosts'
+//! `load`, the strategy's `pricing` says what it costs to put more on a host. The `greedy` answer
+//! for a request is the cheapest host on which it can `fit`, and the `genetic` algorithm improves
+//! on those answers for a whole `batch`.
 
 mod batch;
-mod draft;
+mod fit;
 mod genetic;
 mod greedy;
 mod history;
@@ -19,9 +20,9 @@ mod request;
 mod reserve;
 mod settings;
 mod surplus;
+mod tentative;
 #[cfg(test)]
 mod tests;
-mod vacancy;
 mod waste;
 
 pub use host::{Device, Host};

@@ -7,22 +7,22 @@ use itertools::Itertools;
 use rand::SeedableRng;
 use rand::rngs::ChaCha8Rng;
 
-use super::batch::{Batch, Seating};
+use super::batch::{Assignment, Batch};
 use super::genetic::evolve;
-use super::history::History;
+use super::history::RequestHistory;
 use super::pricing::Pricing;
 use super::waste::Waste;
 use super::{Host, Misfit, Request, Settings, Slot, Weights, load};
 
 /// More requests than this are searched in parts, so that the work grows with their number only.
-const LARGEST_BATCH: usize = 256;
+const MAX_BATCH: usize = 256;
 
-/// Seats requests on hosts, and learns from them what to keep room for.
+/// Places requests on hosts, and learns from them what to keep room for.
 #[derive(Clone, Debug)]
 pub struct Placer {
     settings: Settings,
     searches: bool,
-    history: History,
+    history: RequestHistory,
     waste: Waste,
     batches: u64,
     /// The host after the one that was last given a rank.
@@ -31,7 +31,7 @@ pub struct Placer {
 
 impl Placer {
     pub fn new(settings: Settings) -> Self {
-        let history = History::default();
+        let history = RequestHistory::default();
         let waste = Waste::estimate(&history, 0.0);
         Self { settings, searches: true, history, waste, batches: 0, turn: 0 }
     }
@@ -45,7 +45,7 @@ impl Placer {
         self.settings.weights
     }
 
-    /// Answers each request with a seat for every rank, or a refusal. The caller books the seats.
+    /// Answers each request with a slot for every rank, or a refusal. The caller books the slots.
     ///
     /// A request is refused only if those of its own and higher priorities leave it no room.
     /// What is already booked stays where it is.
@@ -59,24 +59,24 @@ impl Placer {
         waiting.sort_by_key(|&index| Reverse(requests[index].priority));
 
         let mut hosts = Cow::Borrowed(hosts);
-        let size = if self.settings.strategy.is_baseline() { 1 } else { LARGEST_BATCH };
+        let size = if self.settings.strategy.is_baseline() { 1 } else { MAX_BATCH };
         for part in waiting.chunks(size) {
             let batch = part.iter().map(|&index| &requests[index]).collect_vec();
-            let seating = self.seat(&hosts, &batch);
+            let assignment = self.place_batch(&hosts, &batch);
             // Copying the hosts would take longer than placing a few requests does.
-            if waiting.len() > size || seating.contains(&None) {
-                for (request, seats) in batch.iter().zip(&seating) {
-                    seats.iter().for_each(|seats| request.book(hosts.to_mut(), seats));
+            if waiting.len() > size || assignment.contains(&None) {
+                for (request, slots) in batch.iter().zip(&assignment) {
+                    slots.iter().for_each(|slots| request.book(hosts.to_mut(), slots));
                 }
             }
-            for (&index, seats) in part.iter().zip(seating) {
-                answers[index] = seats.ok_or_else(|| Misfit::of(&hosts, &requests[index]));
+            for (&index, slots) in part.iter().zip(assignment) {
+                answers[index] = slots.ok_or_else(|| Misfit::of(&hosts, &requests[index]));
             }
         }
         answers
     }
 
-    fn seat(&mut self, hosts: &[Host], requests: &[&Request]) -> Seating {
+    fn place_batch(&mut self, hosts: &[Host], requests: &[&Request]) -> Assignment {
         self.learn(hosts, requests);
         // Each batch draws from a stream of its own, however much the one before it drew.
         let mut random = ChaCha8Rng::seed_from_u64(self.settings.seed);
@@ -90,10 +90,10 @@ impl Placer {
         } else {
             seeds.swap_remove(0)
         };
-        if let Some(seat) = best.seating.iter().flatten().flatten().next_back() {
-            self.turn = seat.host + 1;
+        if let Some(slot) = best.assignment.iter().flatten().flatten().next_back() {
+            self.turn = slot.host + 1;
         }
-        best.seating
+        best.assignment
     }
 
     fn learn(&mut self, hosts: &[Host], requests: &[&Request]) {

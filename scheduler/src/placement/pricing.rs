@@ -1,6 +1,6 @@
-//! What each strategy thinks of putting more on a host.
+//! What it costs, under each strategy, to put more on a host.
 
-use super::history::History;
+use super::history::RequestHistory;
 use super::load::{self, Resources, WeightMatrix};
 use super::reserve::reserve;
 use super::waste::Waste;
@@ -9,16 +9,16 @@ use crate::Gpus;
 
 // Prices are in GPUs wasted. These put the other aims on that scale.
 
-/// Real requests mix, so fewer GPUs starve than if one kind filled a node.
-const STARVATION: f64 = 0.6;
+/// Real requests mix, so fewer GPUs are stranded than if one kind filled a node.
+const STRANDED_WEIGHT: f64 = 0.6;
 /// For each GPU's worth of a node that `pack` takes into use.
-const OPENING: f64 = 0.004;
+const OPENING_PRICE: f64 = 0.004;
 /// Just enough to make `pack` choose the fuller of two hosts that are otherwise equal.
-const SNUGNESS: f64 = 1e-6;
-/// How much `balance` minds an uneven load on an idle cluster. It minds less as room runs out.
-const UNEVENNESS: f64 = 4.0;
+const FULLER_HOST_BONUS: f64 = 1e-6;
+/// The weight that `balance` gives an uneven load on an idle cluster. It falls as room runs out.
+const IMBALANCE_WEIGHT: f64 = 4.0;
 /// More than any other concern can amount to on one host.
-const RESERVED: f64 = 100.0;
+const RESERVED_PRICE: f64 = 100.0;
 
 /// In billionths of a GPU, so that sums are exact in any order. Lower is better.
 pub type Price = i64;
@@ -36,7 +36,7 @@ pub struct Pricing<'a> {
     waste: &'a Waste,
     matrix: WeightMatrix,
     cluster_gpus: f64,
-    unevenness: f64,
+    imbalance_weight: f64,
     reserved: Vec<u32>,
     /// Whose turn it is in round robin.
     turn: usize,
@@ -46,7 +46,7 @@ impl<'a> Pricing<'a> {
     pub fn new(
         settings: Settings,
         hosts: &[Host],
-        history: &History,
+        history: &RequestHistory,
         waste: &'a Waste,
         turn: usize,
     ) -> Self {
@@ -58,7 +58,7 @@ impl<'a> Pricing<'a> {
             waste,
             matrix: WeightMatrix::new(capacity, settings.weights),
             cluster_gpus: cluster_gpus.max(1.0),
-            unevenness: UNEVENNESS * room.max(0.1).powi(2),
+            imbalance_weight: IMBALANCE_WEIGHT * room.max(0.1).powi(2),
             reserved: reserve(hosts, history, settings.strategy),
             turn,
         }
@@ -91,19 +91,19 @@ impl<'a> Pricing<'a> {
 
     fn of_using(&self, index: usize, host: &Host, capacity: Resources) -> f64 {
         let opens = self.strategy == Strategy::Pack && host.is_empty();
-        let opening = if opens { OPENING * self.in_gpus(capacity) } else { 0.0 };
-        opening + RESERVED * f64::from(self.reserved[index])
+        let opening = if opens { OPENING_PRICE * self.in_gpus(capacity) } else { 0.0 };
+        opening + RESERVED_PRICE * f64::from(self.reserved[index])
     }
 
     fn of_state(&self, capacity: Resources, Spare { free, in_holes }: Spare) -> f64 {
         let [cpus, memory, gpus] = free;
-        let starved = self.waste.starved([cpus, memory, gpus - in_holes]);
-        let shape = if self.strategy == Strategy::Balance {
-            self.unevenness * self.cluster_gpus * self.matrix.squared_load(capacity, free)
+        let stranded = self.waste.stranded([cpus, memory, gpus - in_holes]);
+        let load_term = if self.strategy == Strategy::Balance {
+            self.imbalance_weight * self.cluster_gpus * self.matrix.squared_load(capacity, free)
         } else {
-            -SNUGNESS * gpus * gpus
+            -FULLER_HOST_BONUS * gpus * gpus
         };
-        in_holes + STARVATION * starved + shape
+        in_holes + STRANDED_WEIGHT * stranded + load_term
     }
 
     /// How many GPUs, with their part of the cluster's CPUs and RAM, `amount` is worth.

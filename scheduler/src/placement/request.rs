@@ -3,7 +3,7 @@
 use super::Host;
 use crate::{Cpus, Demand, GpuNeed, GpuType, Gpus, Mib};
 
-/// Ranks to be seated together: all of them or none, each on its own GPU, all of one type.
+/// Ranks to be placed together: all of them or none, each on its own GPU, all of one type.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Request {
     /// What each rank needs.
@@ -14,7 +14,7 @@ pub struct Request {
     /// Higher goes first.
     pub priority: i32,
     pub layout: Layout,
-    /// The seats that a growing job keeps. New ranks prefer their hosts and avoid their GPUs.
+    /// The slots that a growing job keeps. New ranks prefer their hosts and avoid their GPUs.
     pub held: Vec<Slot>,
 }
 
@@ -45,16 +45,16 @@ impl Request {
         Self { demand, gpu_type: None, ranks, priority: 0, layout: Layout::AnyNodes, held: vec![] }
     }
 
-    /// Books the seats that this request was given.
-    pub fn book(&self, hosts: &mut [Host], seats: &[Slot]) {
-        for together in seats.chunk_by(Slot::shares_host) {
+    /// Books the slots that this request was given.
+    pub fn book(&self, hosts: &mut [Host], slots: &[Slot]) {
+        for together in slots.chunk_by(Slot::shares_host) {
             self.book_on(&mut hosts[together[0].host], together);
         }
     }
 
-    pub(super) fn book_on(&self, host: &mut Host, seats: &[Slot]) {
-        for seat in seats {
-            host.book(&self.demand, seat.device);
+    pub(super) fn book_on(&self, host: &mut Host, slots: &[Slot]) {
+        for slot in slots {
+            host.book(&self.demand, slot.device);
         }
         if let Layout::OneNode { cpus, memory } = self.layout {
             host.book(&Demand { gpu: GpuNeed::None, cpus, memory, gpu_types: vec![] }, None);
@@ -91,7 +91,7 @@ impl Request {
     }
 
     pub(super) fn is_new_to(&self, host: usize) -> bool {
-        self.held.iter().all(|seat| seat.host != host)
+        self.held.iter().all(|slot| slot.host != host)
     }
 
     pub(super) fn accepts(&self, gpu_type: &GpuType) -> bool {

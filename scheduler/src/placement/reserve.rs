@@ -6,7 +6,7 @@ use std::ops::RangeBounds;
 
 use itertools::Itertools;
 
-use super::history::History;
+use super::history::RequestHistory;
 use super::{Host, Strategy, load};
 use crate::Gpus;
 
@@ -16,13 +16,13 @@ const PRESUMED_LARGE: f64 = 0.05;
 /// The same for jobs of half that size, of a quarter, and so on.
 const PRESUMED_SMALLER: f64 = 0.01;
 
-/// For each host, how much it would be missed: 0 for most, and more for those to be used later.
-/// Any job gets a reserved host once nothing else fits.
-pub fn reserve(hosts: &[Host], history: &History, strategy: Strategy) -> Vec<u32> {
-    let mut missed = vec![0; hosts.len()];
+/// For each host, how strongly it is reserved: 0 for most, and more for those to be used last. Any
+/// job gets a reserved host once nothing else fits.
+pub fn reserve(hosts: &[Host], history: &RequestHistory, strategy: Strategy) -> Vec<u32> {
+    let mut levels = vec![0; hosts.len()];
     let largest = hosts.iter().map(|host| host.devices.len()).max().unwrap_or(0) as u32;
     if largest < 2 || strategy.is_baseline() {
-        return missed;
+        return levels;
     }
     let open = || hosts.iter().enumerate().filter(|(_, host)| host.open);
 
@@ -35,7 +35,7 @@ pub fn reserve(hosts: &[Host], history: &History, strategy: Strategy) -> Vec<u32
     // The largest can stand in for any other, so they go last.
     let last_to_go = kept.len().div_ceil(3) as u32;
     for ((index, _), place) in kept.zip(0..) {
-        missed[index] = 2 + last_to_go.saturating_sub(place);
+        levels[index] = 2 + last_to_go.saturating_sub(place);
     }
 
     // An even load leaves every node too full for a job of middling size, which would then break
@@ -46,24 +46,24 @@ pub fn reserve(hosts: &[Host], history: &History, strategy: Strategy) -> Vec<u32
             let wanted =
                 jobs_to_expect(history, size / 2 + 1..=size, size, PRESUMED_SMALLER, free_gpus);
             let in_use =
-                open().filter(|&(i, host)| host.booked_gpus() > Gpus::ZERO && missed[i] == 0);
+                open().filter(|&(i, host)| host.booked_gpus() > Gpus::ZERO && levels[i] == 0);
             let roomy = in_use.map(|(i, host)| (whole_gpus(host), Reverse(host.free_cpus()), i));
             for (.., index) in roomy.filter(|room| room.0 >= size).k_smallest_relaxed(wanted) {
-                missed[index] = 1;
+                levels[index] = 1;
             }
         }
     }
-    missed
+    levels
 }
 
 fn whole_gpus(host: &Host) -> u32 {
     host.devices.iter().filter(|device| device.free() == Gpus::ONE).count() as u32
 }
 
-/// How many jobs of so many `ranks`, counted as jobs of `size`, may come while `gpus` are given out:
-/// their expected number and one standard deviation.
+/// How many jobs of so many `ranks`, counted as jobs of `size`, may come while `gpus` are given
+/// out: their expected number and one standard deviation.
 fn jobs_to_expect(
-    history: &History,
+    history: &RequestHistory,
     ranks: impl RangeBounds<u32>,
     size: u32,
     presumed: f64,
@@ -73,8 +73,8 @@ fn jobs_to_expect(
         [history.gpus_asked(ranks), history.gpus_asked(..)].map(|gpus| gpus / f64::from(size));
     // Such jobs are rare, so the presumption gives way only as far as chance cannot explain their
     // count. A count's square root has a standard deviation of a half; this allows three.
-    let [least, most] = [-1.5, 1.5]
+    let [least, max] = [-1.5, 1.5]
         .map(|error| ((seen + 1.0).sqrt() + error).max(0.0).powi(2) / could_have_been.max(1.0));
-    let expected = presumed.clamp(least, most) * gpus / f64::from(size);
+    let expected = presumed.clamp(least, max) * gpus / f64::from(size);
     (expected + expected.sqrt()) as usize
 }

@@ -15,7 +15,7 @@ pub enum Violation {
     #[error("job {0} starts before it may")]
     TooEarly(JobId),
     #[error("job {job} cannot run on {size} {gpu_type}")]
-    NoSuchWay { job: JobId, gpu_type: GpuType, size: u32 },
+    NoSuchConfiguration { job: JobId, gpu_type: GpuType, size: u32 },
     #[error("rigid job {0} is resized or interrupted without need")]
     RigidBroken(JobId),
     #[error("job {0} ends before its work is done")]
@@ -32,8 +32,8 @@ pub enum Violation {
 pub fn check(snapshot: &Snapshot, plan: &Plan) -> Result<(), Violation> {
     // Exactly first: a phase that is rounded to its end shifts all that follows it.
     let replay_task = |task| {
-        replay(snapshot.now, Work::of(task, Span::ZERO), plan)
-            .or_else(|_| replay(snapshot.now, Work::of(task, ROUNDING), plan))
+        replay(snapshot.now, WorkLeft::of(task, Span::ZERO), plan)
+            .or_else(|_| replay(snapshot.now, WorkLeft::of(task, ROUNDING), plan))
     };
     let replays = snapshot.tasks.iter().map(replay_task).collect::<Result<Vec<_>, _>>()?;
     within_limits(snapshot, replays.iter().flat_map(|replay| &replay.uses))?;
@@ -42,7 +42,7 @@ pub fn check(snapshot: &Snapshot, plan: &Plan) -> Result<(), Violation> {
     let rigid = || snapshot.tasks.iter().zip(&replays).filter(|(task, _)| task.rigid);
     for (task, stop) in rigid().filter_map(|(task, replay)| Some((task, replay.stop.as_ref()?))) {
         let held = rigid().flat_map(|(_, replay)| &replay.uses).filter(|used| used.carries_on);
-        let widest = Use { way: hungriest(task, stop.way), ..*stop };
+        let widest = Use { configuration: highest_draw(task, stop.configuration), ..*stop };
         let peers: Vec<_> = held.filter(|used| used.end > stop.start).copied().collect();
         if within_limits(snapshot, peers.iter().chain([&widest])).is_ok() {
             return Err(Violation::RigidBroken(task.id));
@@ -58,54 +58,55 @@ pub fn broken_promises(snapshot: &Snapshot, plan: &Plan) -> Vec<JobId> {
         let decisive = if task.forecast.length_known {
             plan.finish(task.id)
         } else {
-            let next = plan.segments(task.id).iter().find(|stretch| stretch.end > snapshot.now);
-            next.map(|stretch| stretch.start.max(snapshot.now))
+            let next = plan.segments(task.id).iter().find(|segment| segment.end > snapshot.now);
+            next.map(|segment| segment.start.max(snapshot.now))
         };
         task.promised && task.deadline.is_some_and(|due| decisive.is_none_or(|at| at > due))
     };
     snapshot.tasks.iter().filter(broken).map(|task| task.id).collect()
 }
 
-/// A time in which a job runs in one way.
+/// A time in which a job runs in one configuration.
 #[derive(Clone, Copy)]
 struct Use<'a> {
     start: Instant,
     end: Instant,
-    way: &'a Configuration,
+    configuration: &'a Configuration,
     carries_on: bool,
 }
 
-struct Replay<'a> {
+struct JobUses<'a> {
     uses: Vec<Use<'a>>,
-    /// The moment of use that a running job is denied when it is first stopped with work left.
+    /// What a running job would have used in the moment after it is first stopped with work left.
     stop: Option<Use<'a>>,
 }
 
-fn replay<'a>(now: Instant, mut work: Work<'a>, plan: &Plan) -> Result<Replay<'a>, Violation> {
+fn replay<'a>(now: Instant, mut work: WorkLeft<'a>, plan: &Plan) -> Result<JobUses<'a>, Violation> {
     let task = work.task;
     let mut uses = Vec::new();
     let (mut free_from, mut starts) = (now, 0);
-    let denied = |work: &Work<'a>, at| {
-        let way = work.way(&task.running.as_ref()?.allotment).filter(|_| !work.is_done())?;
-        Some(Use { start: at, end: at + ROUNDING, way, carries_on: true })
+    let denied = |work: &WorkLeft<'a>, at| {
+        let configuration =
+            work.configuration(&task.running.as_ref()?.allotment).filter(|_| !work.is_done())?;
+        Some(Use { start: at, end: at + ROUNDING, configuration, carries_on: true })
     };
     let mut stop = denied(&work, now);
 
-    for stretch in plan.segments(task.id).iter().filter(|stretch| stretch.end > now) {
-        let start = stretch.start.max(now);
-        if start < free_from || stretch.end <= start {
+    for segment in plan.segments(task.id).iter().filter(|segment| segment.end > now) {
+        let start = segment.start.max(now);
+        if start < free_from || segment.end <= start {
             return Err(Violation::Disordered(task.id));
         }
-        free_from = stretch.end;
+        free_from = segment.end;
         let held = task.running.as_ref();
-        let held = held.filter(|held| start == now && held.allotment == stretch.allotment);
+        let held = held.filter(|held| start == now && held.allotment == segment.allotment);
         if held.is_none() && start < task.not_before {
             return Err(Violation::TooEarly(task.id));
         }
         starts += usize::from(held.is_none());
-        work.run(stretch, start, held.map(|held| held.working_from), &mut uses)?;
+        work.run(segment, start, held.map(|held| held.working_from), &mut uses)?;
         if held.is_some() {
-            stop = denied(&work, stretch.end);
+            stop = denied(&work, segment.end);
         }
     }
     if task.rigid && starts > 1 {
@@ -114,26 +115,26 @@ fn replay<'a>(now: Instant, mut work: Work<'a>, plan: &Plan) -> Result<Replay<'a
     if plan.finish(task.id).is_some() && !work.is_done() {
         return Err(Violation::WorkUndone(task.id));
     }
-    Ok(Replay { uses, stop })
+    Ok(JobUses { uses, stop })
 }
 
-/// The way on the same allotment, in any phase, that draws the most.
-fn hungriest<'a>(task: &'a Task, way: &'a Configuration) -> &'a Configuration {
+/// The configuration on the same allotment, in any phase, that draws the most.
+fn highest_draw<'a>(task: &'a Task, configuration: &'a Configuration) -> &'a Configuration {
     let configurations = task.forecast.phases.iter().flat_map(|phase| &phase.configurations);
-    let alike = configurations.filter(|other| other.allotment == way.allotment);
-    alike.max_by(|a, b| a.watts.0.total_cmp(&b.watts.0)).unwrap_or(way)
+    let alike = configurations.filter(|other| other.allotment == configuration.allotment);
+    alike.max_by(|a, b| a.watts.0.total_cmp(&b.watts.0)).unwrap_or(configuration)
 }
 
 /// What a job has left: some steps of one phase, and the phases after it.
-struct Work<'a> {
+struct WorkLeft<'a> {
     task: &'a Task,
     phase: usize,
     steps: f64,
-    /// How far from a stretch's end a phase may end and still count as ending with it.
+    /// How far from a segment's end a phase may end and still count as ending with it.
     rounding: Span,
 }
 
-impl<'a> Work<'a> {
+impl<'a> WorkLeft<'a> {
     fn of(task: &'a Task, rounding: Span) -> Self {
         let first = task.forecast.phases.first().map_or(0.0, |phase| phase.steps);
         let mut work = Self { task, phase: 0, steps: first - task.steps_done, rounding };
@@ -158,14 +159,14 @@ impl<'a> Work<'a> {
         self.is_last_phase() && self.steps <= 0.0
     }
 
-    fn way(&self, allotment: &Allotment) -> Option<&'a Configuration> {
+    fn configuration(&self, allotment: &Allotment) -> Option<&'a Configuration> {
         let configurations = &self.task.forecast.phases.get(self.phase)?.configurations;
-        configurations.iter().find(|way| way.allotment == *allotment)
+        configurations.iter().find(|configuration| configuration.allotment == *allotment)
     }
 
     fn run(
         &mut self,
-        stretch: &Segment,
+        segment: &Segment,
         mut from: Instant,
         working_from: Option<Instant>,
         uses: &mut Vec<Use<'a>>,
@@ -173,21 +174,24 @@ impl<'a> Work<'a> {
         let carries_on = working_from.is_some();
         let mut working_from = working_from;
         loop {
-            let way = self.way(&stretch.allotment).ok_or_else(|| Violation::NoSuchWay {
-                job: self.task.id,
-                gpu_type: stretch.allotment.gpu_type.clone(),
-                size: stretch.allotment.size,
+            let configuration = self.configuration(&segment.allotment).ok_or_else(|| {
+                Violation::NoSuchConfiguration {
+                    job: self.task.id,
+                    gpu_type: segment.allotment.gpu_type.clone(),
+                    size: segment.allotment.size,
+                }
             })?;
-            let working = from.max(*working_from.get_or_insert(from + way.restart));
-            let phase_end = working + Span::from_secs_f64(self.steps.max(0.0) * way.step_s);
-            let stays = self.is_last_phase() || phase_end + self.rounding >= stretch.end;
-            let end = if stays { stretch.end } else { phase_end };
-            uses.push(Use { start: from, end, way, carries_on });
-            if phase_end <= stretch.end + self.rounding {
+            let working = from.max(*working_from.get_or_insert(from + configuration.restart));
+            let phase_end =
+                working + Span::from_secs_f64(self.steps.max(0.0) * configuration.step_s);
+            let stays = self.is_last_phase() || phase_end + self.rounding >= segment.end;
+            let end = if stays { segment.end } else { phase_end };
+            uses.push(Use { start: from, end, configuration, carries_on });
+            if phase_end <= segment.end + self.rounding {
                 self.steps = 0.0;
                 self.enter_next_phase();
             } else {
-                self.steps -= (end - working).secs().max(0.0) / way.step_s;
+                self.steps -= (end - working).secs().max(0.0) / configuration.step_s;
             }
             if stays {
                 return Ok(());
@@ -201,22 +205,25 @@ fn within_limits<'a>(
     snapshot: &Snapshot,
     uses: impl Iterator<Item = &'a Use<'a>>,
 ) -> Result<(), Violation> {
-    let mut changes: Vec<_> =
-        uses.flat_map(|used| [(used.start, 1, used.way), (used.end, -1, used.way)]).collect();
+    let mut changes: Vec<_> = uses
+        .flat_map(|used| [(used.start, 1, used.configuration), (used.end, -1, used.configuration)])
+        .collect();
     changes.sort_by_key(|&(at, sign, _)| (at, sign));
 
     let mut held = vec![0; snapshot.gpu_groups.len()];
     let mut above_idle = 0.0;
-    for (index, &(at, sign, way)) in changes.iter().enumerate() {
-        let gpu_type = &way.allotment.gpu_type;
+    for (index, &(at, sign, configuration)) in changes.iter().enumerate() {
+        let gpu_type = &configuration.allotment.gpu_type;
         let mut idle = Watts(0.0);
-        if let Some(pool) = snapshot.gpu_groups.iter().position(|pool| pool.gpu_type == *gpu_type) {
-            held[pool] += sign * way.gpus.milli();
-            idle = snapshot.gpu_groups[pool].idle * way.gpus.as_f64();
-        } else if way.gpus > Gpus::ZERO {
+        if let Some(group) =
+            snapshot.gpu_groups.iter().position(|group| group.gpu_type == *gpu_type)
+        {
+            held[group] += sign * configuration.gpus.milli();
+            idle = snapshot.gpu_groups[group].idle * configuration.gpus.as_f64();
+        } else if configuration.gpus > Gpus::ZERO {
             return Err(Violation::OverCapacity { gpu_type: gpu_type.clone(), at });
         }
-        above_idle += sign as f64 * (way.watts - idle).0.max(0.0);
+        above_idle += sign as f64 * (configuration.watts - idle).0.max(0.0);
         if let Some(&(until, ..)) = changes.get(index + 1) {
             holds_throughout(snapshot, &held, above_idle, at, until)?;
         }
@@ -234,22 +241,22 @@ fn holds_throughout(
     let limits = &snapshot.restrictions;
     while at < until {
         let mut idle = 0.0;
-        for (pool, &held) in snapshot.gpu_groups.iter().zip(held) {
-            let capacity = pool.capacity.at(at);
+        for (group, &held) in snapshot.gpu_groups.iter().zip(held) {
+            let capacity = group.capacity.at(at);
             if held > capacity.milli() {
-                return Err(Violation::OverCapacity { gpu_type: pool.gpu_type.clone(), at });
+                return Err(Violation::OverCapacity { gpu_type: group.gpu_type.clone(), at });
             }
-            idle += pool.idle.0 * capacity.as_f64();
+            idle += group.idle.0 * capacity.as_f64();
         }
-        if limits.gpus.at(at).is_some_and(|most| held.iter().sum::<i64>() > most.milli()) {
+        if limits.gpus.at(at).is_some_and(|max| held.iter().sum::<i64>() > max.milli()) {
             return Err(Violation::OverGpuLimit(at));
         }
         // No plan can help a limit below the idle draw; it can only add nothing.
-        let room = limits.power.at(at).map(|most| (most.0 - idle).max(0.0));
+        let room = limits.power.at(at).map(|max| (max.0 - idle).max(0.0));
         if room.is_some_and(|room| above_idle > room + ROUNDING_WATTS) {
             return Err(Violation::OverPowerLimit(at));
         }
-        let capacities = snapshot.gpu_groups.iter().map(|pool| pool.capacity.next_change(at));
+        let capacities = snapshot.gpu_groups.iter().map(|group| group.capacity.next_change(at));
         let changes = capacities.chain([limits.gpus.next_change(at), limits.power.next_change(at)]);
         at = changes.flatten().min().unwrap_or(until);
     }

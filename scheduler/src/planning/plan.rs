@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::search::Memory;
-use super::{Allotment, Tally};
+use super::search::WarmStart;
+use super::{Allotment, SearchStats};
 use crate::{Instant, JobId};
 
 /// A job's time on one set of devices.
@@ -14,16 +14,16 @@ pub struct Segment {
     pub allotment: Allotment,
 }
 
-/// Each job's segments, in order. A job's last stretch ends when its work is done; a job that
+/// Each job's segments, in order. A job's last segment ends when its work is done; a job that
 /// cannot be finished with the capacity in sight may have segments that do only part of it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Plan {
-    jobs: BTreeMap<JobId, Entry>,
-    memory: Memory,
+    jobs: BTreeMap<JobId, PlannedJob>,
+    warm_start: WarmStart,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-struct Entry {
+struct PlannedJob {
     segments: Vec<Segment>,
     finishes: bool,
 }
@@ -32,27 +32,28 @@ impl Plan {
     /// From each job's segments, and whether they do all of its work.
     pub(super) fn from_jobs(
         jobs: impl Iterator<Item = (JobId, Vec<Segment>, bool)>,
-        memory: Memory,
+        warm_start: WarmStart,
     ) -> Self {
-        let entries = jobs.map(|(job, segments, finishes)| (job, Entry { segments, finishes }));
-        Self { jobs: entries.collect(), memory }
+        let entries =
+            jobs.map(|(job, segments, finishes)| (job, PlannedJob { segments, finishes }));
+        Self { jobs: entries.collect(), warm_start }
     }
 
     pub(super) fn is_unfinished(&self, job: JobId) -> bool {
         self.jobs.get(&job).is_some_and(|entry| !entry.finishes)
     }
 
-    pub(super) fn memory(&self) -> &Memory {
-        &self.memory
+    pub(super) fn warm_start(&self) -> &WarmStart {
+        &self.warm_start
     }
 
-    pub(super) fn remembering(self, memory: Memory) -> Self {
-        Self { memory, ..self }
+    pub(super) fn with_warm_start(self, warm_start: WarmStart) -> Self {
+        Self { warm_start, ..self }
     }
 
     /// What the branch and bound did in the last search that this plan comes from.
-    pub fn tally(&self) -> Tally {
-        self.memory.tally
+    pub fn stats(&self) -> SearchStats {
+        self.warm_start.stats
     }
 
     pub fn segments(&self, job: JobId) -> &[Segment] {
@@ -61,12 +62,12 @@ impl Plan {
 
     /// Gives `job` segments that do all of its work.
     pub fn set(&mut self, job: JobId, segments: Vec<Segment>) {
-        self.jobs.insert(job, Entry { segments, finishes: true });
+        self.jobs.insert(job, PlannedJob { segments, finishes: true });
     }
 
     /// Gives `job` segments that leave some of its work undone.
     pub fn set_unfinished(&mut self, job: JobId, segments: Vec<Segment>) {
-        self.jobs.insert(job, Entry { segments, finishes: false });
+        self.jobs.insert(job, PlannedJob { segments, finishes: false });
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (JobId, &[Segment])> {
@@ -75,13 +76,13 @@ impl Plan {
 
     /// What `job` should hold at `when`.
     pub fn allotment_at(&self, job: JobId, when: Instant) -> Option<&Allotment> {
-        let holds = |stretch: &&Segment| (stretch.start..stretch.end).contains(&when);
-        self.segments(job).iter().find(holds).map(|stretch| &stretch.allotment)
+        let holds = |segment: &&Segment| (segment.start..segment.end).contains(&when);
+        self.segments(job).iter().find(holds).map(|segment| &segment.allotment)
     }
 
     /// When `job` ends, or `None` if the plan does not do all of its work.
     pub fn finish(&self, job: JobId) -> Option<Instant> {
         let entry = self.jobs.get(&job).filter(|entry| entry.finishes)?;
-        entry.segments.last().map(|stretch| stretch.end)
+        entry.segments.last().map(|segment| segment.end)
     }
 }

@@ -69,14 +69,14 @@ fn effort<'de, D: Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
 fn between<'de, D: Deserializer<'de>>(
     input: D,
     key: &str,
-    least: f64,
-    most: f64,
+    min: f64,
+    max: f64,
 ) -> Result<f64, D::Error> {
     let value = f64::deserialize(input)?;
-    if (least..=most).contains(&value) {
+    if (min..=max).contains(&value) {
         Ok(value)
     } else {
-        Err(D::Error::custom(format!("{key} is {value}; choose a number from {least} to {most}")))
+        Err(D::Error::custom(format!("{key} is {value}; choose a number from {min} to {max}")))
     }
 }
 

@@ -55,12 +55,12 @@ pub struct Task {
     pub promised: bool,
     /// Higher goes first; the default is 0.
     pub priority: i32,
-    /// Runs in one stretch. Once it runs, only a restriction or lost capacity moves it.
+    /// Runs in one segment. Once it runs, only a restriction or lost capacity moves it.
     pub rigid: bool,
     pub forecast: Arc<Forecast>,
     /// Counted from the start of the forecast's first phase.
     pub steps_done: f64,
-    /// The earliest start of a new stretch, as when the last workers have yet to stop.
+    /// The earliest start of a new segment, as when the last workers have yet to stop.
     pub not_before: Instant,
     /// How long before its deadline a promised job must be planned to end, to survive a failure.
     pub slack: Span,
@@ -99,7 +99,7 @@ pub struct Phase {
     pub configurations: Vec<Configuration>,
 }
 
-/// One way to run a phase.
+/// One configuration of a phase.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Configuration {
     pub allotment: Allotment,
@@ -108,7 +108,7 @@ pub struct Configuration {
     pub step_s: f64,
     /// What that capacity draws, its idle part included.
     pub watts: Watts,
-    /// Each stretch begins with this long at full power and without progress.
+    /// Each segment begins with this long at full power and without progress.
     pub restart: Span,
 }
 
@@ -116,7 +116,7 @@ pub struct Configuration {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Arrival {
     pub at: Instant,
-    /// Its work, done in the way that takes the least.
+    /// Its work, in the configuration that takes the least GPU time.
     pub gpu_hours: f64,
     /// How long it had until its deadline.
     pub window: Option<Span>,

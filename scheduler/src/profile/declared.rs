@@ -13,8 +13,8 @@ pub enum Declared {
     Unknown,
     /// A rough guess of the whole run at `size`.
     Duration { length: Span, size: u32 },
-    /// Every way to run the job. A step may take longer than its row says by the fraction `error`;
-    /// at 0 the table is exact and gets no margin.
+    /// Every configuration of the job. A step may take longer than its row says by the fraction
+    /// `error`; at 0 the table is exact and gets no margin.
     Table { phases: Vec<TablePhase>, error: f64 },
 }
 
@@ -24,7 +24,7 @@ pub struct TablePhase {
     pub rows: Vec<Row>,
 }
 
-/// One way to run a phase.
+/// One configuration of a phase.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Row {
     pub allotment: Allotment,

@@ -3,7 +3,7 @@
 use super::declared::{Declared, Row, TablePhase};
 use super::learned::Length;
 use super::speed::{Curve, Estimate, Regime, extrapolation_margin, prior_slowdown};
-use super::workload::{Leg, Workload};
+use super::workload::{PhaseEstimate, Workload};
 use crate::planning::{Allotment, Configuration, Forecast, Phase};
 use crate::{GpuType, Gpus, Sizes, Span, Watts};
 
@@ -26,27 +26,27 @@ pub struct Offer {
 impl Workload {
     /// The job's phases and the configurations to run each on what is offered.
     pub fn forecast(&self, offers: &[Offer], sizes: Sizes, default_restart: Span) -> Forecast {
-        let pacer = Pacer::new(self);
+        let step_times = StepTimes::new(self);
         let mut start = 0.0;
-        let phase = |(index, leg): (usize, &Leg)| {
+        let phase = |(index, phase): (usize, &PhaseEstimate)| {
             let mut configurations = Vec::new();
             for offer in offers {
-                for size in self.sizes_on(offer, index, leg.sizes.unwrap_or(sizes)) {
+                for size in self.sizes_on(offer, index, phase.sizes.unwrap_or(sizes)) {
                     let allotment = Allotment { gpu_type: offer.gpu_type.clone(), size };
-                    configurations.extend(pacer.step_s(leg.regime, &allotment).map(|step_s| {
-                        Configuration {
+                    configurations.extend(step_times.step_s(phase.regime, &allotment).map(
+                        |step_s| Configuration {
                             gpus: offer.share * size,
                             step_s,
                             watts: self.watts(index, &allotment, offer),
                             restart: self.restart(index, &allotment, default_restart),
                             allotment,
-                        }
-                    }));
+                        },
+                    ));
                 }
             }
-            Phase { steps: leg.end - std::mem::replace(&mut start, leg.end), configurations }
+            Phase { steps: phase.end - std::mem::replace(&mut start, phase.end), configurations }
         };
-        let phases = self.legs.iter().enumerate().map(phase).collect();
+        let phases = self.phases.iter().enumerate().map(phase).collect();
         Forecast { phases, length_known: self.length_known() }
     }
 
@@ -78,38 +78,41 @@ impl Workload {
     }
 
     /// The phases as all that is known now would have them.
-    pub(super) fn draft_legs(&self) -> Vec<Leg> {
-        let mut legs = match self.declared.table() {
-            Some(phases) => table_legs(phases),
-            None => self.announced_legs(),
+    pub(super) fn estimate_phases(&self) -> Vec<PhaseEstimate> {
+        let mut phases = match self.declared.table() {
+            Some(phases) => table_phases(phases),
+            None => self.announced_phases(),
         };
-        if let Some(last) = legs.last_mut() {
+        if let Some(last) = phases.last_mut() {
             last.end += self.extra_steps;
         }
-        self.paced(legs)
+        self.with_step_times(phases)
     }
 
-    pub(super) fn paced(&self, mut legs: Vec<Leg>) -> Vec<Leg> {
+    pub(super) fn with_step_times(&self, mut phases: Vec<PhaseEstimate>) -> Vec<PhaseEstimate> {
         if let Some(allotment) = self.allotment() {
-            let pacer = Pacer::new(self);
-            legs.iter_mut().for_each(|leg| leg.step_s = pacer.step_s(leg.regime, allotment));
+            let step_times = StepTimes::new(self);
+            phases
+                .iter_mut()
+                .for_each(|phase| phase.step_s = step_times.step_s(phase.regime, allotment));
         }
-        legs
+        phases
     }
 
-    fn announced_legs(&self) -> Vec<Leg> {
+    fn announced_phases(&self) -> Vec<PhaseEstimate> {
         let end = self.total_steps.unwrap_or_else(|| self.guessed_steps());
-        let mut leg = Leg { end, regime: Regime::Batch(self.batch), sizes: None, step_s: None };
-        let mut legs = Vec::new();
-        for phase in self.announced.iter().filter(|phase| (phase.from_step as f64) < end) {
-            legs.push(Leg { end: phase.from_step as f64, ..leg });
-            leg.sizes = phase.sizes.or(leg.sizes);
-            if phase.batch.is_some_and(|batch| batch > 0) {
-                leg.regime = Regime::Batch(phase.batch);
+        let mut phase =
+            PhaseEstimate { end, regime: Regime::Batch(self.batch), sizes: None, step_s: None };
+        let mut phases = Vec::new();
+        for next in self.announced.iter().filter(|next| (next.from_step as f64) < end) {
+            phases.push(PhaseEstimate { end: next.from_step as f64, ..phase });
+            phase.sizes = next.sizes.or(phase.sizes);
+            if next.batch.is_some_and(|batch| batch > 0) {
+                phase.regime = Regime::Batch(next.batch);
             }
         }
-        legs.push(leg);
-        legs
+        phases.push(phase);
+        phases
     }
 
     fn guessed_steps(&self) -> f64 {
@@ -149,7 +152,7 @@ impl Workload {
 
     /// A table's sizes, or else a choice that thins out as sizes grow, with those already tried.
     fn sizes_on(&self, offer: &Offer, phase: usize, range: Sizes) -> Vec<u32> {
-        let most = range.max().min(offer.max_ranks);
+        let max = range.max().min(offer.max_ranks);
         let on_offer = |allotment: &Allotment| {
             (allotment.gpu_type == offer.gpu_type).then_some(allotment.size)
         };
@@ -161,33 +164,33 @@ impl Workload {
                 let tried = self.learned.speeds.timings().iter().map(|timing| &timing.allotment);
                 let tried = tried.chain(self.allotment()).filter_map(on_offer);
                 let large = (2..30).flat_map(|doublings| [2 << doublings, 3 << doublings]);
-                (1..8).chain(large).chain([range.min(), most]).chain(tried).collect()
+                (1..8).chain(large).chain([range.min(), max]).chain(tried).collect()
             }
         };
-        sizes.retain(|size| (range.min()..=most).contains(size));
+        sizes.retain(|size| (range.min()..=max).contains(size));
         sizes.sort_unstable();
         sizes.dedup();
         sizes
     }
 }
 
-fn table_legs(phases: &[TablePhase]) -> Vec<Leg> {
+fn table_phases(phases: &[TablePhase]) -> Vec<PhaseEstimate> {
     let mut end = 0.0;
-    let leg = |(index, phase): (usize, &TablePhase)| {
+    let phase = |(index, phase): (usize, &TablePhase)| {
         end += phase.steps;
-        Leg { end, regime: Regime::TablePhase(index), sizes: None, step_s: None }
+        PhaseEstimate { end, regime: Regime::TablePhase(index), sizes: None, step_s: None }
     };
-    phases.iter().enumerate().map(leg).collect()
+    phases.iter().enumerate().map(phase).collect()
 }
 
 /// The source of a job's step times.
-enum Pacer<'a> {
+enum StepTimes<'a> {
     Table { workload: &'a Workload, error: f64 },
     Measured(Curve<'a>),
     Guessed { step_s: f64, size: u32 },
 }
 
-impl<'a> Pacer<'a> {
+impl<'a> StepTimes<'a> {
     fn new(workload: &'a Workload) -> Self {
         if let Declared::Table { error, .. } = workload.declared {
             Self::Table { workload, error }
@@ -203,7 +206,9 @@ impl<'a> Pacer<'a> {
     fn step_s(&self, regime: Regime, allotment: &Allotment) -> Option<f64> {
         match *self {
             Self::Table { workload, error } => table_step_s(workload, error, regime, allotment),
-            Self::Measured(ref curve) => curve.estimate(regime, allotment).map(Estimate::cautious),
+            Self::Measured(ref curve) => {
+                curve.estimate(regime, allotment).map(Estimate::with_margin)
+            }
             Self::Guessed { step_s, size } => {
                 let growth = f64::from(allotment.size) / f64::from(size);
                 let margin = GUESS_MARGIN + extrapolation_margin(growth);
@@ -213,8 +218,8 @@ impl<'a> Pacer<'a> {
     }
 }
 
-/// A row's measurement replaces its declared bound as soon as it is tighter or breaks it. One row
-/// that breaks its bound casts the same doubt on the rows not yet tried.
+/// A row's measurement replaces its declared bound as soon as it is tighter or exceeds it. If one
+/// row exceeds its bound, the rows not yet tried are scaled up by the same factor.
 fn table_step_s(workload: &Workload, error: f64, regime: Regime, on: &Allotment) -> Option<f64> {
     let bound = |regime, allotment| {
         let Regime::TablePhase(phase) = regime else { return None };
@@ -223,8 +228,8 @@ fn table_step_s(workload: &Workload, error: f64, regime: Regime, on: &Allotment)
     let declared = bound(regime, on)?;
     let speeds = &workload.learned.speeds;
     Some(match speeds.timing(regime, on).map(|timing| timing.estimate()) {
-        Some(measured) if measured.step_s > declared => measured.cautious(),
-        Some(measured) => measured.cautious().min(declared),
+        Some(measured) if measured.step_s > declared => measured.with_margin(),
+        Some(measured) => measured.with_margin().min(declared),
         None => {
             let excesses = speeds.timings().iter().filter_map(|timing| {
                 Some(timing.estimate().step_s / bound(timing.regime, &timing.allotment)?)

@@ -28,8 +28,8 @@ pub(super) enum Length {
 }
 
 impl Profile {
-    /// Takes a longer pause at its word and a shorter one with caution. Returns whether the
-    /// estimate moved by enough to matter.
+    /// A longer pause replaces the estimate, and a much shorter one moves it half way. Returns
+    /// whether the estimate changed.
     pub(super) fn record_restart(&mut self, pause: Span) -> bool {
         let pause = pause.clamp(Span::ZERO, Span::from_hours(24));
         let Some(known) = self.restart.filter(|&known| pause <= known) else {

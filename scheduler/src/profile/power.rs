@@ -8,7 +8,7 @@ use crate::planning::Allotment;
 /// Readings before a draw below the expected one is believed: a job that loads its data draws
 /// little, and says nothing yet about training.
 const READINGS_TO_SETTLE: u32 = 120;
-/// The part of its lead over a reading that the peak loses.
+/// The share of its distance to a lower reading by which the peak falls.
 const DECAY: f64 = 0.005;
 /// Keeps noise around the peak from causing a new plan with each reading.
 const HEADROOM: f64 = 1.02;
@@ -16,11 +16,11 @@ const HEADROOM: f64 = 1.02;
 const WORTHWHILE_FALL: f64 = 0.9;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Draws(Vec<Draw>);
+pub(super) struct Draws(Vec<PeakDraw>);
 
 /// For all of the allotment's devices.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Draw {
+struct PeakDraw {
     allotment: Allotment,
     peak: Watts,
     planned: Watts,
@@ -32,7 +32,7 @@ impl Draws {
     pub fn record(&mut self, allotment: &Allotment, reading: Watts) -> bool {
         let Some(draw) = self.0.iter_mut().find(|draw| draw.allotment == *allotment) else {
             let (allotment, planned) = (allotment.clone(), reading * HEADROOM);
-            self.0.push(Draw { allotment, peak: reading, planned, readings: 1 });
+            self.0.push(PeakDraw { allotment, peak: reading, planned, readings: 1 });
             return true;
         };
         draw.readings = draw.readings.saturating_add(1);
@@ -58,7 +58,7 @@ impl Draws {
     }
 
     /// Another job's readings can raise an estimate, but must settle again to lower one.
-    pub fn unsettle(&mut self) {
+    pub fn invalidate(&mut self) {
         self.0.iter_mut().for_each(|draw| draw.readings = 0);
     }
 }

@@ -6,17 +6,18 @@ use crate::planning::Allotment;
 
 /// The part of a step that more GPUs do not shorten, until measurements say otherwise.
 const PRIOR_SERIAL: f64 = 0.1;
-/// How firmly the fit holds on to that prior, against squared errors of log step times.
+/// The weight of that prior in the fit, against squared errors of log step times.
 const PRIOR_WEIGHT: f64 = 0.01;
-/// The margin of a step time that was measured for ever.
-const LEAST_MARGIN: f64 = 0.02;
+/// The margin that remains after any number of samples.
+const MIN_MARGIN: f64 = 0.02;
 /// The margin that a single sample adds; it falls with the number of samples.
 const FIRST_SAMPLE_MARGIN: f64 = 0.1;
 /// Added for each doubling of the size or batch away from a measurement.
 const MARGIN_PER_DOUBLING: f64 = 0.1;
 const OTHER_TYPE_MARGIN: f64 = 0.5;
-/// The mean forgets at this number of samples, so that it follows a job that changes its pace.
-const MEMORY: f64 = 200.0;
+/// From this number of samples on, the mean is an exponential moving average, so that it follows a
+/// job whose speed changes.
+const MAX_SAMPLES: f64 = 200.0;
 /// A first sample this many times off what another job left means that it was different work.
 const DIFFERENT_WORK: f64 = 1.5;
 /// Bounds what a script that changes its batch size with every step can make us store.
@@ -63,14 +64,14 @@ pub(super) struct Estimate {
 }
 
 impl Estimate {
-    pub fn cautious(self) -> f64 {
+    pub fn with_margin(self) -> f64 {
         self.step_s * (1.0 + self.margin)
     }
 }
 
 /// `steps` steps took `step_s` each.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Sample {
+pub(super) struct StepSample {
     pub step_s: f64,
     pub steps: f64,
 }
@@ -91,13 +92,13 @@ pub(super) struct Timing {
 impl Timing {
     pub fn estimate(&self) -> Estimate {
         let standard_error = (self.variance / self.samples).sqrt();
-        let margin = LEAST_MARGIN + FIRST_SAMPLE_MARGIN / self.samples + 2.0 * standard_error;
+        let margin = MIN_MARGIN + FIRST_SAMPLE_MARGIN / self.samples + 2.0 * standard_error;
         Estimate { step_s: self.step_s, margin }
     }
 
-    fn add(&mut self, sample: Sample) {
-        if self.samples >= MEMORY {
-            self.steps *= 1.0 - 1.0 / MEMORY;
+    fn add(&mut self, sample: StepSample) {
+        if self.samples >= MAX_SAMPLES {
+            self.steps *= 1.0 - 1.0 / MAX_SAMPLES;
         } else {
             self.samples += 1.0;
         }
@@ -134,7 +135,7 @@ impl Speeds {
     }
 
     /// Returns whether this is the job's first sample of its kind.
-    pub fn record(&mut self, regime: Regime, allotment: &Allotment, sample: Sample) -> bool {
+    pub fn record(&mut self, regime: Regime, allotment: &Allotment, sample: StepSample) -> bool {
         let same_kind = |timing: &Timing| timing.regime == regime && timing.allotment == *allotment;
         if let Some(index) = self.0.iter().position(same_kind) {
             if !self.0[index].inherited {

@@ -25,9 +25,9 @@ fn forecast(workload: &Workload) -> Forecast {
     workload.forecast(&[offer("a100"), offer("t4")], Sizes::new(1, 64).unwrap(), RESTART)
 }
 
-fn way(workload: &Workload, allotment: &Allotment) -> Configuration {
+fn configuration(workload: &Workload, allotment: &Allotment) -> Configuration {
     let mut configurations = forecast(workload).phases.remove(0).configurations.into_iter();
-    configurations.find(|way| way.allotment == *allotment).unwrap()
+    configurations.find(|configuration| configuration.allotment == *allotment).unwrap()
 }
 
 fn guessed(seconds: i64, size: u32) -> Workload {
@@ -72,7 +72,7 @@ impl Script {
     }
 
     fn step_s(&self, size: u32) -> f64 {
-        way(&self.workload, &on(size)).step_s
+        configuration(&self.workload, &on(size)).step_s
     }
 }
 
@@ -88,7 +88,7 @@ fn an_exact_table_gets_no_margin_and_is_followed_through_its_phases() {
 }
 
 #[test]
-fn a_measured_row_sheds_its_margin_and_the_others_keep_theirs() {
+fn a_measured_row_loses_its_margin_and_the_others_keep_theirs() {
     let mut script = Script::new(table(&[1.0], 0.25));
     assert_eq!(script.step_s(1), 1.25);
     script.resize(1).train(50, |_| 0.9);
@@ -122,7 +122,7 @@ fn the_margin_shrinks_with_samples_and_grows_with_distance() {
     script.train(100, |_| 1.0);
     assert!(1.0 < script.step_s(2) && script.step_s(2) < early);
     assert!(script.step_s(4) > 0.6 && script.step_s(4) < script.step_s(2));
-    let other_type = way(&script.workload, &Allotment { gpu_type: "t4".into(), size: 2 });
+    let other_type = configuration(&script.workload, &Allotment { gpu_type: "t4".into(), size: 2 });
     assert!(other_type.step_s > 1.5);
 }
 
@@ -152,7 +152,7 @@ fn pauses_between_steps_count_although_the_script_leaves_them_out() {
         let progress = Progress { step, step_s: Some(1.0), ..<_>::default() };
         workload.report(at(3 * step as i64), progress);
     }
-    assert!(way(&workload, &on(1)).step_s > 2.9);
+    assert!(configuration(&workload, &on(1)).step_s > 2.9);
 }
 
 #[test]
@@ -197,7 +197,7 @@ fn an_announced_phase_has_its_own_sizes_and_step_times_until_it_is_reached() {
         (now.steps, later.steps, &later.configurations[0].allotment),
         (400.0, 600.0, &on(4))
     );
-    assert!(later.configurations[0].step_s > 2.0 * way(&workload, &on(4)).step_s);
+    assert!(later.configurations[0].step_s > 2.0 * configuration(&workload, &on(4)).step_s);
 
     assert!(workload.report(at(400), Progress { step: 400, ..<_>::default() }));
     assert_eq!([workload.take_due_sizes(), workload.take_due_sizes()], [sizes, None]);
@@ -211,7 +211,7 @@ fn an_unannounced_batch_size_asks_for_a_new_plan_and_is_timed_apart() {
     let mut report = |seconds, step, batch| {
         let progress = Progress { step, total_steps: Some(1000), batch, ..<_>::default() };
         let asks = workload.report(at(seconds), progress);
-        (asks, way(&workload, &on(1)).step_s, way(&workload, &on(8)).step_s)
+        (asks, configuration(&workload, &on(1)).step_s, configuration(&workload, &on(8)).step_s)
     };
     let (_, small_on_one, small_on_eight) =
         (1..50).fold(Default::default(), |_, s| report(s, s as u64, Some(64)));
@@ -229,7 +229,7 @@ fn a_wide_range_thins_out_but_keeps_its_ends_and_the_current_size() {
     let configurations = forecast(&workload).phases.remove(0).configurations;
     let sizes: Vec<_> = configurations[..configurations.len() / 2 + 1]
         .iter()
-        .map(|way| way.allotment.size)
+        .map(|configuration| configuration.allotment.size)
         .collect();
     assert_eq!(sizes, [1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 19, 24, 32, 48, 50]);
 }
@@ -239,12 +239,12 @@ fn a_higher_draw_counts_at_once_at_every_size_and_a_lower_one_only_when_it_lasts
     let mut workload = guessed(60, 1);
     workload.started(at(0), &on(2), RESTART);
     workload.record_draw(Watts(90.0));
-    assert_eq!(way(&workload, &on(2)).watts, Watts(400.0));
+    assert_eq!(configuration(&workload, &on(2)).watts, Watts(400.0));
     assert!(workload.record_draw(Watts(520.0)));
-    assert!(way(&workload, &on(2)).watts >= Watts(520.0));
-    assert!(way(&workload, &on(1)).watts >= Watts(260.0));
+    assert!(configuration(&workload, &on(2)).watts >= Watts(520.0));
+    assert!(configuration(&workload, &on(1)).watts >= Watts(260.0));
     let replans = (0..2000).filter(|_| workload.record_draw(Watts(300.0))).count();
-    assert!((300.0..340.0).contains(&way(&workload, &on(2)).watts.0));
+    assert!((300.0..340.0).contains(&configuration(&workload, &on(2)).watts.0));
     assert!(replans < 10);
 }
 
@@ -253,7 +253,7 @@ fn a_measured_restart_replaces_the_default() {
     let mut workload = guessed(60, 1);
     assert!(workload.record_restart(Span::from_secs(100)));
     assert!(!workload.record_restart(Span::from_secs(95)));
-    assert_eq!(way(&workload, &on(1)).restart, Span::from_secs(110));
+    assert_eq!(configuration(&workload, &on(1)).restart, Span::from_secs(110));
 }
 
 #[test]
@@ -265,7 +265,7 @@ fn the_next_job_of_a_name_knows_its_length_and_speed() {
     let next = Workload::new(Declared::Unknown, script.workload.profile());
     assert!(next.is_guess() && forecast(&next).length_known);
     assert_eq!(forecast(&next).phases[0].steps, 10_000.0);
-    assert!((3.0..3.5).contains(&way(&next, &on(1)).step_s));
+    assert!((3.0..3.5).contains(&configuration(&next, &on(1)).step_s));
 }
 
 #[test]
@@ -323,8 +323,8 @@ proptest! {
             let steps: f64 = phases.iter().map(|phase| phase.steps).sum();
             prop_assert!((0.0..steps).contains(&workload.steps_done(now)), "{workload:?}");
             prop_assert!(phases.iter().all(|phase| phase.steps > 0.0));
-            for way in phases.iter().flat_map(|phase| &phase.configurations) {
-                prop_assert!(way.step_s.is_normal() && way.step_s > 0.0 && way.watts.0.is_finite());
+            for configuration in phases.iter().flat_map(|phase| &phase.configurations) {
+                prop_assert!(configuration.step_s.is_normal() && configuration.step_s > 0.0 && configuration.watts.0.is_finite());
             }
             let stored = serde_json::to_string(&workload).unwrap();
             prop_assert_eq!(&serde_json::from_str::<Workload>(&stored).unwrap(), &workload);

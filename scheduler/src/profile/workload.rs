@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::declared::{Declared, is_plausible};
 use super::learned::{Length, Profile};
 use super::progress::{AnnouncedPhase, Progress};
-use super::speed::{Regime, Sample, prior_slowdown};
+use super::speed::{Regime, StepSample, prior_slowdown};
 use crate::planning::Allotment;
 use crate::{Instant, Sizes, Span, Watts};
 
@@ -15,7 +15,7 @@ const TOLERATED_DELAY: f64 = 0.01;
 const TOLERATED_LEAD: f64 = 0.05;
 const TOLERATED_JITTER: Span = Span::from_secs(1);
 /// The least that an overrun adds.
-const LEAST_EXTENSION: Span = Span::from_secs(10);
+const MIN_EXTENSION: Span = Span::from_secs(10);
 const MAX_ANNOUNCED_PHASES: usize = 64;
 
 /// What the state machine keeps about a job's work.
@@ -35,22 +35,24 @@ pub struct Workload {
     /// Added to the last phase because the job outran its estimate.
     pub(super) extra_steps: f64,
     /// The phases as last published.
-    pub(super) legs: Vec<Leg>,
+    #[serde(rename = "legs")]
+    pub(super) phases: Vec<PhaseEstimate>,
     due_sizes: Option<Sizes>,
     /// The steps done when last known or settled, and when that was.
     step: f64,
     step_at: Instant,
     /// Whether the script has ever reported a step.
     counts_steps: bool,
-    /// How long the stretches so far would have taken one rank.
+    /// How long the segments so far would have taken one rank.
     worked_s: f64,
     last_size: u32,
-    stretch: Option<CurrentSegment>,
+    #[serde(rename = "stretch")]
+    segment: Option<CurrentSegment>,
 }
 
-/// A phase, with its pace on the current allotment.
+/// A phase, with its step time on the current allotment.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Leg {
+pub(super) struct PhaseEstimate {
     pub end: f64,
     pub regime: Regime,
     /// `None` leaves the job's own range in force.
@@ -63,7 +65,7 @@ pub(super) struct Leg {
 struct CurrentSegment {
     allotment: Allotment,
     working_from: Instant,
-    /// The finish that the published legs led to.
+    /// The finish that the published phases led to.
     finish: Option<Instant>,
     /// The different steps that have been reported in a row.
     reports: u32,
@@ -74,7 +76,7 @@ impl Workload {
         let declared = declared.sanitised();
         let mut learned = remembered.filter(|_| declared.table().is_none()).unwrap_or_default();
         learned.speeds.inherit();
-        learned.draws.unsettle();
+        learned.draws.invalidate();
         let mut workload = Self {
             declared,
             watts_per_gpu: None,
@@ -83,14 +85,14 @@ impl Workload {
             batch: None,
             announced: Vec::new(),
             extra_steps: 0.0,
-            legs: Vec::new(),
+            phases: Vec::new(),
             due_sizes: None,
             step: 0.0,
             step_at: Instant::EPOCH,
             counts_steps: false,
             worked_s: 0.0,
             last_size: 1,
-            stretch: None,
+            segment: None,
         };
         workload.publish();
         workload
@@ -102,19 +104,19 @@ impl Workload {
         self
     }
 
-    /// Begins a stretch, ending the one before.
+    /// Begins a segment, ending the one before.
     pub fn started(&mut self, now: Instant, allotment: &Allotment, default_restart: Span) {
         self.stopped(now);
-        let phase = self.legs.partition_point(|leg| leg.end <= self.step);
+        let phase = self.phases.partition_point(|phase| phase.end <= self.step);
         let working_from = now + self.restart(phase, allotment, default_restart);
         let allotment = allotment.clone();
-        self.stretch = Some(CurrentSegment { allotment, working_from, finish: None, reports: 0 });
-        self.pace_legs();
+        self.segment = Some(CurrentSegment { allotment, working_from, finish: None, reports: 0 });
+        self.update_step_times();
     }
 
     pub fn stopped(&mut self, now: Instant) {
         (self.step, self.step_at) = (self.steps_done(now), now);
-        if let Some(CurrentSegment { allotment, working_from, .. }) = self.stretch.take() {
+        if let Some(CurrentSegment { allotment, working_from, .. }) = self.segment.take() {
             self.worked_s +=
                 (now - working_from).secs().max(0.0) / prior_slowdown(allotment.size, 1);
             self.last_size = allotment.size;
@@ -123,28 +125,28 @@ impl Workload {
 
     /// The job was stopped and has no checkpoint to resume from.
     pub fn start_over(&mut self) {
-        (self.step, self.worked_s, self.stretch) = (0.0, 0.0, None);
+        (self.step, self.worked_s, self.segment) = (0.0, 0.0, None);
     }
 
     pub fn report(&mut self, now: Instant, progress: Progress) -> bool {
         let step = (progress.step as f64).min(1e15);
         let sample = self.sample(now, step, &progress);
         let (expected, regime_before) = (self.steps_done(now), self.regime());
-        let mut news = self.move_to(now, step);
+        let mut changed = self.move_to(now, step);
         if self.declared.is_exact() {
             return self.revise(now, (step - expected).abs() >= 1.0);
         }
         if self.declared.table().is_none() {
-            news |= self.take_outline(progress);
+            changed |= self.take_declarations(progress);
         }
         let regime = self.regime();
-        if let (Some(sample), Some(stretch)) = (sample, &self.stretch) {
+        if let (Some(sample), Some(segment)) = (sample, &self.segment) {
             // The steps before a change of phase or batch size were of the old kind.
             if regime == regime_before || regime_before == Regime::Batch(None) {
-                news |= self.learned.speeds.record(regime, &stretch.allotment, sample);
+                changed |= self.learned.speeds.record(regime, &segment.allotment, sample);
             }
         }
-        self.revise(now, news)
+        self.revise(now, changed)
     }
 
     /// The range that an announced phase has asked for, once, when the job has reached it.
@@ -159,37 +161,37 @@ impl Workload {
 
     /// Learns from the draw of all of the job's devices.
     pub fn record_draw(&mut self, watts: Watts) -> bool {
-        let stretch = self.stretch.as_ref().filter(|_| is_plausible(watts.0));
-        stretch.is_some_and(|stretch| self.learned.draws.record(&stretch.allotment, watts))
+        let segment = self.segment.as_ref().filter(|_| is_plausible(watts.0));
+        segment.is_some_and(|segment| self.learned.draws.record(&segment.allotment, watts))
     }
 
-    /// Extrapolates at the forecast's cautious pace. Some work is always left.
+    /// Extrapolates with the forecast's step times, margin included. Some work is always left.
     pub fn steps_done(&self, now: Instant) -> f64 {
         let mut step = self.step;
         let mut seconds = self.moving_since().map_or(0.0, |since| (now - since).secs().max(0.0));
-        for leg in self.legs.iter().filter(|leg| leg.end > self.step) {
-            let Some(step_s) = leg.step_s else { break };
-            let needed = (leg.end - step) * step_s;
+        for phase in self.phases.iter().filter(|phase| phase.end > self.step) {
+            let Some(step_s) = phase.step_s else { break };
+            let needed = (phase.end - step) * step_s;
             if seconds < needed {
                 step += seconds / step_s;
                 break;
             }
-            (step, seconds) = (leg.end, seconds - needed);
+            (step, seconds) = (phase.end, seconds - needed);
         }
         let last_millisecond =
-            self.legs.last().and_then(|leg| leg.step_s).map_or(1e-6, |s| 1e-3 / s);
+            self.phases.last().and_then(|phase| phase.step_s).map_or(1e-6, |s| 1e-3 / s);
         step.min(self.end() - last_millisecond.max(self.end() * 1e-14)).max(0.0)
     }
 
-    /// When the current stretch's restart is over.
+    /// When the current segment's restart is over.
     pub fn working_from(&self) -> Option<Instant> {
-        self.stretch.as_ref().map(|stretch| stretch.working_from)
+        self.segment.as_ref().map(|segment| segment.working_from)
     }
 
     /// When the forecast runs out if the job keeps what it holds. If the job is still running
     /// after that, call [`Self::extend`].
     pub fn overruns_at(&self) -> Option<Instant> {
-        self.finish_on(&self.legs)
+        self.finish_on(&self.phases)
     }
 
     /// Gives more work to a job that has outrun its forecast, twice as much each time.
@@ -236,17 +238,17 @@ impl Workload {
     }
 
     pub(super) fn allotment(&self) -> Option<&Allotment> {
-        self.stretch.as_ref().map(|stretch| &stretch.allotment)
+        self.segment.as_ref().map(|segment| &segment.allotment)
     }
 
     fn end(&self) -> f64 {
-        self.legs.last().map_or(1.0, |leg| leg.end)
+        self.phases.last().map_or(1.0, |phase| phase.end)
     }
 
     fn regime(&self) -> Regime {
         match self.declared.table() {
             Some(phases) => {
-                let phase = self.legs.partition_point(|leg| leg.end <= self.step);
+                let phase = self.phases.partition_point(|phase| phase.end <= self.step);
                 Regime::TablePhase(phase.min(phases.len() - 1))
             }
             None => Regime::Batch(self.batch),
@@ -257,40 +259,40 @@ impl Workload {
         Some(self.working_from()?.max(self.step_at))
     }
 
-    fn finish_on(&self, legs: &[Leg]) -> Option<Instant> {
+    fn finish_on(&self, phases: &[PhaseEstimate]) -> Option<Instant> {
         let (mut step, mut seconds) = (self.step, 0.0);
-        for leg in legs.iter().filter(|leg| leg.end > self.step) {
-            (step, seconds) = (leg.end, seconds + (leg.end - step) * leg.step_s?);
+        for phase in phases.iter().filter(|phase| phase.end > self.step) {
+            (step, seconds) = (phase.end, seconds + (phase.end - step) * phase.step_s?);
         }
         Some(self.moving_since()? + Span::from_secs_f64(seconds))
     }
 
     /// The clock is preferred to the script's own figure, which leaves out evaluation and
     /// checkpoints, except over the first steps, which include warming up.
-    fn sample(&self, now: Instant, step: f64, progress: &Progress) -> Option<Sample> {
-        let reports = self.stretch.as_ref()?.reports;
+    fn sample(&self, now: Instant, step: f64, progress: &Progress) -> Option<StepSample> {
+        let reports = self.segment.as_ref()?.reports;
         if reports > 0 && step == self.step {
             return None;
         }
         let steps = step - self.step;
-        let clocked = Sample { step_s: (now - self.step_at).secs() / steps, steps };
+        let clocked = StepSample { step_s: (now - self.step_at).secs() / steps, steps };
         let clocked =
             Some(clocked).filter(|s| reports > 0 && steps > 0.0 && is_plausible(s.step_s));
         let told = progress.step_s.filter(|&step_s| is_plausible(step_s));
-        let told = told.map(|step_s| Sample { step_s, steps: 1.0 });
+        let told = told.map(|step_s| StepSample { step_s, steps: 1.0 });
         if reports > 1 { clocked.or(told) } else { told.or(clocked) }
     }
 
     /// Returns whether this is the first step that the script has counted.
     fn move_to(&mut self, now: Instant, step: f64) -> bool {
-        if let Some(stretch) = &mut self.stretch {
-            if stretch.reports > 0 && step == self.step {
+        if let Some(segment) = &mut self.segment {
+            if segment.reports > 0 && step == self.step {
                 return false;
-            } else if stretch.reports > 0 && step > self.step {
-                stretch.reports = stretch.reports.saturating_add(1);
-                stretch.working_from = stretch.working_from.min(now);
+            } else if segment.reports > 0 && step > self.step {
+                segment.reports = segment.reports.saturating_add(1);
+                segment.working_from = segment.working_from.min(now);
             } else {
-                stretch.reports = 1;
+                segment.reports = 1;
             }
         }
         (self.step, self.step_at) = (step, now);
@@ -302,7 +304,7 @@ impl Workload {
     }
 
     /// Takes the length, batch size and announcements from a report. Returns whether any changed.
-    fn take_outline(&mut self, progress: Progress) -> bool {
+    fn take_declarations(&mut self, progress: Progress) -> bool {
         let before = (self.total_steps, self.batch, self.announced.clone());
         if let Some(mut announced) = progress.announced {
             announced.retain(|phase| phase.from_step > progress.step || before.2.contains(phase));
@@ -322,16 +324,16 @@ impl Workload {
         (before.0, before.1, &before.2) != (self.total_steps, self.batch, &self.announced)
     }
 
-    /// Publishes the legs anew if there is `news` or the finish has drifted.
-    fn revise(&mut self, now: Instant, news: bool) -> bool {
-        let published = self.stretch.as_ref().and_then(|stretch| stretch.finish);
+    /// Publishes the phases anew if something has `changed` or the finish has drifted.
+    fn revise(&mut self, now: Instant, changed: bool) -> bool {
+        let published = self.segment.as_ref().and_then(|segment| segment.finish);
         let drifted =
-            published.zip(self.finish_on(&self.draft_legs())).is_some_and(|(old, new)| {
+            published.zip(self.finish_on(&self.estimate_phases())).is_some_and(|(old, new)| {
                 let tolerated = if new > old { TOLERATED_DELAY } else { TOLERATED_LEAD };
                 new.max(old) - new.min(old)
                     > (old - now).max(Span::ZERO) * tolerated + TOLERATED_JITTER
             });
-        let worthwhile = news || drifted || self.step >= self.end();
+        let worthwhile = changed || drifted || self.step >= self.end();
         if worthwhile {
             self.publish();
         }
@@ -339,27 +341,27 @@ impl Workload {
     }
 
     fn publish(&mut self) {
-        self.legs = self.draft_legs();
+        self.phases = self.estimate_phases();
         if self.step >= self.end() {
             self.grow();
         }
         self.note_finish();
     }
 
-    /// Sets the pace for a new allotment, and leaves the phases as they were published.
-    fn pace_legs(&mut self) {
-        self.legs = self.paced(self.legs.clone());
+    /// Sets the step times for a new allotment, and leaves the phases' ends as they were published.
+    fn update_step_times(&mut self) {
+        self.phases = self.with_step_times(self.phases.clone());
         self.note_finish();
     }
 
     /// A job that has done the steps that it counted is about to end; a guess may be far off.
     fn grow(&mut self) {
         let share = if self.counted_steps().is_some() { 0.002 } else { 0.25 };
-        let step_s = self.legs.last().and_then(|leg| leg.step_s).unwrap_or(1.0);
-        let growth = self.extra_steps.max(self.step * share).max(LEAST_EXTENSION.secs() / step_s);
+        let step_s = self.phases.last().and_then(|phase| phase.step_s).unwrap_or(1.0);
+        let growth = self.extra_steps.max(self.step * share).max(MIN_EXTENSION.secs() / step_s);
         let end = (self.step + growth).min(1e18);
         self.extra_steps += end - self.end();
-        if let Some(last) = self.legs.last_mut() {
+        if let Some(last) = self.phases.last_mut() {
             last.end = end;
         }
         self.note_finish();
@@ -367,8 +369,8 @@ impl Workload {
 
     fn note_finish(&mut self) {
         let finish = self.overruns_at();
-        if let Some(stretch) = &mut self.stretch {
-            stretch.finish = finish;
+        if let Some(segment) = &mut self.segment {
+            segment.finish = finish;
         }
     }
 }

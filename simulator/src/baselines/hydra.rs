@@ -6,7 +6,7 @@
 use ebbtide_scheduler::planning::{EarliestFinish, Plan, Policy, Snapshot, Task, check};
 use ebbtide_scheduler::{Instant, JobId, Span};
 
-use super::Run;
+use super::UnbrokenRun;
 
 /// The prefixes that are tried in ordering one queue. Only long queues of late jobs need more.
 const MAX_PREFIXES: u32 = 20_000;
@@ -33,15 +33,15 @@ impl Policy for Hydra {
 
 /// A waiting job, as one type of GPU would run it.
 #[derive(Clone, Copy)]
-struct Item<'a> {
+struct WaitingJob<'a> {
     index: usize,
     task: &'a Task,
-    run: Run<'a>,
+    run: UnbrokenRun<'a>,
 }
 
 /// Tardiness comes first.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Cost {
+struct QueueCost {
     tardiness: Span,
     completion: Span,
 }
@@ -50,82 +50,88 @@ struct Cost {
 #[derive(Clone, Copy)]
 struct Prefix {
     end: Instant,
-    cost: Cost,
+    cost: QueueCost,
 }
 
 impl Prefix {
-    fn then(self, item: &Item) -> Self {
+    fn then(self, item: &WaitingJob) -> Self {
         let end = self.end.max(item.task.not_before) + item.run.length();
         let late = item.task.deadline.map_or(Span::ZERO, |due| (end - due).max(Span::ZERO));
         let completion = self.cost.completion + (end - item.task.submitted);
-        Self { end, cost: Cost { tardiness: self.cost.tardiness + late, completion } }
+        Self { end, cost: QueueCost { tardiness: self.cost.tardiness + late, completion } }
     }
 }
 
-struct Gpu<'a> {
-    pool: usize,
+struct HydraGpu<'a> {
+    group: usize,
     free_from: Instant,
-    queue: Vec<Item<'a>>,
+    queue: Vec<WaitingJob<'a>>,
     /// The best queue with one more job, and that job.
-    bid: Option<(Ordering<'a>, usize)>,
+    best: Option<(Ordering<'a>, usize)>,
 }
 
 fn rounds(snapshot: &Snapshot) -> Plan {
     let mut plan = Plan::default();
     let mut gpus = Vec::new();
-    // For each pool, shortest first.
+    // For each GPU group, shortest first.
     let mut unplaced = Vec::new();
-    for (index, pool) in snapshot.gpu_groups.iter().enumerate() {
-        let in_pool = |run: &Run| run.way.allotment.gpu_type == pool.gpu_type;
+    for (index, group) in snapshot.gpu_groups.iter().enumerate() {
+        let in_group = |run: &UnbrokenRun| run.configuration.allotment.gpu_type == group.gpu_type;
         let (mut busy_until, mut items) = (Vec::new(), Vec::new());
         for (index, task) in snapshot.tasks.iter().enumerate() {
-            match Run::current(task, snapshot.now) {
-                Some((run, end)) if in_pool(&run) => {
-                    plan.set(task.id, run.stretch(snapshot.now, end));
+            match UnbrokenRun::current(task, snapshot.now) {
+                Some((run, end)) if in_group(&run) => {
+                    plan.set(task.id, run.segment(snapshot.now, end));
                     busy_until.push(end);
                 }
                 Some(_) => {}
-                None => {
-                    items.extend(Run::all(task).find(in_pool).map(|run| Item { index, task, run }))
-                }
+                None => items.extend(UnbrokenRun::all(task).find(in_group).map(|run| WaitingJob {
+                    index,
+                    task,
+                    run,
+                })),
             }
         }
-        busy_until.resize(pool.capacity.at(snapshot.now).as_f64() as usize, snapshot.now);
-        let gpu = |free_from| Gpu { pool: index, free_from, queue: Vec::new(), bid: None };
+        busy_until.resize(group.capacity.at(snapshot.now).as_f64() as usize, snapshot.now);
+        let gpu = |free_from| HydraGpu { group: index, free_from, queue: Vec::new(), best: None };
         gpus.extend(busy_until.into_iter().map(gpu));
         items.sort_by_key(|item| item.run.length());
         unplaced.push(items);
     }
 
     loop {
-        for gpu in gpus.iter_mut().filter(|gpu| gpu.bid.is_none()) {
-            gpu.bid = gpu.best_bid(&unplaced[gpu.pool], snapshot.now);
+        for gpu in gpus.iter_mut().filter(|gpu| gpu.best.is_none()) {
+            gpu.best = gpu.best_addition(&unplaced[gpu.group], snapshot.now);
         }
-        let bids =
-            gpus.iter().enumerate().filter_map(|(i, gpu)| Some((gpu.bid.as_ref()?.0.cost, i)));
-        let Some((_, winner)) = bids.min() else { break };
-        let Some((ordering, job)) = gpus[winner].bid.take() else { break };
+        let bests =
+            gpus.iter().enumerate().filter_map(|(i, gpu)| Some((gpu.best.as_ref()?.0.cost, i)));
+        let Some((_, winner)) = bests.min() else { break };
+        let Some((ordering, job)) = gpus[winner].best.take() else { break };
         gpus[winner].queue = ordering.items;
         unplaced.iter_mut().for_each(|items| items.retain(|item| item.index != job));
-        gpus.iter_mut().for_each(|gpu| _ = gpu.bid.take_if(|(_, wanted)| *wanted == job));
+        gpus.iter_mut().for_each(|gpu| _ = gpu.best.take_if(|(_, wanted)| *wanted == job));
     }
 
     for gpu in gpus {
         let mut prefix = gpu.empty();
         for item in gpu.queue {
             prefix = prefix.then(&item);
-            plan.set(item.task.id, item.run.stretch(prefix.end - item.run.length(), prefix.end));
+            plan.set(item.task.id, item.run.segment(prefix.end - item.run.length(), prefix.end));
         }
     }
     plan
 }
 
-impl<'a> Gpu<'a> {
+impl<'a> HydraGpu<'a> {
     fn empty(&self) -> Prefix {
-        Prefix { end: self.free_from, cost: Cost::default() }
+        Prefix { end: self.free_from, cost: QueueCost::default() }
     }
 
-    fn best_bid(&self, candidates: &[Item<'a>], now: Instant) -> Option<(Ordering<'a>, usize)> {
+    fn best_addition(
+        &self,
+        candidates: &[WaitingJob<'a>],
+        now: Instant,
+    ) -> Option<(Ordering<'a>, usize)> {
         let mut best: Option<(Ordering, usize)> = None;
         let mut items = self.queue.clone();
         items.sort_by_key(|item| item.run.length());
@@ -136,7 +142,7 @@ impl<'a> Gpu<'a> {
             let completion = items.iter().fold(self.empty(), Prefix::then).cost.completion;
             // Without the time that it has waited, this also bounds every longer candidate.
             let completion = completion - (now - candidate.task.submitted);
-            let bound = Cost { tardiness: least_tardiness, completion };
+            let bound = QueueCost { tardiness: least_tardiness, completion };
             if best.as_ref().is_some_and(|(best, _)| bound >= best.cost) {
                 break;
             }
@@ -152,14 +158,14 @@ impl<'a> Gpu<'a> {
 
 /// The best order of a queue that the branch and bound has found.
 struct Ordering<'a> {
-    items: Vec<Item<'a>>,
-    cost: Cost,
+    items: Vec<WaitingJob<'a>>,
+    cost: QueueCost,
     prefixes: u32,
 }
 
 impl<'a> Ordering<'a> {
     /// `items` are shortest first, and are left so.
-    fn best(empty: Prefix, items: &mut [Item<'a>]) -> Self {
+    fn best(empty: Prefix, items: &mut [WaitingJob<'a>]) -> Self {
         let cost = items.iter().fold(empty, Prefix::then).cost;
         let mut best = Self { items: items.to_vec(), cost, prefixes: 0 };
         best.branch(empty, items, 0);
@@ -167,7 +173,7 @@ impl<'a> Ordering<'a> {
     }
 
     /// `prefix` stands for the first `fixed` of the `items`; the rest are shortest first.
-    fn branch(&mut self, prefix: Prefix, items: &mut [Item<'a>], fixed: usize) {
+    fn branch(&mut self, prefix: Prefix, items: &mut [WaitingJob<'a>], fixed: usize) {
         self.prefixes += 1;
         let completed = items[fixed..].iter().fold(prefix, Prefix::then).cost;
         if completed < self.cost {
@@ -176,7 +182,7 @@ impl<'a> Ordering<'a> {
         }
         // Shortest first gives the least completion time, so this bound is met if it makes no
         // further job late, and it is never below the prefix's own cost.
-        let bound = Cost { tardiness: prefix.cost.tardiness, ..completed };
+        let bound = QueueCost { tardiness: prefix.cost.tardiness, ..completed };
         let first_without_deadline =
             (fixed..items.len()).find(|&i| items[i].task.deadline.is_none());
         for next in fixed..items.len() {

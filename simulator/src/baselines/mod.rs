@@ -8,7 +8,7 @@ use ebbtide_scheduler::planning::{Allotment, Configuration, Phase, Segment, Task
 use ebbtide_scheduler::{Instant, Span};
 
 pub(crate) use hydra::Hydra;
-pub(crate) use queue::Queue;
+pub(crate) use queue::QueuePolicy;
 
 /// The phases that a task has yet to finish, each with the steps left of it.
 fn phases_left(task: &Task) -> impl Iterator<Item = (f64, &Phase)> {
@@ -19,31 +19,36 @@ fn phases_left(task: &Task) -> impl Iterator<Item = (f64, &Phase)> {
     })
 }
 
-/// A task's remaining work, done in one stretch.
+/// A task's remaining work, done in one segment.
 #[derive(Clone, Copy)]
-struct Run<'a> {
-    /// The way of the phase that draws the most.
-    way: &'a Configuration,
+struct UnbrokenRun<'a> {
+    /// The configuration of the phase that draws the most.
+    configuration: &'a Configuration,
     restart: Span,
     working: Span,
 }
 
-impl<'a> Run<'a> {
+impl<'a> UnbrokenRun<'a> {
     fn on(task: &'a Task, allotment: &Allotment) -> Option<Self> {
-        let (mut first, mut hungriest, mut seconds) = (None, None::<&Configuration>, 0.0);
+        let (mut first, mut highest_draw, mut seconds) = (None, None::<&Configuration>, 0.0);
         for (steps, phase) in phases_left(task) {
-            let way = phase.configurations.iter().find(|way| way.allotment == *allotment)?;
-            first = first.or(Some(way));
-            hungriest = hungriest.filter(|other| other.watts >= way.watts).or(Some(way));
-            seconds += steps * way.step_s;
+            let configuration = phase
+                .configurations
+                .iter()
+                .find(|configuration| configuration.allotment == *allotment)?;
+            first = first.or(Some(configuration));
+            highest_draw = highest_draw
+                .filter(|other| other.watts >= configuration.watts)
+                .or(Some(configuration));
+            seconds += steps * configuration.step_s;
         }
         let working = Span::from_secs_f64(seconds).max(Span::from_millis(1));
-        Some(Self { way: hungriest?, restart: first?.restart, working })
+        Some(Self { configuration: highest_draw?, restart: first?.restart, working })
     }
 
     fn all(task: &'a Task) -> impl Iterator<Item = Self> {
         let configurations = phases_left(task).take(1).flat_map(|(_, phase)| &phase.configurations);
-        configurations.filter_map(|way| Self::on(task, &way.allotment))
+        configurations.filter_map(|configuration| Self::on(task, &configuration.allotment))
     }
 
     /// The run that a task is in the middle of, and its end.
@@ -57,7 +62,7 @@ impl<'a> Run<'a> {
         self.restart + self.working
     }
 
-    fn stretch(&self, start: Instant, end: Instant) -> Vec<Segment> {
-        vec![Segment { start, end, allotment: self.way.allotment.clone() }]
+    fn segment(&self, start: Instant, end: Instant) -> Vec<Segment> {
+        vec![Segment { start, end, allotment: self.configuration.allotment.clone() }]
     }
 }

@@ -40,7 +40,7 @@ pub fn least_cost(scenario: &Scenario, outcome: &Outcome) -> Result<f64, BoundEr
     let from = jobs.iter().map(|(job, _)| job.submit).min().unwrap_or_default();
     let until = jobs.iter().map(|&(_, due)| due).max().unwrap_or_default();
 
-    let mut program = Program::default();
+    let mut program = LinearProgram::default();
     let slots = slots(scenario, from, until, &mut program)?;
     for (job, due) in jobs {
         program.add_job(scenario, job, due, &slots)?;
@@ -55,15 +55,15 @@ struct TimeSlot {
     /// For a kWh; `None` in a gap of a signal.
     rate: Option<f64>,
     /// The constraints on each type's GPU hours, and on the kWh above idle.
-    capacity: BTreeMap<GpuType, (u32, Row)>,
-    energy: Option<Row>,
+    capacity: BTreeMap<GpuType, (u32, ConstraintRow)>,
+    energy: Option<ConstraintRow>,
 }
 
 fn slots(
     scenario: &Scenario,
     from: Instant,
     until: Instant,
-    program: &mut Program,
+    program: &mut LinearProgram,
 ) -> Result<Vec<TimeSlot>, BoundError> {
     let signals = &scenario.signals;
     let terms = [(&signals.price, 1.0), (&signals.carbon, signals.carbon_price / 1000.0)];
@@ -86,7 +86,7 @@ fn slots(
     let slot = |(start, end): (Instant, Instant)| {
         let hours = (end - start).hours();
         let limits = scenario.restrictions.iter().filter(|l| (l.from..l.until).contains(&start));
-        let most_kw = limits.map(|limit| kilowatts(limit.most - idle)).reduce(f64::min);
+        let max_kw = limits.map(|limit| kilowatts(limit.max - idle)).reduce(f64::min);
         let capacity = capacity.iter().map(|(gpu_type, &count)| {
             (gpu_type.clone(), (count, program.at_most(f64::from(count) * hours)))
         });
@@ -95,7 +95,7 @@ fn slots(
             end,
             rate: terms.iter().map(|(signal, weight)| Some(signal.at(start)? * weight / 1e3)).sum(),
             capacity: capacity.collect(),
-            energy: most_kw.map(|kw| program.at_most(kw * hours)),
+            energy: max_kw.map(|kw| program.at_most(kw * hours)),
         }
     };
     Ok(edges.into_iter().tuple_windows().map(slot).collect())
@@ -106,11 +106,11 @@ fn kilowatts(power: Watts) -> f64 {
 }
 
 #[derive(Clone, Copy)]
-struct Row(usize);
+struct ConstraintRow(usize);
 
-/// Each variable is the hours that one phase of a job runs one way within one slot.
+/// Each variable is the hours that one phase of a job runs in one configuration within one slot.
 #[derive(Default)]
-struct Program {
+struct LinearProgram {
     costs: Vec<f64>,
     limits: Vec<f64>,
     cones: Vec<SupportedConeT<f64>>,
@@ -118,7 +118,7 @@ struct Program {
     entries: Vec<(usize, usize, f64)>,
 }
 
-impl Program {
+impl LinearProgram {
     fn add_job(
         &mut self,
         scenario: &Scenario,
@@ -134,8 +134,8 @@ impl Program {
             for (phase, &work) in job.phases.iter().zip(&work) {
                 for speed in phase.speeds.iter() {
                     let (gpu_type, size) = (&speed.allotment.gpu_type, speed.allotment.size);
-                    let pool = slot.capacity.get(gpu_type).filter(|(count, _)| size <= *count);
-                    let Some(&(_, gpus)) = pool else { continue };
+                    let group = slot.capacity.get(gpu_type).filter(|(count, _)| size <= *count);
+                    let Some(&(_, gpus)) = group else { continue };
                     let watts = speed.watts.ok_or_else(|| BoundError::NoWatts(job.name.clone()))?;
                     let kw = kilowatts(watts - scenario.idle(gpu_type) * f64::from(size));
                     let share_an_hour = 3600.0 / (speed.step_s * phase.steps);
@@ -150,25 +150,25 @@ impl Program {
         Ok(())
     }
 
-    fn exactly(&mut self, amount: f64) -> Row {
+    fn exactly(&mut self, amount: f64) -> ConstraintRow {
         self.row(SupportedConeT::ZeroConeT(1), amount)
     }
 
-    fn at_most(&mut self, amount: f64) -> Row {
+    fn at_most(&mut self, amount: f64) -> ConstraintRow {
         self.row(SupportedConeT::NonnegativeConeT(1), amount)
     }
 
-    fn row(&mut self, cone: SupportedConeT<f64>, limit: f64) -> Row {
+    fn row(&mut self, cone: SupportedConeT<f64>, limit: f64) -> ConstraintRow {
         self.cones.push(cone);
         self.limits.push(limit);
-        Row(self.limits.len() - 1)
+        ConstraintRow(self.limits.len() - 1)
     }
 
-    fn variable(&mut self, cost: f64, uses: impl Iterator<Item = (Row, f64)>) {
+    fn variable(&mut self, cost: f64, uses: impl Iterator<Item = (ConstraintRow, f64)>) {
         let (index, not_negative) = (self.costs.len(), self.at_most(0.0));
         self.costs.push(cost);
         let uses = uses.chain([(not_negative, -1.0)]);
-        self.entries.extend(uses.map(|(Row(row), amount)| (row, index, amount)));
+        self.entries.extend(uses.map(|(ConstraintRow(row), amount)| (row, index, amount)));
     }
 
     fn solve(self) -> Result<f64, BoundError> {

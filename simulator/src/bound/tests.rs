@@ -59,7 +59,7 @@ fn jobs_share_the_cheap_hour_and_a_restriction_shrinks_it() {
     let mut scenario = scenario(&[100.0, -10.0], &[(0, 2, 1.0); 3]);
     assert_bound(&scenario, 1, 0.1 - 0.02);
     let (from, until) = (hour(1), hour(2));
-    scenario.restrictions.push(PowerLimit { announced: from, from, until, most: Watts(1700.0) });
+    scenario.restrictions.push(PowerLimit { announced: from, from, until, max: Watts(1700.0) });
     assert_bound(&scenario, 1, 1.5 * (0.1 - 0.01));
 }
 

@@ -1,6 +1,7 @@
-//! Two published ways to follow a signal. In both, each job chooses its hours as if it were alone.
+//! Two published policies that follow a signal. In both, each job chooses its hours as if it were
+//! alone.
 //!
-//! They see what the cost search sees of the signals. Where wishes collide, the job that is due
+//! They see what the cost search sees of the signals. Where choices collide, the job that is due
 //! first wins and the next takes a smaller size or waits. Rigid jobs start as soon as they fit.
 
 mod blind;
@@ -17,7 +18,7 @@ use ebbtide_scheduler::{GpuType, Instant, Signal, Span, Steps, Watts};
 use itertools::Itertools;
 
 pub use self::blind::signal_blind;
-use self::greedy::{Wish, Work};
+use self::greedy::{JobRemainder, Preference};
 use crate::scenario::{Job, JobPhase, Speed};
 use crate::{JobOutcome, Outcome, Scenario};
 
@@ -34,30 +35,30 @@ pub fn suspend_and_resume(scenario: &Scenario, slowdown: f64) -> Outcome {
 
 fn run(scenario: &Scenario, slowdown: f64, resizes: bool) -> Outcome {
     let capacity = scenario.capacity();
-    let runner = |job| Runner::new(job, &capacity, slowdown, resizes);
-    let mut runners = scenario.jobs.iter().map(runner).collect_vec();
-    let mut arrivals = runners.iter_mut().sorted_by_key(|runner| runner.job.submit).peekable();
-    let mut active: Vec<&mut Runner> = Vec::new();
+    let greedy = |job| GreedyJob::new(job, &capacity, slowdown, resizes);
+    let mut greedy_jobs = scenario.jobs.iter().map(greedy).collect_vec();
+    let mut arrivals = greedy_jobs.iter_mut().sorted_by_key(|greedy| greedy.job.submit).peekable();
+    let mut active: Vec<&mut GreedyJob> = Vec::new();
     let (mut rate, mut rate_until) = (Arc::default(), Instant::DAWN);
 
     let mut now = scenario.start;
     while now < Instant::NEVER {
-        active.extend(arrivals.peeking_take_while(|runner| runner.job.submit <= now));
-        active.retain(|runner| runner.progress(now).is_some());
+        active.extend(arrivals.peeking_take_while(|greedy| greedy.job.submit <= now));
+        active.retain(|greedy| greedy.progress(now).is_some());
         if rate_until <= now {
             (rate, rate_until) = rate_in_sight(scenario, now);
         }
         active
-            .sort_by_key(|runner| (!(runner.job.rigid && runner.held(now).is_some()), runner.due));
-        let mut room = Room::at(scenario, now);
+            .sort_by_key(|greedy| (!(greedy.job.rigid && greedy.held(now).is_some()), greedy.due));
+        let mut room = FreeCapacity::at(scenario, now);
         let edges = scenario.restrictions.iter().flat_map(|limit| [limit.from, limit.until]);
-        let changes = active.iter_mut().map(|runner| runner.decide(now, &rate, &mut room));
-        let next_arrival = arrivals.peek().map(|runner| runner.job.submit);
+        let changes = active.iter_mut().map(|greedy| greedy.decide(now, &rate, &mut room));
+        let next_arrival = arrivals.peek().map(|greedy| greedy.job.submit);
         let events = changes.chain(edges).chain(next_arrival).filter(|&at| at > now);
         now = events.min().unwrap_or(Instant::NEVER);
     }
-    let outcome = |runner: Runner| JobOutcome::replayed(runner.job, runner.segments);
-    Outcome { jobs: runners.into_iter().map(outcome).collect() }
+    let outcome = |greedy: GreedyJob| JobOutcome::replayed(greedy.job, greedy.segments);
+    Outcome { jobs: greedy_jobs.into_iter().map(outcome).collect() }
 }
 
 /// The rate as a scheduler knows it at `now`, and until when that holds.
@@ -73,17 +74,17 @@ fn rate_in_sight(scenario: &Scenario, now: Instant) -> (Arc<Steps<f64>>, Instant
 }
 
 /// What the jobs that have yet to choose can take.
-struct Room<'a> {
+struct FreeCapacity<'a> {
     scenario: &'a Scenario,
     gpus: BTreeMap<GpuType, u32>,
     above_idle: Watts,
 }
 
-impl<'a> Room<'a> {
+impl<'a> FreeCapacity<'a> {
     fn at(scenario: &'a Scenario, now: Instant) -> Self {
         let limits = scenario.restrictions.iter().filter(|l| (l.from..l.until).contains(&now));
-        let most = Watts(limits.map(|limit| limit.most.0).fold(f64::INFINITY, f64::min));
-        Self { scenario, gpus: scenario.capacity(), above_idle: most - scenario.idle_total() }
+        let max = Watts(limits.map(|limit| limit.max.0).fold(f64::INFINITY, f64::min));
+        Self { scenario, gpus: scenario.capacity(), above_idle: max - scenario.idle_total() }
     }
 
     fn above_idle(&self, speed: &Speed) -> Option<Watts> {
@@ -104,7 +105,7 @@ impl<'a> Room<'a> {
     }
 }
 
-struct Runner<'a> {
+struct GreedyJob<'a> {
     job: &'a Job,
     /// For each phase, the rows of its profile that the policy may use.
     speeds: Vec<Vec<&'a Speed>>,
@@ -112,10 +113,10 @@ struct Runner<'a> {
     /// The last one ends when the job would, unless it has been cut short.
     segments: Vec<Segment>,
     steps_before_last: f64,
-    wish: Wish<'a>,
+    preference: Preference<'a>,
 }
 
-impl<'a> Runner<'a> {
+impl<'a> GreedyJob<'a> {
     fn new(job: &'a Job, capacity: &BTreeMap<GpuType, u32>, slowdown: f64, resizes: bool) -> Self {
         let fits =
             |speed: &&Speed| capacity.get(&speed.allotment.gpu_type) >= Some(&speed.allotment.size);
@@ -137,12 +138,12 @@ impl<'a> Runner<'a> {
             due: job.deadline.unwrap_or(job.submit + allowed),
             segments: Vec::new(),
             steps_before_last: 0.0,
-            wish: Wish { speeds: Vec::new(), until: Instant::DAWN },
+            preference: Preference { speeds: Vec::new(), until: Instant::DAWN },
         }
     }
 
     fn held(&self, now: Instant) -> Option<&Segment> {
-        self.segments.last().filter(|stretch| stretch.end > now)
+        self.segments.last().filter(|segment| segment.end > now)
     }
 
     /// The steps done and the phase that they end in, or `None` once the job has finished.
@@ -160,23 +161,23 @@ impl<'a> Runner<'a> {
     }
 
     /// Takes the job's part of `room`, and returns when it wants to decide again.
-    fn decide(&mut self, now: Instant, rate: &Steps<f64>, room: &mut Room) -> Instant {
+    fn decide(&mut self, now: Instant, rate: &Steps<f64>, room: &mut FreeCapacity) -> Instant {
         let Some((done, phase)) = self.progress(now) else { return Instant::NEVER };
-        let held = self.held(now).map(|stretch| stretch.allotment.clone());
-        if self.wish.until <= now {
-            let work = Work {
+        let held = self.held(now).map(|segment| segment.allotment.clone());
+        if self.preference.until <= now {
+            let work = JobRemainder {
                 speeds: &self.speeds[phase],
                 steps: self.steps_left(done, phase),
                 due: if self.job.rigid { now } else { self.due },
                 held: held.as_ref(),
             };
-            self.wish = work.wish(now, rate, |speed| room.above_idle(speed));
+            self.preference = work.preference(now, rate, |speed| room.above_idle(speed));
         }
         // Moving to another type costs a restart, so the job does so only if it must.
         let elsewhere =
             |speed: &&Speed| held.as_ref().is_some_and(|h| h.gpu_type != speed.allotment.gpu_type);
-        self.wish.speeds.sort_by_key(elsewhere);
-        let granted = self.wish.speeds.iter().find(|speed| room.take(speed));
+        self.preference.speeds.sort_by_key(elsewhere);
+        let granted = self.preference.speeds.iter().find(|speed| room.take(speed));
         let granted = granted.map(|speed| speed.allotment.clone());
 
         if granted != held {
@@ -192,9 +193,9 @@ impl<'a> Runner<'a> {
             let draws = self.job.advance(self.steps_before_last, last).draws;
             last.end = draws.last().map_or(now + Span::from_millis(1), |draw| draw.end);
             let phase_end = draws.iter().map(|draw| draw.end).find(|&end| end > now);
-            self.wish.until = self.wish.until.min(phase_end.unwrap_or(last.end));
+            self.preference.until = self.preference.until.min(phase_end.unwrap_or(last.end));
         }
-        self.wish.until
+        self.preference.until
     }
 
     /// In steps of the current phase; those of later phases count by the GPU time they take.

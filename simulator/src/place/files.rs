@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use ebbtide_scheduler::placement::{Device, Host, Layout, Request};
 use ebbtide_scheduler::{Cpus, Demand, GpuNeed, GpuType, Gpus, Mib};
 
-use super::Workload;
+use super::PlacementInput;
 use crate::scenario::table::{Row, Table};
 use crate::scenario::{Fault, ScenarioError};
 
@@ -27,15 +27,15 @@ const PRIORITY: Allowed =
     Allowed(-1_000_000_000..=1_000_000_000, "a whole number of up to 9 digits");
 
 #[derive(Debug, thiserror::Error)]
-pub enum WorkloadError {
+pub enum PlacementInputError {
     #[error(transparent)]
     Table(#[from] ScenarioError),
     #[error("{}: there are no nodes; add a row for each below the header", .0.display())]
     NoNodes(PathBuf),
 }
 
-impl Workload {
-    pub fn read(nodes_file: &Path, requests_file: &Path) -> Result<Self, WorkloadError> {
+impl PlacementInput {
+    pub fn read(nodes_file: &Path, requests_file: &Path) -> Result<Self, PlacementInputError> {
         let nodes = Table::read(nodes_file, NODE_COLUMNS)?;
         let requests = Table::read(requests_file, REQUEST_COLUMNS)?;
         let warnings = (nodes.ignored_columns(&[NODE_COLUMNS, OPTIONAL_NODE_COLUMNS].concat()))
@@ -44,7 +44,7 @@ impl Workload {
         let (node_names, hosts) = named_rows(&nodes, "node", host)?;
         let (request_names, requests) = named_rows(&requests, "request", request)?;
         if hosts.is_empty() {
-            return Err(WorkloadError::NoNodes(nodes_file.into()));
+            return Err(PlacementInputError::NoNodes(nodes_file.into()));
         }
         Ok(Self { node_names, hosts, request_names, requests, warnings })
     }

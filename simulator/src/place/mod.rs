@@ -13,12 +13,12 @@ use ebbtide_scheduler::Gpus;
 use ebbtide_scheduler::placement::{Host, Misfit, Placer, Request, Slot, imbalance};
 use itertools::Itertools;
 
-pub use files::WorkloadError;
-pub use summary::{Allocated, Summary, TurnedAway};
+pub use files::PlacementInputError;
+pub use summary::{Allocated, PlacementSummary, TurnedAway};
 
 /// Nodes and requests, each with its name.
 #[derive(Debug)]
-pub struct Workload {
+pub struct PlacementInput {
     node_names: Vec<String>,
     hosts: Vec<Host>,
     request_names: Vec<String>,
@@ -28,14 +28,14 @@ pub struct Workload {
 
 /// What became of a workload.
 pub struct Placement<'a> {
-    workload: &'a Workload,
+    input: &'a PlacementInput,
     hosts: Vec<Host>,
     answers: Vec<Result<Vec<Slot>, Misfit>>,
     imbalance: f64,
     imbalance_at_half: Option<f64>,
 }
 
-impl Workload {
+impl PlacementInput {
     /// Offers the requests in their order, `batch` at a time.
     pub fn place(&self, mut placer: Placer, batch: NonZeroUsize) -> Placement<'_> {
         let weights = placer.weights();
@@ -53,7 +53,7 @@ impl Workload {
             }
         }
         let imbalance = imbalance(&hosts, weights);
-        Placement { workload: self, hosts, answers, imbalance, imbalance_at_half }
+        Placement { input: self, hosts, answers, imbalance, imbalance_at_half }
     }
 
     fn gpus(&self) -> Gpus {
@@ -64,12 +64,12 @@ impl Workload {
 impl Placement<'_> {
     /// Writes `request, node, devices` for each request that was placed.
     pub fn write_csv(&self, out: impl io::Write) -> io::Result<()> {
-        let Workload { request_names, node_names, .. } = self.workload;
+        let PlacementInput { request_names, node_names, .. } = self.input;
         let mut csv = csv::Writer::from_writer(out);
         csv.write_record(["request", "node", "devices"])?;
         for (name, answer) in request_names.iter().zip(&self.answers) {
-            if let Ok(seats @ [first, ..]) = answer.as_deref() {
-                let devices = seats.iter().filter_map(|seat| seat.device).sorted().join(";");
+            if let Ok(slots @ [first, ..]) = answer.as_deref() {
+                let devices = slots.iter().filter_map(|slot| slot.device).sorted().join(";");
                 csv.write_record([&*as_text(name), &as_text(&node_names[first.host]), &devices])?;
             }
         }

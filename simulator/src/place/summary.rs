@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::Placement;
 
 #[derive(Debug, PartialEq, Serialize)]
-pub struct Summary {
+pub struct PlacementSummary {
     pub nodes: usize,
     pub empty_nodes: usize,
     pub requests: usize,
@@ -41,10 +41,10 @@ pub struct TurnedAway {
 }
 
 impl Placement<'_> {
-    pub fn summary(&self) -> Summary {
+    pub fn summary(&self) -> PlacementSummary {
         let total = |of: fn(&Host) -> f64| self.hosts.iter().map(of).sum::<f64>();
         let turned_away = self.turned_away();
-        Summary {
+        PlacementSummary {
             nodes: self.hosts.len(),
             empty_nodes: self.hosts.iter().filter(|host| host.is_empty()).count(),
             requests: self.answers.len(),
@@ -64,19 +64,17 @@ impl Placement<'_> {
     }
 
     fn turned_away(&self) -> Vec<TurnedAway> {
-        let workload = self.workload;
-        let (capacity, mut asked) = (workload.gpus(), Gpus::ZERO);
+        let input = self.input;
+        let (capacity, mut asked) = (input.gpus(), Gpus::ZERO);
         let mut turned_away = Vec::new();
-        for (name, request, answer) in
-            izip!(&workload.request_names, &workload.requests, &self.answers)
-        {
+        for (name, request, answer) in izip!(&input.request_names, &input.requests, &self.answers) {
             asked += request.gpus(&self.hosts);
-            turned_away.extend(answer.as_ref().err().map(|refusal| TurnedAway {
+            turned_away.extend(answer.as_ref().err().map(|misfit| TurnedAway {
                 request: name.clone(),
                 priority: request.priority,
                 asked_pct: percent(asked.as_f64(), capacity.as_f64()),
-                never_fits: !matches!(refusal, Misfit::NoRoom { .. }),
-                reason: refusal.to_string(),
+                never_fits: !matches!(misfit, Misfit::NoRoom { .. }),
+                reason: misfit.to_string(),
             }));
         }
         turned_away

@@ -10,18 +10,19 @@ const NODES: &str = "node,cpu_milli,memory_mib,gpus,gpu_type,gpu_memory_mib\n\
 const HEADER: &str =
     "request,cpu_milli,memory_mib,gpus,gpu_share_milli,gpu_memory_mib,gpu_types,priority\n";
 
-fn read(nodes: &str, requests: &str) -> Result<Workload, String> {
+fn read(nodes: &str, requests: &str) -> Result<PlacementInput, String> {
     let folder = tempfile::tempdir().unwrap();
     let [nodes_file, requests_file] = ["n.csv", "r.csv"].map(|name| folder.path().join(name));
     fs::write(&nodes_file, nodes).unwrap();
     fs::write(&requests_file, format!("{HEADER}{requests}")).unwrap();
     let prefix = format!("{}/", folder.path().display());
-    Workload::read(&nodes_file, &requests_file).map_err(|e| e.to_string().replace(&prefix, ""))
+    PlacementInput::read(&nodes_file, &requests_file)
+        .map_err(|e| e.to_string().replace(&prefix, ""))
 }
 
-fn place(requests: &str, batch: usize) -> (String, Summary) {
-    let workload = read(NODES, requests).unwrap();
-    let placement = workload.place(Placer::new(Settings::default()), batch.try_into().unwrap());
+fn place(requests: &str, batch: usize) -> (String, PlacementSummary) {
+    let input = read(NODES, requests).unwrap();
+    let placement = input.place(Placer::new(Settings::default()), batch.try_into().unwrap());
     let mut csv = Vec::new();
     placement.write_csv(&mut csv).unwrap();
     (String::from_utf8(csv).unwrap(), placement.summary())

@@ -21,7 +21,7 @@ use itertools::Itertools;
 use rand::SeedableRng;
 use rand::rngs::ChaCha8Rng;
 
-pub use options::{Failures, Options, PolicyChoice, UnknownPolicy};
+pub use options::{NodeFailures, Options, PolicyChoice, UnknownPolicy};
 
 use crate::scenario::Infeasible;
 use crate::{Outcome, Scenario};
@@ -33,7 +33,7 @@ const SIGNAL_INTERVAL: Span = Span::from_hours(1);
 /// The scheduler estimates the future from this much of a signal's past.
 const SIGNAL_HISTORY: Span = Span::from_hours(14 * 24);
 /// If no job comes or goes for this long, those that are left count as unfinished.
-const PATIENCE: Span = Span::from_hours(5 * 365 * 24);
+const PROGRESS_TIMEOUT: Span = Span::from_hours(5 * 365 * 24);
 const MAX_TICKS_AT_ONCE: u32 = 10_000;
 
 #[derive(Debug, thiserror::Error)]
@@ -41,7 +41,7 @@ pub enum SimulationError {
     #[error("Hydra schedules only jobs of one GPU, without restrictions; choose another policy")]
     NotForHydra,
     #[error("the scheduler does not come to rest at {0} s; this is a bug, please report it")]
-    Restless(f64),
+    Livelock(f64),
 }
 
 pub fn simulate(scenario: &Scenario, options: &Options) -> Result<Outcome, SimulationError> {
@@ -59,7 +59,7 @@ pub fn simulate_with_progress(
     }
     let mut simulation = Simulation::new(scenario, options);
     while let Some(next) = simulation.next_instant() {
-        simulation.live_through(next)?;
+        simulation.advance_to(next)?;
         progress(simulation.submitted - simulation.live);
     }
     Ok(simulation.into_outcome())
@@ -67,9 +67,9 @@ pub fn simulate_with_progress(
 
 /// What happens at one instant happens in this order. A job is its index in the scenario.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Happening {
+enum SimEvent {
     Finish { job: usize },
-    Report { job: usize, stretch: Instant },
+    Report { job: usize, segment: Instant },
     NodeFails(usize),
     NodeBoots(usize),
     Announcement,
@@ -87,13 +87,13 @@ struct Simulation<'a> {
     /// The scenario's index of each job that was submitted, by its id less one.
     indices: Vec<usize>,
     ids: Vec<Option<JobId>>,
-    agenda: BinaryHeap<Reverse<(Instant, Happening)>>,
+    event_queue: BinaryHeap<Reverse<(Instant, SimEvent)>>,
     /// The jobs whose orders the agents have yet to read.
     changed: BTreeSet<JobId>,
     random: ChaCha8Rng,
     now: Instant,
     signals_shown_at: Instant,
-    last_turnover: Instant,
+    last_progress: Instant,
     submitted: usize,
     live: usize,
 }
@@ -102,12 +102,12 @@ impl<'a> Simulation<'a> {
     fn new(scenario: &'a Scenario, options: &'a Options) -> Self {
         let (now, agents) = (scenario.start, Agents::new(scenario, options.seed));
         let policy = options.policy.build(&options.planning);
-        let boots = (0..agents.count()).map(|node| (now, Happening::NodeBoots(node)));
+        let boots = (0..agents.count()).map(|node| (now, SimEvent::NodeBoots(node)));
         let announcements = scenario.restrictions.iter().map(|limit| limit.announced);
         let submissions = scenario.jobs.iter().enumerate();
-        let agenda = boots
-            .chain(announcements.map(|at| (at, Happening::Announcement)))
-            .chain(submissions.map(|(job, it)| (it.submit, Happening::Submission { job })));
+        let event_queue = boots
+            .chain(announcements.map(|at| (at, SimEvent::Announcement)))
+            .chain(submissions.map(|(job, it)| (it.submit, SimEvent::Submission { job })));
         Self {
             scenario,
             options,
@@ -119,7 +119,7 @@ impl<'a> Simulation<'a> {
                 Saved::default(),
             ),
             policy,
-            agenda: agenda.map(Reverse).collect(),
+            event_queue: event_queue.map(Reverse).collect(),
             agents,
             scripts: scenario.jobs.iter().map(Script::new).collect(),
             indices: Vec::new(),
@@ -128,14 +128,14 @@ impl<'a> Simulation<'a> {
             random: ChaCha8Rng::seed_from_u64(options.seed),
             now,
             signals_shown_at: Instant::DAWN,
-            last_turnover: now,
+            last_progress: now,
             submitted: 0,
             live: 0,
         }
     }
 
     fn next_instant(&self) -> Option<Instant> {
-        let scheduled = self.agenda.peek().map_or(Instant::NEVER, |Reverse((at, _))| *at);
+        let scheduled = self.event_queue.peek().map_or(Instant::NEVER, |Reverse((at, _))| *at);
         let all_submitted = self.submitted == self.scripts.len();
         if self.live == 0 {
             return (!all_submitted).then_some(scheduled);
@@ -143,18 +143,18 @@ impl<'a> Simulation<'a> {
         let more_signal = self.has_signals().then(|| self.signals_shown_at + SIGNAL_INTERVAL);
         let next =
             more_signal.into_iter().fold(scheduled.min(self.cluster.wake_at()), Instant::min);
-        (!all_submitted || next < self.last_turnover + PATIENCE).then_some(next)
+        (!all_submitted || next < self.last_progress + PROGRESS_TIMEOUT).then_some(next)
     }
 
-    fn live_through(&mut self, instant: Instant) -> Result<(), SimulationError> {
+    fn advance_to(&mut self, instant: Instant) -> Result<(), SimulationError> {
         self.now = instant;
         self.show_signals();
         for _ in 0..MAX_TICKS_AT_ONCE {
-            while let Some(&Reverse((_, happening))) =
-                self.agenda.peek().filter(|it| it.0.0 <= instant)
+            while let Some(&Reverse((_, event))) =
+                self.event_queue.peek().filter(|it| it.0.0 <= instant)
             {
-                self.agenda.pop();
-                self.happen(happening);
+                self.event_queue.pop();
+                self.process(event);
             }
             self.obey_stop_orders();
             if self.cluster.wake_at() > instant {
@@ -162,17 +162,17 @@ impl<'a> Simulation<'a> {
             }
             self.tell(Event::Tick);
         }
-        Err(SimulationError::Restless((instant - self.scenario.start).secs()))
+        Err(SimulationError::Livelock((instant - self.scenario.start).secs()))
     }
 
-    fn happen(&mut self, happening: Happening) {
-        match happening {
-            Happening::Finish { job } => self.finish(job),
-            Happening::Report { job, stretch } => self.report(job, stretch),
-            Happening::NodeFails(node) => self.fail(node),
-            Happening::NodeBoots(node) => self.boot(node),
-            Happening::Announcement => self.announce(),
-            Happening::Submission { job } => self.submit(job),
+    fn process(&mut self, event: SimEvent) {
+        match event {
+            SimEvent::Finish { job } => self.finish(job),
+            SimEvent::Report { job, segment } => self.report(job, segment),
+            SimEvent::NodeFails(node) => self.fail(node),
+            SimEvent::NodeBoots(node) => self.boot(node),
+            SimEvent::Announcement => self.announce(),
+            SimEvent::Submission { job } => self.submit(job),
         }
     }
 
@@ -204,12 +204,12 @@ impl<'a> Simulation<'a> {
         script.start(now, allotment);
         let finish = script.finish();
         let first_report = script.take_lost_work().then_some(now).or_else(|| self.next_report(job));
-        self.schedule(finish, Happening::Finish { job });
-        self.schedule(first_report, Happening::Report { job, stretch: now });
+        self.schedule(finish, SimEvent::Finish { job });
+        self.schedule(first_report, SimEvent::Report { job, segment: now });
     }
 
-    fn schedule(&mut self, at: Option<Instant>, happening: Happening) {
-        self.agenda.extend(at.map(|at| Reverse((at, happening))));
+    fn schedule(&mut self, at: Option<Instant>, event: SimEvent) {
+        self.event_queue.extend(at.map(|at| Reverse((at, event))));
     }
 
     fn submit(&mut self, index: usize) {
@@ -228,7 +228,7 @@ impl<'a> Simulation<'a> {
                 has_deadline && admission == Some(Admission::Accepted);
             admission
         });
-        (self.submitted, self.last_turnover) = (self.submitted + 1, self.now);
+        (self.submitted, self.last_progress) = (self.submitted + 1, self.now);
         if matches!(admission, None | Some(Admission::Declined(_))) {
             self.scripts[index].outcome.declined = true;
         } else {
@@ -245,7 +245,7 @@ impl<'a> Simulation<'a> {
         for exit in workers.map(|worker| self.agents.exit(worker, Exit::Success)).collect_vec() {
             self.tell(exit);
         }
-        (self.live, self.last_turnover) = (self.live - 1, self.now);
+        (self.live, self.last_progress) = (self.live - 1, self.now);
     }
 
     /// With exact estimates, a report would tell the scheduler nothing.
@@ -253,10 +253,10 @@ impl<'a> Simulation<'a> {
         (self.options.estimate_error > 0.0).then(|| self.scripts[job].next_report(self.now))?
     }
 
-    fn report(&mut self, job: usize, stretch: Instant) {
+    fn report(&mut self, job: usize, segment: Instant) {
         let record = self.ids[job].and_then(|id| self.cluster.job(id));
         let leader = record.and_then(|record| record.workers().first());
-        let Some(leader) = leader.filter(|_| self.scripts[job].started_at() == Some(stretch))
+        let Some(leader) = leader.filter(|_| self.scripts[job].started_at() == Some(segment))
         else {
             return;
         };
@@ -268,7 +268,7 @@ impl<'a> Simulation<'a> {
             most_ranks: None,
             finished: false,
         })));
-        self.schedule(self.next_report(job), Happening::Report { job, stretch });
+        self.schedule(self.next_report(job), SimEvent::Report { job, segment });
     }
 
     fn boot(&mut self, node: usize) {
@@ -276,7 +276,7 @@ impl<'a> Simulation<'a> {
         self.tell(report);
         let uptime = self.options.failures.map(|failures| failures.mean_uptime);
         let failure = uptime.map(|uptime| self.agents.next_failure(node, self.now, uptime));
-        self.schedule(failure, Happening::NodeFails(node));
+        self.schedule(failure, SimEvent::NodeFails(node));
     }
 
     fn fail(&mut self, node: usize) {
@@ -286,13 +286,13 @@ impl<'a> Simulation<'a> {
         }
         self.tell(Event::NodeGone(name));
         let repaired = self.options.failures.map(|failures| self.now + failures.downtime);
-        self.schedule(repaired, Happening::NodeBoots(node));
+        self.schedule(repaired, SimEvent::NodeBoots(node));
     }
 
     fn announce(&mut self) {
         let known = self.scenario.restrictions.iter().filter(|limit| limit.announced <= self.now);
         let restrictions = known.map(|limit| Restriction {
-            limit: Limit::Power(limit.most),
+            limit: Limit::Power(limit.max),
             from: Some(limit.from),
             until: Some(limit.until),
             every: None,

@@ -8,7 +8,7 @@ use ebbtide_scheduler::planning::{self, CostSearch, Policy};
 use ebbtide_scheduler::{Span, energy};
 
 use crate::Scenario;
-use crate::baselines::{Hydra, Queue};
+use crate::baselines::{Hydra, QueuePolicy};
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -19,14 +19,14 @@ pub struct Options {
     /// A job's true speed on each allotment is up to this fraction off what the scheduler is told.
     /// From 0 to below 1.
     pub estimate_error: f64,
-    pub failures: Option<Failures>,
+    pub failures: Option<NodeFailures>,
     /// For the errors and the failures.
     pub seed: u64,
 }
 
 /// Nodes fail independently and at random, and the manager knows at once.
 #[derive(Clone, Copy, Debug)]
-pub struct Failures {
+pub struct NodeFailures {
     /// How long a node works, on average.
     pub mean_uptime: Span,
     pub downtime: Span,
@@ -65,9 +65,9 @@ impl PolicyChoice {
     pub(super) fn build(self, settings: &planning::Settings) -> Arc<dyn Policy> {
         match self {
             Self::Search => Arc::new(CostSearch::new(settings.clone())),
-            Self::Fifo => Arc::new(Queue::FirstCome),
-            Self::Edf => Arc::new(Queue::EarliestDeadline),
-            Self::Sjf => Arc::new(Queue::Shortest),
+            Self::Fifo => Arc::new(QueuePolicy::FirstCome),
+            Self::Edf => Arc::new(QueuePolicy::EarliestDeadline),
+            Self::Sjf => Arc::new(QueuePolicy::Shortest),
             Self::Hydra => Arc::new(Hydra),
         }
     }

@@ -9,13 +9,13 @@ use crate::scenario::Job;
 
 /// A malleable job also checkpoints whenever it is stopped. A rigid one never does.
 const CHECKPOINT_INTERVAL: Span = Span::from_mins(10);
-/// Reports thin out as a stretch goes on, since later ones teach little.
+/// Reports thin out as a segment goes on, since later ones teach little.
 const FIRST_REPORT_INTERVAL: Span = Span::from_secs(5);
 const REPORT_INTERVAL_GROWTH: f64 = 0.25;
 
 pub(super) struct Script<'a> {
     job: &'a Job,
-    /// When the current stretch began.
+    /// When the current segment began.
     steps_done: f64,
     /// It has no end yet.
     current: Option<Segment>,
@@ -29,9 +29,9 @@ impl<'a> Script<'a> {
         Self { job, steps_done: 0.0, current: None, lost_work: false, outcome: <_>::default() }
     }
 
-    /// Tells the current stretch from all others, to recognise what was scheduled for an old one.
+    /// Tells the current segment from all others, to recognise what was scheduled for an old one.
     pub fn started_at(&self) -> Option<Instant> {
-        self.current.as_ref().map(|stretch| stretch.start)
+        self.current.as_ref().map(|segment| segment.start)
     }
 
     pub fn start(&mut self, now: Instant, allotment: Allotment) {
@@ -39,13 +39,13 @@ impl<'a> Script<'a> {
     }
 
     pub fn stop(&mut self, now: Instant) {
-        let stretch = self.current.take().map(|stretch| Segment { end: now, ..stretch });
-        let Some(stretch) = stretch.filter(|stretch| stretch.start < now) else { return };
-        let advance = self.job.advance(self.steps_done, &stretch);
+        let segment = self.current.take().map(|segment| Segment { end: now, ..segment });
+        let Some(segment) = segment.filter(|segment| segment.start < now) else { return };
+        let advance = self.job.advance(self.steps_done, &segment);
         self.steps_done = if self.job.rigid { 0.0 } else { advance.steps_done };
         self.outcome.finish = advance.finish;
         self.outcome.draws.extend(advance.draws);
-        self.outcome.segments.push(stretch);
+        self.outcome.segments.push(segment);
     }
 
     /// Stops, and goes back to the last checkpoint.
@@ -60,9 +60,9 @@ impl<'a> Script<'a> {
 
     /// When the job ends if it keeps what it holds.
     pub fn finish(&self) -> Option<Instant> {
-        let stretch = self.current.as_ref()?;
-        let finish = self.job.advance(self.steps_done, stretch).finish?;
-        Some(finish.max(stretch.start + Span::from_millis(1)))
+        let segment = self.current.as_ref()?;
+        let finish = self.job.advance(self.steps_done, segment).finish?;
+        Some(finish.max(segment.start + Span::from_millis(1)))
     }
 
     /// Whether the script has yet to tell that it resumed from a checkpoint.
@@ -72,25 +72,25 @@ impl<'a> Script<'a> {
 
     /// The end of a step some time after `now`, and no later than the first of the next phase.
     pub fn next_report(&self, now: Instant) -> Option<Instant> {
-        let stretch = self.current.as_ref()?;
-        let interval = FIRST_REPORT_INTERVAL.max((now - stretch.start) * REPORT_INTERVAL_GROWTH);
+        let segment = self.current.as_ref()?;
+        let interval = FIRST_REPORT_INTERVAL.max((now - segment.start) * REPORT_INTERVAL_GROWTH);
         let phase_end = self.job.phase_at(self.steps_at(now))?.1;
         let step = (self.steps_at(now + interval).floor() + 1.0).min(phase_end.ceil());
-        let reached = self.job.advance_to(self.steps_done, step, stretch).finish;
+        let reached = self.job.advance_to(self.steps_done, step, segment).finish;
         reached.filter(|&reached| reached > now && step < self.job.steps())
     }
 
     pub fn progress(&self, now: Instant) -> Progress {
         let step = (self.steps_at(now) + 1e-6).floor();
         let last_step = self.job.phase_at(step - 0.5).zip(self.current.as_ref());
-        let speed = last_step.and_then(|((phase, _), stretch)| phase.speed(&stretch.allotment));
+        let speed = last_step.and_then(|((phase, _), segment)| phase.speed(&segment.allotment));
         let step_s = speed.map(|speed| speed.step_s).filter(|_| step > self.steps_done);
         Progress { step: step as u64, step_s, ..Progress::default() }
     }
 
     fn steps_at(&self, end: Instant) -> f64 {
-        let until = |stretch: &Segment| Segment { end, ..stretch.clone() };
-        let stretch = self.current.as_ref().map(until);
-        stretch.map_or(self.steps_done, |s| self.job.advance(self.steps_done, &s).steps_done)
+        let until = |segment: &Segment| Segment { end, ..segment.clone() };
+        let segment = self.current.as_ref().map(until);
+        segment.map_or(self.steps_done, |s| self.job.advance(self.steps_done, &s).steps_done)
     }
 }

@@ -82,7 +82,7 @@ pub struct PowerLimit {
     pub announced: Instant,
     pub from: Instant,
     pub until: Instant,
-    pub most: Watts,
+    pub max: Watts,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -104,7 +104,7 @@ pub struct JobPhase {
     pub speeds: Arc<[Speed]>,
 }
 
-/// One way to run a profile.
+/// One configuration of a profile.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Speed {
     pub allotment: Allotment,
@@ -121,7 +121,7 @@ impl JobPhase {
 }
 
 impl Job {
-    /// How long the job takes in one stretch on `allotment`, if all of its phases can run there.
+    /// How long the job takes in one segment on `allotment`, if all of its phases can run there.
     pub fn duration_on(&self, allotment: &Allotment) -> Option<Span> {
         let restart = self.phases.first()?.speed(allotment)?.restart;
         let seconds = |phase: &JobPhase| Some(phase.steps * phase.speed(allotment)?.step_s);

@@ -9,7 +9,7 @@ use toml::Spanned;
 
 use super::error::Expected::{self, Count, NotNegative, Seconds};
 use super::error::{Fault, ScenarioError};
-use super::sacct::History;
+use super::sacct::SacctHistory;
 use super::table::read_text;
 use super::{Infeasible, NodeGroup, PowerLimit, Scenario, Signals};
 
@@ -19,11 +19,11 @@ type Number = Spanned<f64>;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Settings {
+struct ScenarioFile {
     start: Option<Spanned<toml::Value>>,
     jobs: Option<PathBuf>,
     profiles: Option<PathBuf>,
-    history: Option<History>,
+    history: Option<SacctHistory>,
     #[serde(default)]
     infeasible: Infeasible,
     #[serde(default)]
@@ -75,8 +75,8 @@ struct RestrictionSettings {
 impl Scenario {
     /// Reads a scenario and the files that it names, which are relative to it.
     pub fn load(file: &Path) -> Result<Self, ScenarioError> {
-        let source = Source { file, text: read_text(file)? };
-        let settings: Settings = toml::from_str(&source.text).map_err(|error| {
+        let source = ScenarioText { file, text: read_text(file)? };
+        let settings: ScenarioFile = toml::from_str(&source.text).map_err(|error| {
             let line = error.span().map(|span| source.line(span.start));
             Fault::Syntax(error.message().replace("f64", "a number")).at(file, line)
         })?;
@@ -104,12 +104,12 @@ impl Scenario {
 }
 
 /// The file's text, to find the line of whatever is wrong.
-struct Source<'a> {
+struct ScenarioText<'a> {
     file: &'a Path,
     text: String,
 }
 
-impl Source<'_> {
+impl ScenarioText<'_> {
     fn line(&self, offset: usize) -> usize {
         1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
     }
@@ -183,13 +183,13 @@ impl Source<'_> {
             announced: announced.transpose()?.unwrap_or(scenario.start),
             from: instant("from_s", &settings.from_s)?,
             until: instant("to_s", &settings.to_s)?,
-            most: Watts(self.number("max_w", &settings.max_w, NotNegative)?),
+            max: Watts(self.number("max_w", &settings.max_w, NotNegative)?),
         };
         let idle = scenario.idle_total();
         if limit.until <= limit.from {
             Err(self.refuse(&settings.to_s, Fault::BackwardsWindow))
-        } else if limit.most < idle {
-            Err(self.refuse(&settings.max_w, Fault::BelowIdle { limit: limit.most, idle }))
+        } else if limit.max < idle {
+            Err(self.refuse(&settings.max_w, Fault::BelowIdle { limit: limit.max, idle }))
         } else if let Some(announced) =
             settings.announced_s.as_ref().filter(|_| limit.announced > limit.from)
         {
@@ -202,7 +202,7 @@ impl Source<'_> {
 
     fn signals(
         &self,
-        settings: &Settings,
+        settings: &ScenarioFile,
         start: Instant,
         warnings: &mut Vec<String>,
     ) -> Result<Signals, ScenarioError> {

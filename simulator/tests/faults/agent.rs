@@ -34,9 +34,8 @@ impl Process {
 
     /// Some stop at once, and some use up their grace.
     fn signal(&mut self, now: Instant) {
-        let patience =
-            if self.worker.id.serial.is_multiple_of(3) { STOP_GRACE } else { Span::ZERO };
-        self.stops_at.get_or_insert(now + patience);
+        let timeout = if self.worker.id.serial.is_multiple_of(3) { STOP_GRACE } else { Span::ZERO };
+        self.stops_at.get_or_insert(now + timeout);
     }
 }
 

@@ -14,7 +14,7 @@ use crate::agent::GRACE;
 use crate::network::{Message, Network, Orders};
 
 const SILENCE: Span = Span::from_secs(12);
-/// Some searches answer before the cluster loses patience with them, and some after.
+/// Some searches answer before they time out, and some after.
 const SEARCH_TIMES_MS: [i64; 3] = [0, 100, 700];
 
 /// All that outlives a manager.

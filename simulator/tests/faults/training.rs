@@ -90,7 +90,7 @@ impl Training {
                     );
                 }
                 Some((group, step)) if group.number < latest.number => {
-                    // The news travels with the next step's collective.
+                    // The notice travels with the next step's collective.
                     for peer in processes.iter_mut().filter(|peer| !is_stuck && is_in(peer, &group))
                     {
                         if peer.generation.number < latest.number {

@@ -138,17 +138,16 @@ impl World {
 
     fn submit(&mut self) {
         let (resize, total_steps) = (KINDS[self.jobs.len()], self.random.random_range(20..120));
-        let least = self.random.random_range(1..=3);
-        let most =
-            if resize == Resize::Never { least } else { self.random.random_range(least..=6) };
-        let guess = Declared::Duration { length: self.some_seconds(200), size: least };
+        let min = self.random.random_range(1..=3);
+        let max = if resize == Resize::Never { min } else { self.random.random_range(min..=6) };
+        let guess = Declared::Duration { length: self.some_seconds(200), size: min };
         let spec = JobSpec {
             declared: if self.random.random() { guess } else { Declared::Unknown },
             deadline: Some(self.now + self.some_seconds(300)).filter(|_| self.random.random()),
             run_if_late: true,
             retries: u32::MAX,
             stop_grace: STOP_GRACE,
-            ..JobSpec::new(Sizes::new(least, most).expect("a range"), resize)
+            ..JobSpec::new(Sizes::new(min, max).expect("a range"), resize)
         };
         let id = JobId(self.jobs.len() as u64 + 1);
         if self.ask(Event::Submit(Box::new(Submission { id, spec, profile: None }))) {
@@ -197,8 +196,8 @@ impl World {
         }
     }
 
-    fn some_seconds(&mut self, most: i64) -> Span {
-        Span::from_secs(self.random.random_range(1..=most))
+    fn some_seconds(&mut self, max: i64) -> Span {
+        Span::from_secs(self.random.random_range(1..=max))
     }
 
     fn check_outcomes(&self) -> Result<(), String> {

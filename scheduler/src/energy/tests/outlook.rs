@@ -4,13 +4,13 @@ use crate::energy::{ClusterTotals, Outlook, Settings, Signals, Status};
 use crate::{Gpus, Watts};
 
 const DAY: Span = Span::from_hours(24);
-const FLEET: ClusterTotals =
+const TOTALS: ClusterTotals =
     ClusterTotals { gpus: Gpus::whole(10), idle: Watts(500.0), busy: Watts(3000.0) };
 
 fn outlook(now: Instant, price: Option<Signal>, carbon: Option<Signal>, budget: &str) -> Outlook {
     let settings: Settings = toml::from_str(budget).unwrap();
     settings.validate().unwrap();
-    Outlook::new(now, &Signals { price, carbon }, &settings, DAY, FLEET)
+    Outlook::new(now, &Signals { price, carbon }, &settings, DAY, TOTALS)
 }
 
 fn rate(outlook: &Outlook, at: i64) -> f64 {
@@ -105,7 +105,7 @@ fn a_replayed_day_repeats_at_its_own_pace() {
     let step = Span::from_millis(2500);
     let price = Some(signal(SignalUnit::PerMwh("EUR".into()), start, step, &days(1)));
     let (signals, day) = (Signals { price, carbon: None }, Span::from_secs(60));
-    let outlook = Outlook::new(start, &signals, &Settings::default(), day, FLEET);
+    let outlook = Outlook::new(start, &signals, &Settings::default(), day, TOTALS);
     let rate = |seconds| outlook.rate.as_ref().unwrap().at(start + Span::from_secs(seconds));
     assert_eq!([60, 89, 90].map(|seconds| rate(seconds).round()), [50.0, 50.0, 150.0]);
     assert!(start < outlook.refresh_at && outlook.refresh_at <= start + step);

@@ -6,8 +6,8 @@ fn pack() -> Placer {
     Placer::new(Settings::default())
 }
 
-fn nodes_of(seats: &[Slot]) -> Vec<usize> {
-    seats.iter().map(|seat| seat.host).sorted().dedup().collect()
+fn nodes_of(slots: &[Slot]) -> Vec<usize> {
+    slots.iter().map(|slot| slot.host).sorted().dedup().collect()
 }
 
 fn booked(hosts: &[Host]) -> Vec<f64> {
@@ -31,9 +31,9 @@ fn with_cpus(mut request: Request, cpus: u32) -> Request {
 fn ten_small_jobs_share_one_device_and_the_eleventh_takes_the_next() {
     let (mut hosts, mut placer) = (hosts(&[2, 2]), pack());
     let request = needing(GpuNeed::Memory(Mib(1600)), 1);
-    let seats = (0..11).map(|_| start(&mut placer, &mut hosts, &request).unwrap()[0]).collect_vec();
-    assert!(seats[..10].iter().all_equal());
-    assert_eq!(seats[10], Slot { host: 0, device: Some(1) });
+    let slots = (0..11).map(|_| start(&mut placer, &mut hosts, &request).unwrap()[0]).collect_vec();
+    assert!(slots[..10].iter().all_equal());
+    assert_eq!(slots[10], Slot { host: 0, device: Some(1) });
 }
 
 #[test]
@@ -82,17 +82,17 @@ fn balance_keeps_more_nodes_empty_where_large_jobs_have_been_common() {
 fn a_job_without_a_gpu_leaves_alone_the_cpus_that_free_gpus_need() {
     let (mut hosts, mut placer) = (hosts(&[4, 1]), pack());
     placer.place(&hosts, &[with_cpus(whole(1), 8)]);
-    let seats = start(&mut placer, &mut hosts, &with_cpus(needing(GpuNeed::None, 1), 16));
-    assert_eq!(seats, Ok(vec![Slot { host: 1, device: None }]));
+    let slots = start(&mut placer, &mut hosts, &with_cpus(needing(GpuNeed::None, 1), 16));
+    assert_eq!(slots, Ok(vec![Slot { host: 1, device: None }]));
 }
 
 #[test]
-fn the_genetic_algorithm_seats_a_batch_that_no_greedy_order_does() {
+fn the_genetic_algorithm_places_a_batch_that_no_greedy_order_does() {
     let requests = [440, 440, 320, 320, 240, 240].map(share);
-    let seated =
+    let placed =
         |mut placer: Placer| placer.place(&hosts(&[2]), &requests).iter().flatten().count();
-    assert_eq!(seated(Placer::without_search(Settings::default())), 5);
-    assert_eq!(seated(pack()), 6);
+    assert_eq!(placed(Placer::without_search(Settings::default())), 5);
+    assert_eq!(placed(pack()), 6);
 }
 
 #[test]
@@ -100,14 +100,14 @@ fn a_growing_job_stays_on_its_node_but_off_its_devices() {
     let mut hosts = hosts(&[1, 2]);
     let held = vec![Slot { host: 1, device: Some(0) }];
     share(250).book(&mut hosts, &held);
-    let seats = start(&mut pack(), &mut hosts, &Request { held, ..share(250) });
-    assert_eq!(seats, Ok(vec![Slot { host: 1, device: Some(1) }]));
+    let slots = start(&mut pack(), &mut hosts, &Request { held, ..share(250) });
+    assert_eq!(slots, Ok(vec![Slot { host: 1, device: Some(1) }]));
 }
 
 #[test]
 fn a_job_that_spans_nodes_ends_on_the_tightest() {
-    let seats = start(&mut pack(), &mut hosts(&[4, 8, 2, 1]), &whole(10)).unwrap();
-    assert_eq!(nodes_of(&seats), [1, 2]);
+    let slots = start(&mut pack(), &mut hosts(&[4, 8, 2, 1]), &whole(10)).unwrap();
+    assert_eq!(nodes_of(&slots), [1, 2]);
 }
 
 #[test]
@@ -147,8 +147,8 @@ fn a_refusal_says_what_the_cluster_offers() {
 fn a_device_of_unknown_memory_takes_shares_but_no_request_for_memory() {
     let mut hosts = hosts(&[1]);
     hosts[0].devices[0].memory = None;
-    let refusal = start(&mut pack(), &mut hosts, &needing(GpuNeed::Memory(Mib(1)), 1));
-    assert_eq!(refusal, Err(Misfit::GpuMemoryUnknown));
+    let misfit = start(&mut pack(), &mut hosts, &needing(GpuNeed::Memory(Mib(1)), 1));
+    assert_eq!(misfit, Err(Misfit::GpuMemoryUnknown));
     assert!(start(&mut pack(), &mut hosts, &share(500)).is_ok());
 }
 
@@ -179,13 +179,13 @@ fn imbalance_counts_each_resource_by_its_weight() {
 #[test]
 fn a_shrinking_job_gives_up_closed_hosts_and_then_those_that_come_free() {
     let mut hosts = hosts(&[4, 4, 4]);
-    let seats = [(0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (2, 0), (2, 1)];
-    let seats = seats.map(|(host, device)| Slot { host, device: Some(device) });
-    whole(7).book(&mut hosts, &seats);
+    let slots = [(0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (2, 0), (2, 1)];
+    let slots = slots.map(|(host, device)| Slot { host, device: Some(device) });
+    whole(7).book(&mut hosts, &slots);
     whole(1).book(&mut hosts, &[Slot { host: 2, device: Some(3) }]);
-    assert_eq!(surplus(&hosts, &seats, 2), [3, 4]);
-    assert_eq!(surplus(&hosts, &seats, 3), [2, 3, 4]);
-    assert_eq!(surplus(&hosts, &seats, 9), [0, 1, 2, 3, 4, 5, 6]);
+    assert_eq!(surplus(&hosts, &slots, 2), [3, 4]);
+    assert_eq!(surplus(&hosts, &slots, 3), [2, 3, 4]);
+    assert_eq!(surplus(&hosts, &slots, 9), [0, 1, 2, 3, 4, 5, 6]);
     hosts[2].open = false;
-    assert_eq!(surplus(&hosts, &seats, 4), [3, 4, 5, 6]);
+    assert_eq!(surplus(&hosts, &slots, 4), [3, 4, 5, 6]);
 }

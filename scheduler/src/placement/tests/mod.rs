@@ -34,7 +34,7 @@ fn settings(strategy: Strategy) -> Settings {
 
 /// Places and books one request.
 fn start(placer: &mut Placer, hosts: &mut [Host], request: &Request) -> Result<Vec<Slot>, Misfit> {
-    let seats = placer.place(hosts, std::slice::from_ref(request)).remove(0)?;
-    request.book(hosts, &seats);
-    Ok(seats)
+    let slots = placer.place(hosts, std::slice::from_ref(request)).remove(0)?;
+    request.book(hosts, &slots);
+    Ok(slots)
 }

@@ -81,40 +81,40 @@ fn searching() -> impl Generator<Value = Settings> {
         .prop_map(|(strategy, seed)| Settings { strategy, seed, ..Settings::default() })
 }
 
-/// The hosts with `seats` booked, if the request may have them.
-fn try_booking(hosts: &[Host], request: &Request, seats: &[Slot]) -> Option<Vec<Host>> {
+/// The hosts with `slots` booked, if the request may have them.
+fn try_booking(hosts: &[Host], request: &Request, slots: &[Slot]) -> Option<Vec<Host>> {
     let mut hosts = hosts.to_vec();
-    request.book(&mut hosts, seats);
-    let device = |seat: &Slot| Some(&hosts[seat.host].devices[seat.device?]);
-    let holds = |seat: &Slot| {
-        let (host, demand) = (&hosts[seat.host], &request.demand);
+    request.book(&mut hosts, slots);
+    let device = |slot: &Slot| Some(&hosts[slot.host].devices[slot.device?]);
+    let holds = |slot: &Slot| {
+        let (host, demand) = (&hosts[slot.host], &request.demand);
         let suits = |d: &Device| {
             d.usable && demand.allows(&d.gpu_type) && demand.gpu.share_of(d.memory).is_some()
         };
         host.open
             && host.booked_cpus() <= host.cpus
             && host.booked_memory() <= host.memory
-            && device(seat).is_some() == request.needs_gpu()
-            && device(seat).is_none_or(|device| suits(device) && device.booked() <= Gpus::ONE)
+            && device(slot).is_some() == request.needs_gpu()
+            && device(slot).is_none_or(|device| suits(device) && device.booked() <= Gpus::ONE)
     };
-    let allowed = seats.len() == request.ranks as usize
-        && seats.iter().all(holds)
-        && seats.iter().filter(|seat| seat.device.is_some()).all_unique()
-        && seats.iter().filter_map(|seat| Some((seat.host, device(seat)?.parent?))).all_unique()
-        && seats.iter().filter_map(device).map(|device| &device.gpu_type).all_equal()
-        && (request.layout == Layout::AnyNodes || seats.iter().map(|seat| seat.host).all_equal());
+    let allowed = slots.len() == request.ranks as usize
+        && slots.iter().all(holds)
+        && slots.iter().filter(|slot| slot.device.is_some()).all_unique()
+        && slots.iter().filter_map(|slot| Some((slot.host, device(slot)?.parent?))).all_unique()
+        && slots.iter().filter_map(device).map(|device| &device.gpu_type).all_equal()
+        && (request.layout == Layout::AnyNodes || slots.iter().map(|slot| slot.host).all_equal());
     allowed.then_some(hosts)
 }
 
-/// Every way to seat `request`, with the hosts as it leaves them.
-fn all_ways(hosts: &[Host], request: &Request) -> Vec<(Vec<Slot>, Vec<Host>)> {
-    let seats_of = |(host, node): (usize, &Host)| match request.demand.gpu {
+/// Every placement of `request`, with the hosts as it leaves them.
+fn all_placements(hosts: &[Host], request: &Request) -> Vec<(Vec<Slot>, Vec<Host>)> {
+    let slots_of = |(host, node): (usize, &Host)| match request.demand.gpu {
         GpuNeed::None => vec![Slot { host, device: None }],
         _ => (0..node.devices.len()).map(|index| Slot { host, device: Some(index) }).collect(),
     };
-    let seats = hosts.iter().enumerate().flat_map(seats_of);
-    let choices = seats.combinations_with_replacement(request.ranks as usize);
-    choices.filter_map(|seats| try_booking(hosts, request, &seats).map(|h| (seats, h))).collect()
+    let slots = hosts.iter().enumerate().flat_map(slots_of);
+    let choices = slots.combinations_with_replacement(request.ranks as usize);
+    choices.filter_map(|slots| try_booking(hosts, request, &slots).map(|h| (slots, h))).collect()
 }
 
 fn booked_for(
@@ -123,9 +123,9 @@ fn booked_for(
     answers: &Answers,
     least_priority: i32,
 ) -> Vec<Host> {
-    let seated = requests.iter().zip(answers).filter(|(r, _)| r.priority >= least_priority);
-    seated.fold(hosts.to_vec(), |hosts, (request, answer)| match answer {
-        Ok(seats) => try_booking(&hosts, request, seats).expect("the seats are allowed"),
+    let placed = requests.iter().zip(answers).filter(|(r, _)| r.priority >= least_priority);
+    placed.fold(hosts.to_vec(), |hosts, (request, answer)| match answer {
+        Ok(slots) => try_booking(&hosts, request, slots).expect("the slots are allowed"),
         Err(_) => hosts,
     })
 }
@@ -137,7 +137,7 @@ fn score(placer: &Placer, before: &[Host], requests: &[Request], answers: &Answe
             requests.iter().zip(answers).filter(|(r, a)| r.priority == priority && a.is_err());
         (refused.clone().map(|(request, _)| request.gpus(before)).sum(), refused.count() as u32)
     };
-    let nodes = answers.iter().flatten().map(|seats| seats.iter().unique_by(|s| s.host).count());
+    let nodes = answers.iter().flatten().map(|slots| slots.iter().unique_by(|s| s.host).count());
     let (pricing, after) = (placer.pricing(before), booked_for(before, requests, answers, 0));
     let changed = before.iter().zip(&after).enumerate().filter(|(_, (old, new))| old != new);
     let prices = changed
@@ -152,8 +152,9 @@ fn score(placer: &Placer, before: &[Host], requests: &[Request], answers: &Answe
 fn every_outcome(hosts: &[Host], requests: &[Request]) -> Vec<Answers> {
     let Some((last, others)) = requests.split_last() else { return vec![vec![]] };
     let refused = (Err(Misfit::NoGpus), hosts.to_vec());
-    let configurations = all_ways(hosts, last).into_iter().map(|(seats, hosts)| (Ok(seats), hosts));
-    let outcomes = configurations.chain([refused]).flat_map(|(answer, hosts)| {
+    let placements =
+        all_placements(hosts, last).into_iter().map(|(slots, hosts)| (Ok(slots), hosts));
+    let outcomes = placements.chain([refused]).flat_map(|(answer, hosts)| {
         every_outcome(&hosts, others).into_iter().update(move |rest| rest.push(answer.clone()))
     });
     outcomes.collect()
@@ -171,7 +172,7 @@ proptest! {
         booked_for(&hosts, &requests, &answers, 0);
         for (request, _) in requests.iter().zip(&answers).filter(|(_, answer)| answer.is_err()) {
             let without_lower = booked_for(&hosts, &requests, &answers, request.priority);
-            assert_eq!(all_ways(&without_lower, request).len(), 0, "{request:?} would fit");
+            assert_eq!(all_placements(&without_lower, request).len(), 0, "{request:?} would fit");
         }
     }
 
@@ -214,7 +215,7 @@ proptest! {
         let answer = start(&mut Placer::new(settings(strategy)), &mut hosts(&sizes), &whole(ranks));
         let sizes = sizes.into_iter().sorted_by_key(|&size| Reverse(size)).collect_vec();
         let fewest = (1..=sizes.len()).find(|&n| sizes[..n].iter().sum::<usize>() >= ranks as usize);
-        assert_eq!(answer.ok().map(|seats| seats.iter().unique_by(|seat| seat.host).count()), fewest);
+        assert_eq!(answer.ok().map(|slots| slots.iter().unique_by(|slot| slot.host).count()), fewest);
     }
 
     #[test]

@@ -1,10 +1,10 @@
 //! Finding room for a promise without breaking another.
 
-use super::cost::Duty;
-use super::draft::Draft;
-use super::problem::{Allowance, Problem};
-use super::route::{Goal, Route, Router};
-use super::timeline::Reach;
+use super::candidate::Candidate;
+use super::cost::DeadlineClass;
+use super::problem::{Problem, WorkLimit};
+use super::schedule::{Goal, JobScheduler, Schedule};
+use super::timeline::UpTo;
 use crate::{Instant, Span};
 
 /// The work that one admission or rescue may do after its first attempts.
@@ -13,117 +13,122 @@ const MAX_ORDERS: usize = 12;
 /// How often the range of a possible finish is halved.
 const HALVINGS: usize = 6;
 
-/// For each job, the latest finish that an admission may leave it with, if it has a say.
-pub struct Bars(Vec<Option<Instant>>);
+/// For each job, the latest finish that an admission may leave it with. `None` is no bound.
+pub struct LatestFinishes(Vec<Option<Instant>>);
 
-impl Bars {
-    /// Each promise that `draft` keeps must stay kept, with as much of its slack as it has.
-    pub fn of(draft: &Draft) -> Self {
-        let bars = draft.problem.jobs.iter().enumerate().map(|(index, job)| {
-            let finish = draft.route(index).finish.filter(|&finish| finish <= job.deadline())?;
-            (job.duty == Duty::Promise).then_some(finish.max(job.due))
+impl LatestFinishes {
+    /// Each promise that `candidate` keeps must stay kept, with as much of its slack as it has.
+    pub fn of(candidate: &Candidate) -> Self {
+        let latest = candidate.problem.jobs.iter().enumerate().map(|(index, job)| {
+            let finish =
+                candidate.schedule(index).finish.filter(|&finish| finish <= job.deadline())?;
+            (job.deadline_class == DeadlineClass::Promise).then_some(finish.max(job.due))
         });
-        Self(bars.collect())
+        Self(latest.collect())
     }
 
-    pub fn with(mut self, job: usize, bar: Instant) -> Self {
-        self.0[job] = Some(bar);
+    pub fn with(mut self, job: usize, finish_by: Instant) -> Self {
+        self.0[job] = Some(finish_by);
         self
     }
 
-    fn clears(&self, draft: &Draft, job: usize) -> bool {
-        self.0[job].is_none_or(|bar| draft.route(job).ends_by(bar))
+    fn is_met_for(&self, candidate: &Candidate, job: usize) -> bool {
+        self.0[job].is_none_or(|finish_by| candidate.schedule(job).ends_by(finish_by))
     }
 
-    fn all_cleared(&self, draft: &Draft) -> bool {
-        (0..self.0.len()).all(|job| self.clears(draft, job))
+    fn are_all_met(&self, candidate: &Candidate) -> bool {
+        (0..self.0.len()).all(|job| self.is_met_for(candidate, job))
     }
 }
 
-impl Draft<'_> {
-    /// A draft in which `job` and all others clear their bars. The least disruptive is tried first.
-    pub fn making_room(&self, job: usize, bars: &Bars) -> Option<Self> {
+impl Candidate<'_> {
+    /// A candidate in which `job` and all others end by their latest finishes. The least disruptive
+    /// change is tried first.
+    pub fn making_room(&self, job: usize, latest: &LatestFinishes) -> Option<Self> {
         let problem = self.problem;
-        let allowance = problem.allow_exactly(WORK);
-        let mut draft = self.clone();
-        draft.take(job);
-        draft.place(job, Goal::Own);
-        if bars.all_cleared(&draft) {
-            return Some(draft);
+        let work_limit = problem.allow_exactly(WORK);
+        let mut candidate = self.clone();
+        candidate.take(job);
+        candidate.place(job, Goal::OwnCost);
+        if latest.are_all_met(&candidate) {
+            return Some(candidate);
         }
-        let alone = Router::new(problem, &problem.room, job).route(Goal::Lean);
-        if !alone.ends_by(bars.0[job]?) {
+        let alone = JobScheduler::new(problem, &problem.room, job).schedule(Goal::LeastGpuTime);
+        if !alone.ends_by(latest.0[job]?) {
             return None;
         }
-        draft.take(job);
-        let between_promises = draft.between_promises(job, bars, Goal::Lean);
+        candidate.take(job);
+        let between_promises = candidate.between_promises(job, latest, Goal::LeastGpuTime);
 
         let pushed = [(between_promises, false), (alone, true)].into_iter().find_map(
-            |(route, moves_promises)| {
-                let mut draft = draft.clone();
-                draft.push_in(job, route, |other| moves_promises || bars.0[other].is_none());
-                bars.all_cleared(&draft).then_some(draft)
+            |(schedule, moves_promises)| {
+                let mut candidate = candidate.clone();
+                candidate
+                    .push_in(job, schedule, |other| moves_promises || latest.0[other].is_none());
+                latest.are_all_met(&candidate).then_some(candidate)
             },
         );
-        pushed
-            .or_else(|| Some(Draft::promises_only(problem, bars, allowance)?.restored(self, bars)))
+        pushed.or_else(|| {
+            Some(Candidate::promises_only(problem, latest, work_limit)?.restored(self, latest))
+        })
     }
 
-    /// The route for `job` if all jobs without a bar gave way.
-    fn between_promises(&self, job: usize, bars: &Bars, goal: Goal) -> Route {
-        let yielding = |&other: &usize| other == job || bars.0[other].is_none();
+    /// The schedule for `job` if all jobs without a latest finish were taken out.
+    fn between_promises(&self, job: usize, latest: &LatestFinishes, goal: Goal) -> Schedule {
+        let yielding = |&other: &usize| other == job || latest.0[other].is_none();
         let promises = self.without(&self.problem.open_jobs().filter(yielding).collect::<Vec<_>>());
-        Router::new(self.problem, &promises.timeline, job).route(goal)
+        JobScheduler::new(self.problem, &promises.timeline, job).schedule(goal)
     }
 
     /// Runs a job that has nothing booked as soon as the promises allow.
-    pub fn hurry(&mut self, job: usize) {
-        let bars = Bars::of(self);
-        let route = self.between_promises(job, &bars, Goal::Haste);
-        self.push_in(job, route, |other| bars.0[other].is_none());
+    pub fn run_soonest(&mut self, job: usize) {
+        let latest = LatestFinishes::of(self);
+        let schedule = self.between_promises(job, &latest, Goal::Soonest);
+        self.push_in(job, schedule, |other| latest.0[other].is_none());
     }
 
-    /// Books `route` and moves the jobs that are in its way.
-    fn push_in(&mut self, job: usize, route: Route, movable: impl Fn(usize) -> bool) {
-        self.put(job, route);
-        let evicted = self.evict(Reach::Limits, |other| other != job && movable(other));
-        self.resettle(evicted);
+    /// Books `schedule` and moves the jobs that conflict with it.
+    fn push_in(&mut self, job: usize, schedule: Schedule, movable: impl Fn(usize) -> bool) {
+        self.put(job, schedule);
+        let evicted = self.evict(UpTo::Limits, |other| other != job && movable(other));
+        self.reinsert(evicted);
         self.yield_to_ceiling();
     }
 
-    /// Adds the jobs without a bar, and goes back to the routes of `earlier` where they still fit.
-    fn restored(mut self, earlier: &Self, bars: &Bars) -> Self {
+    /// Adds the jobs without a latest finish, and restores the schedules of `earlier` where they
+    /// still fit.
+    fn restored(mut self, earlier: &Self, latest: &LatestFinishes) -> Self {
         let problem = self.problem;
-        let (barred, others): (Vec<_>, Vec<_>) =
-            problem.open_jobs().partition(|&job| bars.0[job].is_some());
-        let mut moved = barred;
+        let (bounded, others): (Vec<_>, Vec<_>) =
+            problem.open_jobs().partition(|&job| latest.0[job].is_some());
+        let mut moved = bounded;
         for _ in 0..2 {
             moved.retain(|&job| {
-                let (lean, old) = (self.take(job), earlier.route(job));
-                let back = bars.clears(earlier, job) && self.fits(job, old, Reach::Ceiling);
-                self.put(job, if back { old.clone() } else { lean });
+                let (least_gpu_time, old) = (self.take(job), earlier.schedule(job));
+                let back = latest.is_met_for(earlier, job) && self.fits(job, old, UpTo::Ceiling);
+                self.put(job, if back { old.clone() } else { least_gpu_time });
                 !back
             });
         }
-        let planned = others.into_iter().filter(|&job| !earlier.route(job).legs.is_empty());
-        self.resettle(planned.map(|job| (job, earlier.route(job).clone())).collect());
+        let planned = others.into_iter().filter(|&job| !earlier.schedule(job).segments.is_empty());
+        self.reinsert(planned.map(|job| (job, earlier.schedule(job).clone())).collect());
         for job in moved {
-            self.attempt(&[job], |draft| {
-                draft.place(job, Goal::Own);
-                if !bars.clears(draft, job) {
-                    draft.take(job);
+            self.attempt(&[job], |candidate| {
+                candidate.place(job, Goal::OwnCost);
+                if !latest.is_met_for(candidate, job) {
+                    candidate.take(job);
                 }
             });
         }
         self
     }
 
-    /// Tries to keep the promises that the plan in force kept and this draft does not.
-    pub fn rescue(&mut self, eligible: impl Fn(usize) -> bool) {
+    /// Tries to keep the promises that the plan in force kept and this candidate does not.
+    pub fn restore_promises(&mut self, eligible: impl Fn(usize) -> bool) {
         let problem = self.problem;
-        let allowance = problem.allow_exactly(WORK);
+        let work_limit = problem.allow_exactly(WORK);
         let mut jobs: Vec<_> =
-            problem.open_jobs().filter(|&job| self.route(job).cost.broken > 0.0).collect();
+            problem.open_jobs().filter(|&job| self.schedule(job).cost.broken > 0.0).collect();
         jobs.retain(|&index| {
             let job = &problem.jobs[index];
             eligible(index)
@@ -135,37 +140,44 @@ impl Draft<'_> {
         });
         problem.sort_by_urgency(&mut jobs);
         for job in jobs {
-            if self.route(job).cost.broken > 0.0
-                && let Some(draft) =
-                    self.making_room(job, &Bars::of(self).with(job, problem.jobs[job].deadline()))
+            if self.schedule(job).cost.broken > 0.0
+                && let Some(candidate) = self.making_room(
+                    job,
+                    &LatestFinishes::of(self).with(job, problem.jobs[job].deadline()),
+                )
             {
-                *self = draft;
+                *self = candidate;
             }
-            if allowance.is_spent() {
+            if work_limit.is_spent() {
                 break;
             }
         }
     }
 }
 
-impl<'a> Draft<'a> {
-    /// Places only the jobs with a bar, the earliest due first and each as leanly as it can be. A
-    /// job that fails moves up the order for the next try.
-    fn promises_only(problem: &'a Problem<'a>, bars: &Bars, allowance: Allowance) -> Option<Self> {
-        let mut order: Vec<_> = problem.open_jobs().filter(|&job| bars.0[job].is_some()).collect();
+impl<'a> Candidate<'a> {
+    /// Places only the jobs with a latest finish: earliest deadline first, each on the least GPU
+    /// time. A job that fails moves up the order for the next try (squeaky-wheel optimisation).
+    fn promises_only(
+        problem: &'a Problem<'a>,
+        latest: &LatestFinishes,
+        work_limit: WorkLimit,
+    ) -> Option<Self> {
+        let mut order: Vec<_> =
+            problem.open_jobs().filter(|&job| latest.0[job].is_some()).collect();
         problem.sort_by_urgency(&mut order);
         for round in 0..MAX_ORDERS {
-            let mut draft = Self::empty(problem);
-            let goal = if round % 3 == 2 { Goal::Haste } else { Goal::Lean };
+            let mut candidate = Self::empty(problem);
+            let goal = if round % 3 == 2 { Goal::Soonest } else { Goal::LeastGpuTime };
             let failed = order.iter().position(|&job| {
-                draft.place(job, goal);
-                !bars.clears(&draft, job)
+                candidate.place(job, goal);
+                !latest.is_met_for(&candidate, job)
             });
             match failed {
-                None => return bars.all_cleared(&draft).then_some(draft),
+                None => return latest.are_all_met(&candidate).then_some(candidate),
                 Some(0) => return None,
-                Some(_) if allowance.is_spent() => return None,
-                Some(_) if goal == Goal::Haste => {}
+                Some(_) if work_limit.is_spent() => return None,
+                Some(_) if goal == Goal::Soonest => {}
                 Some(place) => order[place / 2..=place].rotate_right(1),
             }
         }
@@ -173,35 +185,35 @@ impl<'a> Draft<'a> {
     }
 }
 
-/// The earliest deadline found that could be promised to `job`, whose own cannot.
+/// Bisects for the earliest deadline that could be promised to `job`, whose own cannot.
 pub fn earliest_promise(problem: &mut Problem, job: usize) -> Option<Instant> {
     let (now, slack) = (problem.now, problem.jobs[job].task.slack);
-    let alone = Router::new(problem, &problem.room, job).route(Goal::Haste).finish?;
-    let mut hopeless = alone.max(problem.jobs[job].due);
-    let mut possible = {
-        let draft = Draft::inherited(problem);
-        draft.between_promises(job, &Bars::of(&draft), Goal::Haste).finish
+    let alone = JobScheduler::new(problem, &problem.room, job).schedule(Goal::Soonest).finish?;
+    let mut infeasible = alone.max(problem.jobs[job].due);
+    let mut feasible = {
+        let candidate = Candidate::inherited(problem);
+        candidate.between_promises(job, &LatestFinishes::of(&candidate), Goal::Soonest).finish
     };
     let spent = problem.spent();
     for halving in 0..=HALVINGS {
-        let upper = possible.unwrap_or(problem.sight.max(hopeless));
+        let upper = feasible.unwrap_or(problem.last_change.max(infeasible));
         let due = match halving {
             0 if alone > problem.jobs[job].due => alone,
-            _ if possible.is_none() => upper,
-            _ => hopeless + (upper - hopeless) * 0.5,
+            _ if feasible.is_none() => upper,
+            _ => infeasible + (upper - infeasible) * 0.5,
         };
-        if possible.is_some_and(|possible| possible - due <= Span::ZERO)
+        if feasible.is_some_and(|feasible| feasible - due <= Span::ZERO)
             || (problem.spent() - spent) as f64 > WORK
         {
             break;
         }
         problem.jobs[job].promise(due + slack, now);
-        let draft = Draft::inherited(problem);
-        match draft.making_room(job, &Bars::of(&draft).with(job, due)) {
-            Some(_) => possible = Some(due),
+        let candidate = Candidate::inherited(problem);
+        match candidate.making_room(job, &LatestFinishes::of(&candidate).with(job, due)) {
+            Some(_) => feasible = Some(due),
             None if due == upper => break,
-            None => hopeless = due,
+            None => infeasible = due,
         }
     }
-    possible.map(|finish| finish + slack)
+    feasible.map(|finish| finish + slack)
 }

@@ -5,9 +5,9 @@ use std::iter::Sum;
 use std::ops::{Add, AddAssign, Sub};
 
 /// A smaller excess over the ceiling must be smaller by this share to justify a change by itself.
-const EXCESS_WORTH_A_CHANGE: f64 = 0.03;
+const MIN_EXCESS_GAIN: f64 = 0.03;
 
-/// Each field ranks strictly above those after it.
+/// Compared lexicographically: each field ranks strictly above those after it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
 pub struct Cost {
     /// Promised deadlines that are missed.
@@ -22,7 +22,7 @@ pub struct Cost {
     pub halted: f64,
     /// Weighted seconds of completion time; with a signal, only those beyond the slowdown limit.
     pub delay: f64,
-    /// What the energy costs, with the tolls and the fees for restarts.
+    /// What the energy costs, plus the shadow prices and the switching costs.
     pub money: f64,
 }
 
@@ -47,9 +47,9 @@ impl Cost {
         self.partial_cmp(other).unwrap_or(Ordering::Equal)
     }
 
-    /// Whether this is lower than `incumbent` by more than the dust of floating-point sums.
+    /// Whether this is lower than `incumbent` by more than floating-point error.
     pub fn beats(self, incumbent: Self) -> bool {
-        let slightly_less = incumbent.excess * (1.0 - EXCESS_WORTH_A_CHANGE)..incumbent.excess;
+        let slightly_less = incumbent.excess * (1.0 - MIN_EXCESS_GAIN)..incumbent.excess;
         let excess =
             if slightly_less.contains(&self.excess) { incumbent.excess } else { self.excess };
         let mut pairs = Self { excess, ..self }.ranks().into_iter().zip(incumbent.ranks());
@@ -90,9 +90,10 @@ impl Sum for Cost {
     }
 }
 
-/// What holds a job to a time, and so at which rank its lateness counts.
+/// The kind of deadline that a job has, which decides the field of [`Cost`] that its lateness
+/// counts in.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Duty {
+pub enum DeadlineClass {
     Promise,
     /// A deadline for a job of unknown length: it is late from the start. Its urgency is below 1.
     AtOnce(f64),
@@ -103,7 +104,7 @@ pub enum Duty {
     None,
 }
 
-impl Duty {
+impl DeadlineClass {
     pub fn may_exceed_ceiling(self) -> bool {
         matches!(self, Self::Promise | Self::AtOnce(_))
     }

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use super::draft::Draft;
-use super::job::Job;
+use super::candidate::Candidate;
+use super::job::SearchJob;
 use super::problem::Problem;
-use super::route::Route;
+use super::schedule::Schedule;
 use super::timeline::{Measure, Need, Timeline};
-use super::work::Leg;
+use super::work::IndexedSegment;
 use crate::planning::{Obstacle, Reason, Settings, Snapshot};
 use crate::{Gpus, Instant, JobId, Steps};
 
@@ -21,12 +21,13 @@ pub fn reason(snapshot: &Snapshot, job: JobId) -> Reason {
     };
     let settings = Settings::default();
     let problem = Problem::new(snapshot, &settings);
-    let mut draft = Draft::as_planned(&problem);
-    let route = draft.take(index);
-    let case = Case { snapshot, job: &problem.jobs[index], route, free: draft.timeline };
-    match case.job.pinned.or(case.route.legs.first().copied()) {
-        Some(leg) if leg.start <= snapshot.now => case.why_it_runs(leg),
-        next => case.why_it_waits(next),
+    let mut candidate = Candidate::as_planned(&problem);
+    let schedule = candidate.take(index);
+    let explainer =
+        Explainer { snapshot, job: &problem.jobs[index], schedule, free: candidate.timeline };
+    match explainer.job.pinned.or(explainer.schedule.segments.first().copied()) {
+        Some(segment) if segment.start <= snapshot.now => explainer.why_it_runs(segment),
+        next => explainer.why_it_waits(next),
     }
 }
 
@@ -34,13 +35,13 @@ pub fn reason(snapshot: &Snapshot, job: JobId) -> Reason {
 pub fn budget(snapshot: &Snapshot) -> Steps<Gpus> {
     let settings = Settings::default();
     let problem = Problem::new(snapshot, &settings);
-    let free = Draft::as_planned(&problem).timeline;
+    let free = Candidate::as_planned(&problem).timeline;
     let mut budget = Steps::default();
-    for segment in 0..free.segment_count() {
-        let time = free.span(segment);
-        let gpu_groups = snapshot.gpu_groups.iter().zip(free.tracks());
-        let used = gpu_groups.map(|(pool, track)| {
-            pool.capacity.at(time.start) - Gpus::from_milli(track.free[segment])
+    for interval in 0..free.interval_count() {
+        let time = free.span(interval);
+        let gpu_groups = snapshot.gpu_groups.iter().zip(free.constraints());
+        let used = gpu_groups.map(|(group, constraint)| {
+            group.capacity.at(time.start) - Gpus::from_milli(constraint.free[interval])
         });
         let used: Gpus = used.sum();
         for (start, end, ceiling) in snapshot.ceiling.gpus.pieces(time.start, time.end) {
@@ -50,21 +51,23 @@ pub fn budget(snapshot: &Snapshot) -> Steps<Gpus> {
     budget
 }
 
-struct Case<'a> {
+struct Explainer<'a> {
     snapshot: &'a Snapshot,
-    job: &'a Job<'a>,
-    route: Route,
+    job: &'a SearchJob<'a>,
+    schedule: Schedule,
     /// What the other jobs leave.
     free: Timeline,
 }
 
-impl Case<'_> {
-    fn why_it_waits(&self, next: Option<Leg>) -> Reason {
+impl Explainer<'_> {
+    fn why_it_waits(&self, next: Option<IndexedSegment>) -> Reason {
         let (job, now) = (self.job, self.snapshot.now);
-        let paces = &job.work.stages[0].paces;
-        let starts_in = next.map(|leg| leg.start - now);
-        let obstacle = paces.iter().map(|pace| self.obstacle(job.work.need(pace.shape))).min();
-        let is_dear = self.is_dearer_now_than(self.route.legs.iter().map(Leg::time));
+        let profiles = &job.work.stages[0].profiles;
+        let starts_in = next.map(|segment| segment.start - now);
+        let obstacle =
+            profiles.iter().map(|profile| self.obstacle(job.work.need(profile.config))).min();
+        let is_dear =
+            self.is_dearer_now_than(self.schedule.segments.iter().map(IndexedSegment::time));
         match (obstacle, starts_in) {
             (None, _) => Reason::NoDevices,
             (Some(Some(by)), _) if by != Obstacle::OtherJobs || !is_dear => {
@@ -83,9 +86,9 @@ impl Case<'_> {
         }
     }
 
-    fn why_it_runs(&self, leg: Leg) -> Reason {
+    fn why_it_runs(&self, segment: IndexedSegment) -> Reason {
         let (job, now) = (self.job, self.snapshot.now);
-        let (task, stage, need) = (job.task, &job.work.stages[0], job.work.need(leg.shape));
+        let (task, stage, need) = (job.task, &job.work.stages[0], job.work.need(segment.config));
         if job.pinned.is_none() && self.obstacle(need) == Some(Obstacle::Ceiling) {
             return Reason::AboveCeiling;
         } else if task.deadline.is_some() && !task.forecast.length_known {
@@ -93,11 +96,11 @@ impl Case<'_> {
         } else if task.rigid {
             return Reason::Rigid;
         }
-        let step_s = |shape| stage.pace(shape).map_or(f64::INFINITY, |pace| pace.step_s);
-        let is_faster = |shape| step_s(shape) < step_s(leg.shape);
-        let faster = stage.paces.iter().filter(|pace| is_faster(pace.shape));
-        let obstacle = faster.map(|pace| self.obstacle(job.work.need(pace.shape))).min();
-        let speeds_up = self.route.legs.iter().find(|later| is_faster(later.shape));
+        let step_s = |config| stage.profile(config).map_or(f64::INFINITY, |profile| profile.step_s);
+        let is_faster = |config| step_s(config) < step_s(segment.config);
+        let faster = stage.profiles.iter().filter(|profile| is_faster(profile.config));
+        let obstacle = faster.map(|profile| self.obstacle(job.work.need(profile.config))).min();
+        let speeds_up = self.schedule.segments.iter().find(|later| is_faster(later.config));
 
         if let Some(Some(by)) = obstacle {
             Reason::HeldBack {
@@ -105,24 +108,28 @@ impl Case<'_> {
                 running: true,
                 changes_in: speeds_up.map(|later| later.start - now),
             }
-        } else if self.route.finish.is_none() && task.forecast.length_known {
+        } else if self.schedule.finish.is_none() && task.forecast.length_known {
             Reason::CannotFinish { running: true }
         } else if self.snapshot.rate.is_some() {
             self.why_at_this_price(speeds_up, obstacle.is_some())
         } else if obstacle.is_some() {
             Reason::ResizeNotWorthIt
-        } else if job.work.shapes.iter().any(|shape| shape.need.milli_gpus > need.milli_gpus) {
+        } else if job.work.configs.iter().any(|config| config.need.milli_gpus > need.milli_gpus) {
             Reason::MoreWouldNotHelp
         } else {
             Reason::Fastest
         }
     }
 
-    fn why_at_this_price(&self, speeds_up: Option<&Leg>, could_be_faster: bool) -> Reason {
+    fn why_at_this_price(
+        &self,
+        speeds_up: Option<&IndexedSegment>,
+        could_be_faster: bool,
+    ) -> Reason {
         let (now, deadline) = (self.snapshot.now, self.job.task.deadline);
         let estimated = self.rests_on_estimate();
         let known_until = Some(self.snapshot.rate_known_until).filter(|&at| at < Instant::NEVER);
-        let outlook = now..known_until.max(self.route.finish).max(deadline).unwrap_or(now);
+        let outlook = now..known_until.max(self.schedule.finish).max(deadline).unwrap_or(now);
         if let Some(later) = speeds_up.filter(|later| self.is_dearer_now_than([later.time()])) {
             Reason::DearPower { running: true, cheaper_in: later.start - now, estimated }
         } else if self.is_dearer_now_than([outlook]) {
@@ -134,15 +141,18 @@ impl Case<'_> {
         }
     }
 
-    /// What stands in the way of taking `need` now. A limit counts before the other jobs, since
-    /// without it they might have finished or be elsewhere.
+    /// What prevents taking `need` now. A limit counts before the other jobs, since without it they
+    /// might have finished or be elsewhere.
     fn obstacle(&self, need: Need) -> Option<Obstacle> {
-        let short =
-            self.free.tracks().iter().filter(|track| track.measure.of(need) > track.free[0].max(0));
+        let short = self
+            .free
+            .constraints()
+            .iter()
+            .filter(|constraint| constraint.measure.of(need) > constraint.free[0].max(0));
         let obstacles: Vec<_> = short
-            .map(|track| match track.measure {
+            .map(|constraint| match constraint.measure {
                 Measure::GpuGroup(_) => Obstacle::OtherJobs,
-                _ if track.is_ceiling => Obstacle::Ceiling,
+                _ if constraint.is_ceiling => Obstacle::Ceiling,
                 _ => Obstacle::Restriction,
             })
             .collect();
@@ -167,7 +177,7 @@ impl Case<'_> {
         self.job
             .task
             .deadline
-            .max(self.route.finish)
+            .max(self.schedule.finish)
             .is_some_and(|end| end > self.snapshot.rate_known_until)
     }
 }

@@ -1,48 +1,52 @@
-//! Better drafts: built anew in some order, or by rerouting a few jobs at a time.
+//! Improves a candidate: by list scheduling from scratch, and by local search over a few jobs at a
+//! time.
 
 use rand::RngExt;
 use rand::rngs::ChaCha8Rng;
 use rand::seq::{IndexedRandom, SliceRandom};
 
-use super::cost::Duty;
-use super::draft::Draft;
-use super::problem::{Allowance, Problem};
-use super::route::{Goal, Route, Router};
+use super::candidate::Candidate;
+use super::cost::DeadlineClass;
+use super::problem::{Problem, WorkLimit};
+use super::schedule::{Goal, JobScheduler, Schedule};
 
-/// How many exchanges are tried for each job that is not on its best route.
+/// How many exchanges are tried for each job that is not on its best schedule.
 const EXCHANGES_PER_JOB: f64 = 4.0;
-const MAX_RIVALS: usize = 3;
-/// After this many jobs it shows whether a whole draft can be built with the work allowed.
-const FAIR_SAMPLE: u64 = 300;
+const MAX_CONFLICTING: usize = 3;
+/// After this many jobs, the work so far predicts whether a whole candidate can be built within the
+/// limit.
+const SAMPLE_JOBS: u64 = 300;
 
-impl<'a> Draft<'a> {
-    /// Builds whole drafts in the orders that suit the problem, and keeps the best.
-    pub fn rebuild(&mut self, allowance: Allowance) {
+impl<'a> Candidate<'a> {
+    /// Builds whole candidates by list scheduling, shortest job first and earliest deadline first,
+    /// and keeps the best.
+    pub fn rebuild(&mut self, work_limit: WorkLimit) {
         let problem = self.problem;
         let mut urgent: Vec<_> = problem.open_jobs().collect();
         let mut short = urgent.clone();
         problem.sort_by_urgency(&mut urgent);
         problem.sort_shortest_first(&mut short);
-        let tolls = tolls_behind(problem, &short);
-        let considerate = |job: usize| Goal::Considerate(tolls[job]);
+        let gpu_prices = gpu_prices_behind(problem, &short);
+        let priced = |job: usize| Goal::Priced(gpu_prices[job]);
 
-        let first = if problem.tariff.is_some() { &urgent } else { &short };
-        let Some(draft) = Self::in_order(problem, first, considerate, allowance) else { return };
-        self.compete(draft, first, &tolls, allowance);
-        if urgent.iter().any(|&job| problem.jobs[job].duty.is_deadline()) {
-            let goal = |job: usize| match problem.jobs[job].duty.is_deadline() {
-                true => Goal::Lean,
-                false => considerate(job),
+        let first = if problem.price_model.is_some() { &urgent } else { &short };
+        let Some(candidate) = Self::in_order(problem, first, priced, work_limit) else { return };
+        self.refine_and_compare(candidate, first, &gpu_prices, work_limit);
+        if urgent.iter().any(|&job| problem.jobs[job].deadline_class.is_deadline()) {
+            let goal = |job: usize| match problem.jobs[job].deadline_class.is_deadline() {
+                true => Goal::LeastGpuTime,
+                false => priced(job),
             };
-            if (problem.tariff.is_none() || self.cost().misses_a_deadline())
-                && let Some(draft) = Self::in_order(problem, &urgent, goal, allowance)
+            if (problem.price_model.is_none() || self.cost().misses_a_deadline())
+                && let Some(candidate) = Self::in_order(problem, &urgent, goal, work_limit)
             {
-                self.compete(draft, &short, &tolls, allowance);
+                self.refine_and_compare(candidate, &short, &gpu_prices, work_limit);
             }
         }
-        if problem.restricted && problem.tariff.is_none() && !allowance.is_spent() {
-            let draft = Self::seated(problem, &urgent, |place| considerate(urgent[place]));
-            self.compete(draft, &short, &tolls, allowance);
+        if problem.restricted && problem.price_model.is_none() && !work_limit.is_spent() {
+            let candidate =
+                Self::with_running_jobs_reserved(problem, &urgent, |place| priced(urgent[place]));
+            self.refine_and_compare(candidate, &short, &gpu_prices, work_limit);
         }
     }
 
@@ -50,80 +54,98 @@ impl<'a> Draft<'a> {
         problem: &'a Problem<'a>,
         jobs: &[usize],
         goal: impl Fn(usize) -> Goal,
-        allowance: Allowance,
+        work_limit: WorkLimit,
     ) -> Option<Self> {
-        let mut draft = Self::empty(problem);
-        let (spent_before, allowed) = (problem.spent(), allowance.left());
+        let mut candidate = Self::empty(problem);
+        let (spent_before, allowed) = (problem.spent(), work_limit.left());
         for (placed, &job) in (0..).zip(jobs) {
             // Later jobs find a fuller timeline, so this is the least that all of them will take.
             let in_all = || (problem.spent() - spent_before) / placed * jobs.len() as u64;
-            if allowance.is_spent() || placed >= FAIR_SAMPLE && in_all() > allowed {
+            if work_limit.is_spent() || placed >= SAMPLE_JOBS && in_all() > allowed {
                 return None;
             }
-            draft.place(job, goal(job));
+            candidate.place(job, goal(job));
         }
-        Some(draft)
+        Some(candidate)
     }
 
-    /// Hands out what `draft` left unused, first where it helps most, and keeps it if it wins.
-    fn compete(&mut self, mut draft: Self, jobs: &[usize], tolls: &[f64], allowance: Allowance) {
-        if self.problem.tariff.is_none() {
-            draft.polish(jobs, |job| Goal::Considerate(tolls[job] / 3.0), allowance);
+    /// Gives the jobs the capacity that `candidate` left unused, first where it helps most, and
+    /// keeps the result if it costs less.
+    fn refine_and_compare(
+        &mut self,
+        mut candidate: Self,
+        jobs: &[usize],
+        gpu_prices: &[f64],
+        work_limit: WorkLimit,
+    ) {
+        if self.problem.price_model.is_none() {
+            candidate.reschedule_each(jobs, |job| Goal::Priced(gpu_prices[job] / 3.0), work_limit);
         }
-        draft.polish(jobs, |_| Goal::Own, allowance);
-        self.keep_if_better(draft);
+        candidate.reschedule_each(jobs, |_| Goal::OwnCost, work_limit);
+        self.keep_if_better(candidate);
     }
 
-    fn polish(&mut self, jobs: &[usize], goal: impl Fn(usize) -> Goal, allowance: Allowance) {
-        for &job in jobs.iter().take_while(|_| !allowance.is_spent()) {
-            self.reroute(job, goal(job));
+    fn reschedule_each(
+        &mut self,
+        jobs: &[usize],
+        goal: impl Fn(usize) -> Goal,
+        work_limit: WorkLimit,
+    ) {
+        for &job in jobs.iter().take_while(|_| !work_limit.is_spent()) {
+            self.reschedule(job, goal(job));
         }
     }
 
-    /// Reroutes each job by itself, in the order in which they start, so that gaps close.
-    pub fn compact(&mut self, allowance: Allowance) {
+    /// Reschedules each job by itself, in the order in which they start, so that gaps close.
+    pub fn compact(&mut self, work_limit: WorkLimit) {
         let mut jobs: Vec<_> = self.problem.open_jobs().collect();
-        jobs.sort_by_key(|&job| self.route(job).legs.first().map(|leg| leg.start));
-        self.polish(&jobs, |_| Goal::Own, allowance);
+        jobs.sort_by_key(|&job| self.schedule(job).segments.first().map(|segment| segment.start));
+        self.reschedule_each(&jobs, |_| Goal::OwnCost, work_limit);
     }
 
-    /// The route that each job would take with the cluster to itself, as far as the work allows.
-    pub fn wishes(&self, allowance: Allowance) -> Vec<(usize, Route)> {
+    /// The schedule that each job would take with the cluster to itself, as far as the work allows.
+    pub fn ideals(&self, work_limit: WorkLimit) -> Vec<(usize, Schedule)> {
         let problem = self.problem;
         let mut jobs: Vec<_> = problem.open_jobs().collect();
         jobs.sort_by_key(|&job| {
             (
-                !self.route(job).cost.misses_a_deadline(),
-                self.route(job).legs.first().map(|leg| leg.start),
+                !self.schedule(job).cost.misses_a_deadline(),
+                self.schedule(job).segments.first().map(|segment| segment.start),
             )
         });
-        let wish = |job| (job, Router::new(problem, &problem.room, job).route(Goal::Own));
-        jobs.into_iter().take_while(|_| !allowance.is_spent()).map(wish).collect()
+        let ideal =
+            |job| (job, JobScheduler::new(problem, &problem.room, job).schedule(Goal::OwnCost));
+        jobs.into_iter().take_while(|_| !work_limit.is_spent()).map(ideal).collect()
     }
 
-    pub fn is_short_of(&self, (job, wish): &(usize, Route)) -> bool {
-        wish.cost.beats(self.route(*job).cost)
+    pub fn is_short_of(&self, (job, ideal): &(usize, Schedule)) -> bool {
+        ideal.cost.beats(self.schedule(*job).cost)
     }
 
-    /// Moves and swaps: a job and some of those in the way of its wish are routed anew.
+    /// Large neighbourhood search: a job and a few of those that conflict with its ideal schedule
+    /// are taken out and scheduled again.
     pub fn exchange(
         &mut self,
-        wishes: &[(usize, Route)],
+        ideals: &[(usize, Schedule)],
         random: &mut ChaCha8Rng,
-        allowance: Allowance,
+        work_limit: WorkLimit,
     ) {
         let problem = self.problem;
         let above_ceiling = self.timeline.excess() > 0.0;
         for _ in 0..(EXCHANGES_PER_JOB * problem.settings.effort).ceil() as usize {
             let mut improved = false;
-            for entry @ (job, wish) in wishes {
-                let tries = match problem.jobs[*job].duty {
-                    _ if self.is_short_of(entry) && self.route(*job).cost.misses_a_deadline() => 4,
-                    Duty::Promise if above_ceiling => 1,
+            for entry @ (job, ideal) in ideals {
+                let tries = match problem.jobs[*job].deadline_class {
+                    _ if self.is_short_of(entry)
+                        && self.schedule(*job).cost.misses_a_deadline() =>
+                    {
+                        4
+                    }
+                    DeadlineClass::Promise if above_ceiling => 1,
                     _ => usize::from(self.is_short_of(entry)),
                 };
-                for _ in (0..tries).take_while(|_| !allowance.is_spent()) {
-                    improved |= self.exchange_around(*job, wish, random);
+                for _ in (0..tries).take_while(|_| !work_limit.is_spent()) {
+                    improved |= self.exchange_around(*job, ideal, random);
                 }
             }
             if !improved && !self.cost().misses_a_deadline() {
@@ -132,57 +154,66 @@ impl<'a> Draft<'a> {
         }
     }
 
-    fn exchange_around(&mut self, job: usize, wish: &Route, random: &mut ChaCha8Rng) -> bool {
+    fn exchange_around(&mut self, job: usize, ideal: &Schedule, random: &mut ChaCha8Rng) -> bool {
         let problem = self.problem;
-        let rivals: Vec<_> = problem
+        let conflicting: Vec<_> = problem
             .open_jobs()
-            .filter(|&other| other != job && self.crosses(other, job, wish))
+            .filter(|&other| other != job && self.conflicts_with(other, job, ideal))
             .collect();
         problem.spend(4 * problem.jobs.len());
-        let count = random.random_range(1..=MAX_RIVALS);
-        let mut jobs: Vec<_> = rivals.sample(random, count).copied().collect();
+        let count = random.random_range(1..=MAX_CONFLICTING);
+        let mut jobs: Vec<_> = conflicting.sample(random, count).copied().collect();
         jobs.shuffle(random);
         jobs.insert(0, job);
 
         let width = jobs.len() as f64 / problem.gpus;
         let first = match random.random_range(0..4) {
-            0 => Goal::Own,
-            1 if problem.jobs[job].duty.is_deadline() && problem.tariff.is_none() => Goal::Lean,
-            _ => Goal::Considerate(width * 4_f64.powf(random.random_range(-1.0..2.0))),
+            0 => Goal::OwnCost,
+            1 if problem.jobs[job].deadline_class.is_deadline()
+                && problem.price_model.is_none() =>
+            {
+                Goal::LeastGpuTime
+            }
+            _ => Goal::Priced(width * 4_f64.powf(random.random_range(-1.0..2.0))),
         };
-        self.attempt(&jobs, |draft| {
+        self.attempt(&jobs, |candidate| {
             let (last, leading) = (jobs[jobs.len() - 1], &jobs[..jobs.len() - 1]);
-            leading.iter().for_each(|&job| draft.place(job, first));
-            draft.place(last, Goal::Own);
-            if first != Goal::Own {
+            leading.iter().for_each(|&job| candidate.place(job, first));
+            candidate.place(last, Goal::OwnCost);
+            if first != Goal::OwnCost {
                 for &job in leading {
-                    draft.reroute(job, Goal::Own);
+                    candidate.reschedule(job, Goal::OwnCost);
                 }
             }
         })
     }
 
-    /// Whether `other` holds something that `job` wishes for.
-    fn crosses(&self, other: usize, job: usize, wish: &Route) -> bool {
+    /// Whether `other` holds capacity that the `ideal` schedule of `job` needs.
+    fn conflicts_with(&self, other: usize, job: usize, ideal: &Schedule) -> bool {
         let jobs = &self.problem.jobs;
-        let shared_limit = self.timeline.tracks().len() > self.problem.snapshot.gpu_groups.len();
-        self.route(other).legs.iter().any(|leg| {
-            wish.legs.iter().any(|wished| {
-                let same_pool = || {
-                    jobs[other].work.need(leg.shape).pool == jobs[job].work.need(wished.shape).pool
+        let shared_limit =
+            self.timeline.constraints().len() > self.problem.snapshot.gpu_groups.len();
+        self.schedule(other).segments.iter().any(|segment| {
+            ideal.segments.iter().any(|wanted| {
+                let same_group = || {
+                    jobs[other].work.need(segment.config).group
+                        == jobs[job].work.need(wanted.config).group
                 };
-                leg.start < wished.end && wished.start < leg.end && (shared_limit || same_pool())
+                segment.start < wanted.end
+                    && wanted.start < segment.end
+                    && (shared_limit || same_group())
             })
         })
     }
 }
 
-/// For each job, by how many of its own seconds one of its GPU seconds holds up those after it.
-fn tolls_behind(problem: &Problem, order: &[usize]) -> Vec<f64> {
-    let (mut tolls, mut behind) = (vec![0.0; problem.jobs.len()], 0.0);
+/// For each job, the delay that one of its GPU seconds causes the jobs after it in `order`, in
+/// seconds of its own completion time.
+fn gpu_prices_behind(problem: &Problem, order: &[usize]) -> Vec<f64> {
+    let (mut gpu_prices, mut behind) = (vec![0.0; problem.jobs.len()], 0.0);
     for &job in order.iter().rev() {
-        tolls[job] = behind / problem.jobs[job].weight / problem.gpus;
+        gpu_prices[job] = behind / problem.jobs[job].weight / problem.gpus;
         behind += problem.jobs[job].weight;
     }
-    tolls
+    gpu_prices
 }

@@ -1,36 +1,37 @@
-//! A task's terms: when it may start, when it should end, and how much that matters.
+//! A task prepared for the search: when it may start, when it should end, and how much that
+//! matters.
 
-use super::cost::Duty;
-use super::work::{Cursor, Leg, Work};
+use super::cost::DeadlineClass;
+use super::work::{Cursor, IndexedSegment, RemainingWork};
 use crate::planning::{Settings, Snapshot, Task};
 use crate::{Gpus, Instant, Span};
 
-/// The share of its remaining time by which a job with doubtful speeds is planned to end early,
-/// so that a wobble in its estimate does not call for another size.
-const WOBBLE: f64 = 0.04;
+/// The share of its remaining time by which a job with uncertain speeds is planned to end early, so
+/// that noise in its estimate does not cause a resize.
+const FINISH_MARGIN: f64 = 0.04;
 
 #[derive(Clone, Debug)]
-pub struct Job<'a> {
+pub struct SearchJob<'a> {
     pub task: &'a Task,
-    pub work: Work<'a>,
-    /// What a running rigid job holds whatever the plan. It is part of no route.
-    pub pinned: Option<Leg>,
-    /// Where the job stands now, or after its pinned leg.
+    pub work: RemainingWork<'a>,
+    /// What a running rigid job holds whatever the plan. It is part of no schedule.
+    pub pinned: Option<IndexedSegment>,
+    /// Where the job stands now, or after its pinned segment.
     pub origin: Cursor,
-    /// The earliest start of a new leg.
+    /// The earliest start of a new segment.
     pub release: Instant,
     /// The least time that its remaining work takes.
     pub fastest_s: f64,
-    /// What a second of its time is worth.
+    /// The weight of a second of its completion time or tardiness.
     pub weight: f64,
-    pub duty: Duty,
-    /// Ending after this costs what its duty says.
+    pub deadline_class: DeadlineClass,
+    /// Ending after this is penalised according to its deadline class.
     pub due: Instant,
-    /// When new routes try to end; not after it is due.
+    /// The finish that new schedules aim for; not after it is due.
     pub aim: Instant,
 }
 
-impl<'a> Job<'a> {
+impl<'a> SearchJob<'a> {
     /// `rank` is the weight that the task's priority gives it.
     pub fn new(
         task: &'a Task,
@@ -40,9 +41,10 @@ impl<'a> Job<'a> {
         rank: f64,
     ) -> Self {
         let now = snapshot.now;
-        let work = Work::of(task, snapshot, peaks);
+        let work = RemainingWork::of(task, snapshot, peaks);
         let held = task.running.as_ref();
-        let held = held.and_then(|held| Some((work.shape_of(&held.allotment)?, held.working_from)));
+        let held =
+            held.and_then(|held| Some((work.config_of(&held.allotment)?, held.working_from)));
         let origin = Cursor { at: now, stage: 0, steps: work.stages[0].steps, held };
         let mut job = Self {
             task,
@@ -52,7 +54,7 @@ impl<'a> Job<'a> {
             origin,
             release: now.max(task.not_before),
             weight: rank,
-            duty: Duty::None,
+            deadline_class: DeadlineClass::None,
             due: Instant::NEVER,
             aim: Instant::NEVER,
         };
@@ -60,8 +62,8 @@ impl<'a> Job<'a> {
             Some(deadline) if !task.forecast.length_known => job.run_at_once(deadline, now),
             Some(deadline) if task.promised => job.promise(deadline, now),
             Some(deadline) => {
-                let aim = job.comfortably_before(deadline - task.slack, now);
-                job.hold_to(Duty::Deadline(settings.tardiness_weight), deadline, aim);
+                let aim = job.with_margin(deadline - task.slack, now);
+                job.hold_to(DeadlineClass::Deadline(settings.tardiness_weight), deadline, aim);
             }
             None => job.limit_slowdown(snapshot, settings, peaks),
         }
@@ -70,13 +72,14 @@ impl<'a> Job<'a> {
 
     pub fn promise(&mut self, deadline: Instant, now: Instant) {
         let due = deadline - self.task.slack;
-        self.hold_to(Duty::Promise, due, self.comfortably_before(due, now));
+        self.hold_to(DeadlineClass::Promise, due, self.with_margin(due, now));
     }
 
-    /// A weight in proportion to the length cancels that guess, so the nearer deadline goes first.
+    /// The job's length is only a placeholder. An urgency in proportion to it cancels it out, so
+    /// the nearer deadline goes first.
     fn run_at_once(&mut self, deadline: Instant, now: Instant) {
         let (length_s, left_s) = (self.fastest_s.max(1.0), (deadline - now).secs().max(0.0));
-        self.hold_to(Duty::AtOnce(1.0 / (1.0 + left_s / length_s)), now, now);
+        self.hold_to(DeadlineClass::AtOnce(1.0 / (1.0 + left_s / length_s)), now, now);
     }
 
     /// The last instant that keeps its promise.
@@ -84,13 +87,17 @@ impl<'a> Job<'a> {
         self.due + self.task.slack
     }
 
-    fn hold_to(&mut self, duty: Duty, due: Instant, aim: Instant) {
-        (self.duty, self.due, self.aim) = (duty, due, aim);
+    fn hold_to(&mut self, deadline_class: DeadlineClass, due: Instant, aim: Instant) {
+        (self.deadline_class, self.due, self.aim) = (deadline_class, due, aim);
     }
 
     /// A job needs no slack only if its profile is exact.
-    fn comfortably_before(&self, due: Instant, now: Instant) -> Instant {
-        if self.task.slack > Span::ZERO { due - (due - now).max(Span::ZERO) * WOBBLE } else { due }
+    fn with_margin(&self, due: Instant, now: Instant) -> Instant {
+        if self.task.slack > Span::ZERO {
+            due - (due - now).max(Span::ZERO) * FINISH_MARGIN
+        } else {
+            due
+        }
     }
 
     fn limit_slowdown(&mut self, snapshot: &Snapshot, settings: &Settings, peaks: &[Gpus]) {
@@ -101,19 +108,24 @@ impl<'a> Job<'a> {
         self.weight *= age.clamp(1.0, 1e4).powi(2);
 
         if snapshot.rate.is_some() {
-            // A job of unknown length may end at any step, so it must earn its pauses first.
+            // A job of unknown length may end at any step, so only the work that it has done counts
+            // towards the time that it may wait.
             let certain_s = whole_s - if task.forecast.length_known { 0.0 } else { self.fastest_s };
             let spare_s = (settings.max_slowdown - 1.0) * certain_s;
             let due = task.submitted + Span::from_secs_f64(whole_s + spare_s);
-            self.hold_to(Duty::Slowdown, due, due - (due - now).max(Span::ZERO) * WOBBLE);
+            self.hold_to(
+                DeadlineClass::Slowdown,
+                due,
+                due - (due - now).max(Span::ZERO) * FINISH_MARGIN,
+            );
         }
     }
 
     /// Fixes that the job carries on as it is until `end`, or until it can go no further.
-    pub fn pin(&mut self, shape: usize, end: Instant) {
+    pub fn pin(&mut self, config: usize, end: Instant) {
         let start = self.origin.at;
-        let end = self.work.run(&mut self.origin, Leg { start, end, shape }, |_, _| ());
-        self.pinned = (end > start).then_some(Leg { start, end, shape });
+        let end = self.work.run(&mut self.origin, IndexedSegment { start, end, config }, |_, _| ());
+        self.pinned = (end > start).then_some(IndexedSegment { start, end, config });
         self.origin.held = None;
         self.release = self.release.max(end);
         self.fastest_s = self.work.fastest_s(&self.origin);
@@ -124,24 +136,28 @@ impl<'a> Job<'a> {
         !self.work.is_done(&self.origin)
     }
 
-    /// Whether `leg` goes on with what the job holds, without a restart.
-    pub fn carries_on(&self, leg: &Leg) -> bool {
-        self.origin.carrying_on(leg).is_some()
+    /// Whether `segment` goes on with what the job holds, without a restart.
+    pub fn carries_on(&self, segment: &IndexedSegment) -> bool {
+        self.origin.carrying_on(segment).is_some()
     }
 }
 
 /// The whole job, from its first step, with the cluster to itself.
 fn shortest_duration_s(task: &Task, snapshot: &Snapshot, peaks: &[Gpus]) -> f64 {
     let phases = task.forecast.phases.iter().enumerate().filter_map(|(index, phase)| {
-        let offered = phase.configurations.iter().filter(|way| {
+        let offered = phase.configurations.iter().filter(|configuration| {
             let mut gpu_groups = snapshot.gpu_groups.iter().zip(peaks);
-            way.gpus == Gpus::ZERO
-                || gpu_groups.any(|(pool, &peak)| {
-                    way.gpus <= peak && pool.gpu_type == way.allotment.gpu_type
+            configuration.gpus == Gpus::ZERO
+                || gpu_groups.any(|(group, &peak)| {
+                    configuration.gpus <= peak && group.gpu_type == configuration.allotment.gpu_type
                 })
         });
         let start_s = |restart: Span| if index == 0 { restart.secs() } else { 0.0 };
-        offered.map(|way| start_s(way.restart) + phase.steps * way.step_s).reduce(f64::min)
+        offered
+            .map(|configuration| {
+                start_s(configuration.restart) + phase.steps * configuration.step_s
+            })
+            .reduce(f64::min)
     });
     phases.sum()
 }

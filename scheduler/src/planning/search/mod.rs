@@ -1,20 +1,20 @@
 //! The cost search.
 //!
-//! A [`Problem`] is a snapshot prepared for searching, and a [`Draft`] gives each of its jobs a
-//! route. Admission, repair and search all change drafts with the same router and compare them by
-//! the same [`cost::Cost`].
+//! A [`Problem`] is a snapshot prepared for searching, and a [`Candidate`] gives each of its jobs a
+//! schedule. Admission, repair and search all change candidates with the same single-job scheduler
+//! and compare them by the same [`cost::Cost`].
 
 mod admission;
+mod candidate;
 mod cost;
-mod draft;
 mod explain;
 mod improve;
 mod job;
+mod price_model;
 mod problem;
 mod queue;
 mod repair;
-mod route;
-mod tariff;
+mod schedule;
 mod timeline;
 mod work;
 
@@ -25,11 +25,11 @@ use rand::rngs::ChaCha8Rng;
 
 pub use explain::{budget, reason};
 
-use self::admission::{Bars, earliest_promise};
-use self::cost::Duty;
-use self::draft::Draft;
+use self::admission::{LatestFinishes, earliest_promise};
+use self::candidate::Candidate;
+use self::cost::DeadlineClass;
+use self::price_model::PriceModel;
 use self::problem::Problem;
-use self::tariff::Tariff;
 use super::{EarliestFinish, Plan, Policy, Settings, Snapshot, Task, broken_promises};
 use crate::{Instant, JobId};
 
@@ -46,7 +46,7 @@ pub struct CostSearch {
 
 /// The nodes that one search's branch and bound visited, and how many each rule pruned.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tally {
+pub struct SearchStats {
     pub nodes: u64,
     pub predict_optimum: u64,
     pub lower_bound: u64,
@@ -56,13 +56,13 @@ pub struct Tally {
 
 /// What a search leaves in its plan for the next one to start from.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(super) struct Memory {
+pub(super) struct WarmStart {
     searched_at: Option<Instant>,
-    tariff: Option<Arc<Tariff>>,
-    pub tally: Tally,
+    price_model: Option<Arc<PriceModel>>,
+    pub stats: SearchStats,
 }
 
-impl Memory {
+impl WarmStart {
     fn has_seen(&self, task: &Task) -> bool {
         self.searched_at.is_some_and(|at| task.submitted <= at)
     }
@@ -79,50 +79,59 @@ impl Policy for CostSearch {
         let job =
             snapshot.tasks.iter().position(|task| task.id == id).ok_or(EarliestFinish(None))?;
         let mut problem = Problem::new(snapshot, &self.settings);
-        let mut draft = Draft::inherited(&problem);
-        if problem.jobs[job].duty != Duty::Promise {
+        let mut candidate = Candidate::inherited(&problem);
+        if problem.jobs[job].deadline_class != DeadlineClass::Promise {
             // With no length to go by, all that can be promised is to run it soon.
-            draft.take(job);
-            draft.hurry(job);
-            let plan = draft.to_plan();
+            candidate.take(job);
+            candidate.run_soonest(job);
+            let plan = candidate.to_plan();
             let refused = broken_promises(snapshot, &plan).contains(&id);
             return if refused { Err(EarliestFinish(plan.finish(id))) } else { Ok(plan) };
         }
-        draft.rescue(|other| other != job);
-        let bars = Bars::of(&draft).with(job, problem.jobs[job].due);
-        match draft.making_room(job, &bars) {
-            Some(draft) => Ok(draft.to_plan()),
+        candidate.restore_promises(|other| other != job);
+        let latest = LatestFinishes::of(&candidate).with(job, problem.jobs[job].due);
+        match candidate.making_room(job, &latest) {
+            Some(candidate) => Ok(candidate.to_plan()),
             None => Err(EarliestFinish(earliest_promise(&mut problem, job))),
         }
     }
 
     fn repair(&self, snapshot: &Snapshot) -> Plan {
-        Draft::repaired(&Problem::new(snapshot, &self.settings)).to_plan()
+        Candidate::repaired(&Problem::new(snapshot, &self.settings)).to_plan()
     }
 
     fn search(&self, snapshot: &Snapshot) -> Plan {
         let mut problem = Problem::new(snapshot, &self.settings);
-        if let Some(tariff) = &mut problem.tariff {
-            tariff.settle(snapshot, &self.settings, &problem.jobs, &problem.room);
+        if let Some(price_model) = &mut problem.price_model {
+            price_model.update_shadow_prices(
+                snapshot,
+                &self.settings,
+                &problem.jobs,
+                &problem.room,
+            );
         }
         let problem = &problem;
         let mut random = ChaCha8Rng::seed_from_u64(self.settings.seed);
         random.set_stream(snapshot.now.millis().cast_unsigned());
-        let mut tally = Tally::default();
+        let mut stats = SearchStats::default();
 
-        let mut draft = Draft::repaired(problem);
-        draft.compact(problem.allow_exactly(COMPACTION_WORK * self.settings.effort.max(1.0)));
-        let wishes = draft.wishes(problem.allow(COMPACTION_WORK));
-        let all_content = wishes.len() == problem.open_jobs().count()
-            && !wishes.iter().any(|wish| draft.is_short_of(wish))
-            && draft.cost().excess == 0.0;
-        if !all_content {
-            draft.rebuild(problem.allow(REBUILD_WORK));
-            draft.requeue(&mut random, &mut tally);
-            draft.exchange(&wishes, &mut random, problem.allow(EXCHANGE_WORK));
-            draft.yield_to_ceiling();
+        let mut candidate = Candidate::repaired(problem);
+        candidate.compact(problem.allow_exactly(COMPACTION_WORK * self.settings.effort.max(1.0)));
+        let ideals = candidate.ideals(problem.allow(COMPACTION_WORK));
+        let all_ideal = ideals.len() == problem.open_jobs().count()
+            && !ideals.iter().any(|ideal| candidate.is_short_of(ideal))
+            && candidate.cost().excess == 0.0;
+        if !all_ideal {
+            candidate.rebuild(problem.allow(REBUILD_WORK));
+            candidate.requeue(&mut random, &mut stats);
+            candidate.exchange(&ideals, &mut random, problem.allow(EXCHANGE_WORK));
+            candidate.yield_to_ceiling();
         }
-        let tariff = problem.tariff.clone().map(Arc::new);
-        draft.to_plan().remembering(Memory { searched_at: Some(snapshot.now), tariff, tally })
+        let price_model = problem.price_model.clone().map(Arc::new);
+        candidate.to_plan().with_warm_start(WarmStart {
+            searched_at: Some(snapshot.now),
+            price_model,
+            stats,
+        })
     }
 }

@@ -12,7 +12,7 @@ const MICROWATTS_PER_MILLI_GPU: f64 = 250_000.0;
 /// What a job takes while it runs.
 #[derive(Clone, Copy, Debug)]
 pub struct Need {
-    pub pool: Option<usize>,
+    pub group: Option<usize>,
     pub milli_gpus: i64,
     /// Above what the same devices draw when idle.
     pub microwatts: i64,
@@ -28,9 +28,9 @@ pub fn microwatts(watts: Watts) -> i64 {
     ((watts.0 * 1e6).round() as i64).clamp(0, 1 << 46)
 }
 
-/// How far a job may go.
+/// Which constraints bind a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reach {
+pub enum UpTo {
     /// Up to the admin's ceiling.
     Ceiling,
     /// Up to the capacity and the restrictions.
@@ -47,7 +47,7 @@ pub enum Measure {
 impl Measure {
     pub fn of(self, need: Need) -> i64 {
         match self {
-            Self::GpuGroup(pool) if need.pool != Some(pool) => 0,
+            Self::GpuGroup(group) if need.group != Some(group) => 0,
             Self::GpuGroup(_) | Self::Gpus => need.milli_gpus,
             Self::Power => need.microwatts,
         }
@@ -59,35 +59,35 @@ impl Measure {
     }
 }
 
-/// One bounded quantity.
+/// One capacity constraint: a GPU group's size, or a limit on GPUs or power.
 #[derive(Clone, Debug)]
-pub struct Track {
+pub struct Constraint {
     pub measure: Measure,
     pub is_ceiling: bool,
-    /// By segment; negative where the track is overbooked.
+    /// By interval; negative where the constraint is overbooked.
     pub free: Vec<i64>,
 }
 
-impl Track {
-    pub fn binds(&self, reach: Reach) -> bool {
-        !self.is_ceiling || reach == Reach::Ceiling
+impl Constraint {
+    pub fn binds(&self, up_to: UpTo) -> bool {
+        !self.is_ceiling || up_to == UpTo::Ceiling
     }
 }
 
-/// Segments of time from now to for ever, within each of which no track changes.
+/// Intervals of time from now on, within each of which no constraint's free capacity changes.
 #[derive(Clone, Debug)]
 pub struct Timeline {
     starts: Vec<Instant>,
-    /// The gpu_groups first, in order; then only those limits that exist.
-    tracks: Vec<Track>,
+    /// The GPU groups first, in order; then only those limits that exist.
+    constraints: Vec<Constraint>,
 }
 
 impl Timeline {
     pub fn of(snapshot: &Snapshot) -> Self {
         let (now, never) = (snapshot.now, Instant::NEVER);
         let mut starts = vec![now];
-        for pool in &snapshot.gpu_groups {
-            starts.extend(pool.capacity.pieces(now, never).map(|piece| piece.0));
+        for group in &snapshot.gpu_groups {
+            starts.extend(group.capacity.pieces(now, never).map(|piece| piece.0));
         }
         for limits in [&snapshot.restrictions, &snapshot.ceiling] {
             starts.extend(limits.gpus.pieces(now, never).map(|piece| piece.0));
@@ -96,31 +96,31 @@ impl Timeline {
         starts.sort_unstable();
         starts.dedup();
 
-        let mut timeline = Self { starts, tracks: Vec::new() };
-        for (index, pool) in snapshot.gpu_groups.iter().enumerate() {
-            timeline.add_track(Measure::GpuGroup(index), false, |at| {
-                Some(pool.capacity.at(at).milli())
+        let mut timeline = Self { starts, constraints: Vec::new() };
+        for (index, group) in snapshot.gpu_groups.iter().enumerate() {
+            timeline.add_constraint(Measure::GpuGroup(index), false, |at| {
+                Some(group.capacity.at(at).milli())
             });
         }
         let idle = |at| {
             snapshot
                 .gpu_groups
                 .iter()
-                .map(|pool| pool.idle * pool.capacity.at(at).as_f64())
+                .map(|group| group.idle * group.capacity.at(at).as_f64())
                 .sum::<Watts>()
         };
         for (Limits { gpus, power }, is_ceiling) in
             [(&snapshot.restrictions, false), (&snapshot.ceiling, true)]
         {
-            timeline.add_track(Measure::Gpus, is_ceiling, |at| Some(gpus.at(at)?.milli()));
-            timeline.add_track(Measure::Power, is_ceiling, |at| {
+            timeline.add_constraint(Measure::Gpus, is_ceiling, |at| Some(gpus.at(at)?.milli()));
+            timeline.add_constraint(Measure::Power, is_ceiling, |at| {
                 Some(microwatts(power.at(at)? - idle(at)))
             });
         }
         timeline
     }
 
-    fn add_track(
+    fn add_constraint(
         &mut self,
         measure: Measure,
         is_ceiling: bool,
@@ -128,7 +128,7 @@ impl Timeline {
     ) {
         if self.starts.iter().any(|&at| limit(at).is_some()) {
             let free = |&at| limit(at).map_or(UNLIMITED, |limit| limit.clamp(0, UNLIMITED));
-            self.tracks.push(Track {
+            self.constraints.push(Constraint {
                 measure,
                 is_ceiling,
                 free: self.starts.iter().map(free).collect(),
@@ -136,78 +136,81 @@ impl Timeline {
         }
     }
 
-    pub fn tracks(&self) -> &[Track] {
-        &self.tracks
+    pub fn constraints(&self) -> &[Constraint] {
+        &self.constraints
     }
 
     pub fn has_ceiling(&self) -> bool {
-        self.tracks.last().is_some_and(|track| track.is_ceiling)
+        self.constraints.last().is_some_and(|constraint| constraint.is_ceiling)
     }
 
-    pub fn segment_count(&self) -> usize {
+    pub fn interval_count(&self) -> usize {
         self.starts.len()
     }
 
-    pub fn span(&self, segment: usize) -> Range<Instant> {
-        self.starts[segment]..self.starts.get(segment + 1).copied().unwrap_or(Instant::NEVER)
+    pub fn span(&self, interval: usize) -> Range<Instant> {
+        self.starts[interval]..self.starts.get(interval + 1).copied().unwrap_or(Instant::NEVER)
     }
 
-    /// The segments that overlap `time`.
-    pub fn segments(&self, time: &Range<Instant>) -> Range<usize> {
+    /// The intervals that overlap `time`.
+    pub fn intervals(&self, time: &Range<Instant>) -> Range<usize> {
         let first = self.starts.partition_point(|&start| start <= time.start).saturating_sub(1);
         first..self.starts.partition_point(|&start| start < time.end).max(first)
     }
 
-    /// Seconds that `segment` has in common with `time`.
-    pub fn overlap(&self, segment: usize, time: &Range<Instant>) -> f64 {
-        let span = self.span(segment);
+    /// Seconds that `interval` has in common with `time`.
+    pub fn overlap(&self, interval: usize, time: &Range<Instant>) -> f64 {
+        let span = self.span(interval);
         (span.end.min(time.end) - span.start.max(time.start)).secs()
     }
 
     /// The first instant of `time` at which `need` does not fit.
-    pub fn blocked_at(&self, time: &Range<Instant>, need: Need, reach: Reach) -> Option<Instant> {
-        self.first_below(time, need, reach, |demand| demand)
+    pub fn blocked_at(&self, time: &Range<Instant>, need: Need, up_to: UpTo) -> Option<Instant> {
+        self.first_below(time, need, up_to, |demand| demand)
     }
 
     /// The first instant of `time` at which something that `need` draws on is overbooked.
-    pub fn overbooked_at(
-        &self,
-        time: &Range<Instant>,
-        need: Need,
-        reach: Reach,
-    ) -> Option<Instant> {
-        self.first_below(time, need, reach, |_| 0)
+    pub fn overbooked_at(&self, time: &Range<Instant>, need: Need, up_to: UpTo) -> Option<Instant> {
+        self.first_below(time, need, up_to, |_| 0)
     }
 
     fn first_below(
         &self,
         time: &Range<Instant>,
         need: Need,
-        reach: Reach,
+        up_to: UpTo,
         least: impl Fn(i64) -> i64,
     ) -> Option<Instant> {
-        let segments = self.segments(time);
-        let short = self.tracks.iter().filter(|track| track.binds(reach)).filter_map(|track| {
-            let least = least(Some(track.measure.of(need)).filter(|&demand| demand > 0)?);
-            track.free[segments.clone()].iter().position(|&free| free < least)
-        });
-        short.min().map(|offset| self.starts[segments.start + offset].max(time.start))
+        let intervals = self.intervals(time);
+        let short = self
+            .constraints
+            .iter()
+            .filter(|constraint| constraint.binds(up_to))
+            .filter_map(|constraint| {
+                let least = least(Some(constraint.measure.of(need)).filter(|&demand| demand > 0)?);
+                constraint.free[intervals.clone()].iter().position(|&free| free < least)
+            });
+        short.min().map(|offset| self.starts[intervals.start + offset].max(time.start))
     }
 
     /// From the first to the last instant at which anything is overbooked.
-    pub fn overbooked(&self, reach: Reach) -> Option<Range<Instant>> {
-        let tracks = || self.tracks.iter().filter(|track| track.binds(reach));
-        let first = tracks().filter_map(|track| track.free.iter().position(|&free| free < 0)).min();
-        let last = tracks().filter_map(|track| track.free.iter().rposition(|&free| free < 0)).max();
+    pub fn overbooked(&self, up_to: UpTo) -> Option<Range<Instant>> {
+        let constraints = || self.constraints.iter().filter(|constraint| constraint.binds(up_to));
+        let first = constraints()
+            .filter_map(|constraint| constraint.free.iter().position(|&free| free < 0))
+            .min();
+        let last = constraints()
+            .filter_map(|constraint| constraint.free.iter().rposition(|&free| free < 0))
+            .max();
         Some(self.starts[first?]..self.span(last?).end)
     }
 
-    /// By how many GPUs `need` would raise the excess over the ceiling during `segment`.
-    pub fn excess_of(&self, segment: usize, need: Need) -> f64 {
-        let ceilings = self.tracks.iter().filter(|track| track.is_ceiling);
-        let excess = |track: &Track| {
-            let over = track.measure.of(need) - track.free[segment].max(0);
-            track.measure.as_gpus(over.max(0) as f64)
+    /// By how many GPUs `need` would raise the excess over the ceiling during `interval`.
+    pub fn excess_of(&self, interval: usize, need: Need) -> f64 {
+        let ceilings = self.constraints.iter().filter(|constraint| constraint.is_ceiling);
+        let excess = |constraint: &Constraint| {
+            let over = constraint.measure.of(need) - constraint.free[interval].max(0);
+            constraint.measure.as_gpus(over.max(0) as f64)
         };
         ceilings.map(excess).sum()
     }
@@ -215,10 +218,12 @@ impl Timeline {
     /// GPU seconds booked above the ceiling.
     pub fn excess(&self) -> f64 {
         let mut total = 0.0;
-        for track in self.tracks.iter().filter(|track| track.is_ceiling) {
-            for (segment, &free) in track.free.iter().enumerate().filter(|(_, free)| **free < 0) {
-                let span = self.span(segment);
-                total += track.measure.as_gpus(-free as f64) * (span.end - span.start).secs();
+        for constraint in self.constraints.iter().filter(|constraint| constraint.is_ceiling) {
+            for (interval, &free) in
+                constraint.free.iter().enumerate().filter(|(_, free)| **free < 0)
+            {
+                let span = self.span(interval);
+                total += constraint.measure.as_gpus(-free as f64) * (span.end - span.start).secs();
             }
         }
         total
@@ -243,16 +248,16 @@ impl Timeline {
         let mut starts: Vec<_> = itertools::merge(self.starts.iter().copied(), times).collect();
         starts.dedup();
 
-        for track in &mut self.tracks {
+        for constraint in &mut self.constraints {
             let (mut changes, mut old, mut booked) = (changes.iter().peekable(), 0, 0);
             let free = starts.iter().map(|&start| {
                 old += usize::from(self.starts.get(old + 1) == Some(&start));
                 while let Some((_, sign, need)) = changes.next_if(|change| change.0 == start) {
-                    booked += sign * track.measure.of(*need);
+                    booked += sign * constraint.measure.of(*need);
                 }
-                track.free[old] + booked
+                constraint.free[old] + booked
             });
-            track.free = free.collect();
+            constraint.free = free.collect();
         }
         self.starts = starts;
     }
@@ -262,34 +267,35 @@ impl Timeline {
             return;
         }
         let (first, end) = (self.split_at(time.start), self.split_at(time.end));
-        for track in &mut self.tracks {
-            let change = sign * track.measure.of(need);
+        for constraint in &mut self.constraints {
+            let change = sign * constraint.measure.of(need);
             if change != 0 {
-                track.free[first..end].iter_mut().for_each(|free| *free += change);
+                constraint.free[first..end].iter_mut().for_each(|free| *free += change);
             }
         }
         self.merge_at(end);
         self.merge_at(first);
     }
 
-    /// Makes a segment start at `at` and returns it.
+    /// Makes an interval start at `at` and returns it.
     fn split_at(&mut self, at: Instant) -> usize {
-        let segment = self.starts.partition_point(|&start| start < at);
-        if at < Instant::NEVER && segment > 0 && self.starts.get(segment) != Some(&at) {
-            self.starts.insert(segment, at);
-            for track in &mut self.tracks {
-                track.free.insert(segment, track.free[segment - 1]);
+        let interval = self.starts.partition_point(|&start| start < at);
+        if at < Instant::NEVER && interval > 0 && self.starts.get(interval) != Some(&at) {
+            self.starts.insert(interval, at);
+            for constraint in &mut self.constraints {
+                constraint.free.insert(interval, constraint.free[interval - 1]);
             }
         }
-        segment
+        interval
     }
 
-    fn merge_at(&mut self, segment: usize) {
-        let unchanged = |track: &Track| track.free[segment] == track.free[segment - 1];
-        if (1..self.starts.len()).contains(&segment) && self.tracks.iter().all(unchanged) {
-            self.starts.remove(segment);
-            for track in &mut self.tracks {
-                track.free.remove(segment);
+    fn merge_at(&mut self, interval: usize) {
+        let unchanged =
+            |constraint: &Constraint| constraint.free[interval] == constraint.free[interval - 1];
+        if (1..self.starts.len()).contains(&interval) && self.constraints.iter().all(unchanged) {
+            self.starts.remove(interval);
+            for constraint in &mut self.constraints {
+                constraint.free.remove(interval);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! What a job has left to do, the shapes it can take, and how far some legs get it.
+//! What a job has left to do, the configurations it can take, and how far some segments get it.
 
 use std::ops::Range;
 
@@ -6,59 +6,62 @@ use super::timeline::{Need, microwatts};
 use crate::planning::{Allotment, Configuration, Snapshot, Task};
 use crate::{Gpus, Instant, Span, Watts};
 
-/// A set of shapes must fit the bits of a `u64`.
-const MAX_SHAPES: usize = 64;
-/// Beyond the time that it takes, a restart is charged this many times that time again...
-const FEE_PER_RESTART: f64 = 1.0;
-/// ...and this share of the job's remaining work, since no profile knows all that it costs.
-const FEE_PER_WORK: f64 = 0.001;
+/// A set of configurations must fit the bits of a `u64`.
+const MAX_CONFIGS: usize = 64;
+/// The switching cost of a start, on top of the restart itself, is this many times the restart
+/// time.
+const SWITCHING_COST_PER_RESTART: f64 = 1.0;
+/// It also has this share of the job's remaining work, since no profile knows all that a restart
+/// costs.
+const SWITCHING_COST_PER_WORK: f64 = 0.001;
 
 /// An allotment, and the most that it takes in any stage.
 #[derive(Clone, Copy, Debug)]
-pub struct Shape<'a> {
+pub struct JobConfig<'a> {
     pub allotment: &'a Allotment,
     pub need: Need,
 }
 
-/// How one shape does one stage.
+/// The speed, draw and restart time of one configuration in one stage.
 #[derive(Clone, Copy, Debug)]
-pub struct Pace {
-    pub shape: usize,
+pub struct ConfigProfile {
+    pub config: usize,
     pub step_s: f64,
     /// Above idle.
     pub watts: f64,
     pub restart: Span,
-    /// The seconds of running that each start is charged to keep the job from flapping.
-    pub fee_s: f64,
+    /// The switching cost: seconds of running that each start is charged, to keep the job from
+    /// flapping.
+    pub switching_cost_s: f64,
 }
 
 /// What is left of a phase.
 #[derive(Clone, Debug)]
 pub struct Stage {
     pub steps: f64,
-    pub paces: Vec<Pace>,
+    pub profiles: Vec<ConfigProfile>,
 }
 
 impl Stage {
-    pub fn pace(&self, shape: usize) -> Option<&Pace> {
-        self.paces.iter().find(|pace| pace.shape == shape)
+    pub fn profile(&self, config: usize) -> Option<&ConfigProfile> {
+        self.profiles.iter().find(|profile| profile.config == config)
     }
 
     /// Zero if nothing can run the stage.
     pub fn fastest_step_s(&self) -> f64 {
-        self.paces.iter().map(|pace| pace.step_s).reduce(f64::min).unwrap_or(0.0)
+        self.profiles.iter().map(|profile| profile.step_s).reduce(f64::min).unwrap_or(0.0)
     }
 }
 
-/// A stretch, in terms of the job's shapes.
+/// A segment that names its configuration by an index into [`RemainingWork::configs`].
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Leg {
+pub struct IndexedSegment {
     pub start: Instant,
     pub end: Instant,
-    pub shape: usize,
+    pub config: usize,
 }
 
-impl Leg {
+impl IndexedSegment {
     pub fn time(&self) -> Range<Instant> {
         self.start..self.end
     }
@@ -71,30 +74,32 @@ pub struct Cursor {
     pub stage: usize,
     /// Left in that stage.
     pub steps: f64,
-    /// The shape that it can carry on with, and when that shape's restart is over.
+    /// The configuration that it can carry on with, and when that configuration's restart is over.
     pub held: Option<(usize, Instant)>,
 }
 
 impl Cursor {
-    /// If `leg` goes on with what is held, when the restart of that is over.
-    pub fn carrying_on(&self, leg: &Leg) -> Option<Instant> {
-        self.held.filter(|held| held.0 == leg.shape && self.at == leg.start).map(|held| held.1)
+    /// If `segment` goes on with what is held, when the restart of that is over.
+    pub fn carrying_on(&self, segment: &IndexedSegment) -> Option<Instant> {
+        self.held
+            .filter(|held| held.0 == segment.config && self.at == segment.start)
+            .map(|held| held.1)
     }
 }
 
 #[derive(Clone, Debug)]
-pub struct Work<'a> {
-    pub shapes: Vec<Shape<'a>>,
+pub struct RemainingWork<'a> {
+    pub configs: Vec<JobConfig<'a>>,
     pub stages: Vec<Stage>,
 }
 
-impl<'a> Work<'a> {
-    /// `peaks` is the most that each pool ever offers.
+impl<'a> RemainingWork<'a> {
+    /// `peaks` is the most that each GPU group ever offers.
     pub fn of(task: &'a Task, snapshot: &Snapshot, peaks: &[Gpus]) -> Self {
         let phases = &task.forecast.phases;
         let configurations: usize = phases.iter().map(|phase| phase.configurations.len()).sum();
-        let shapes = Vec::with_capacity(configurations.min(MAX_SHAPES));
-        let mut work = Self { shapes, stages: Vec::with_capacity(phases.len()) };
+        let configs = Vec::with_capacity(configurations.min(MAX_CONFIGS));
+        let mut work = Self { configs, stages: Vec::with_capacity(phases.len()) };
         let mut done = task.steps_done;
         for (index, phase) in phases.iter().enumerate() {
             let steps = phase.steps - done;
@@ -103,73 +108,84 @@ impl<'a> Work<'a> {
                 continue;
             }
             let steps = steps.max(f64::MIN_POSITIVE);
-            let pace = |way| work.add(way, steps, task.rigid, snapshot, peaks);
-            let mut paces = Vec::with_capacity(phase.configurations.len().min(MAX_SHAPES));
-            if configurations > MAX_SHAPES {
-                paces.extend(
+            let profile =
+                |configuration| work.add(configuration, steps, task.rigid, snapshot, peaks);
+            let mut profiles = Vec::with_capacity(phase.configurations.len().min(MAX_CONFIGS));
+            if configurations > MAX_CONFIGS {
+                profiles.extend(
                     thin_out(&phase.configurations, task, snapshot, peaks)
                         .into_iter()
-                        .filter_map(pace),
+                        .filter_map(profile),
                 );
             } else {
-                paces.extend(phase.configurations.iter().filter_map(pace));
+                profiles.extend(phase.configurations.iter().filter_map(profile));
             }
-            work.stages.push(Stage { steps, paces });
+            work.stages.push(Stage { steps, profiles });
         }
         if work.stages.is_empty() {
-            work.stages.push(Stage { steps: 1.0, paces: Vec::new() });
+            work.stages.push(Stage { steps: 1.0, profiles: Vec::new() });
         }
         work
     }
 
     fn add(
         &mut self,
-        way: &'a Configuration,
+        configuration: &'a Configuration,
         steps: f64,
         rigid: bool,
         snapshot: &Snapshot,
         peaks: &[Gpus],
-    ) -> Option<Pace> {
-        let pool = pool_of(way, snapshot);
-        if way.gpus > pool.map_or(Gpus::ZERO, |pool| peaks[pool]) || !way.step_s.is_finite() {
+    ) -> Option<ConfigProfile> {
+        let group = group_of(configuration, snapshot);
+        if configuration.gpus > group.map_or(Gpus::ZERO, |group| peaks[group])
+            || !configuration.step_s.is_finite()
+        {
             return None;
         }
-        let idle =
-            pool.map_or(Watts(0.0), |pool| snapshot.gpu_groups[pool].idle * way.gpus.as_f64());
-        let need =
-            Need { pool, milli_gpus: way.gpus.milli(), microwatts: microwatts(way.watts - idle) };
-        let shape = self.shape_of(&way.allotment).unwrap_or(self.shapes.len());
-        match self.shapes.get_mut(shape) {
-            Some(Shape { need: most, .. }) => {
-                most.milli_gpus = most.milli_gpus.max(need.milli_gpus);
-                most.microwatts = most.microwatts.max(need.microwatts);
+        let idle = group.map_or(Watts(0.0), |group| {
+            snapshot.gpu_groups[group].idle * configuration.gpus.as_f64()
+        });
+        let need = Need {
+            group,
+            milli_gpus: configuration.gpus.milli(),
+            microwatts: microwatts(configuration.watts - idle),
+        };
+        let config = self.config_of(&configuration.allotment).unwrap_or(self.configs.len());
+        match self.configs.get_mut(config) {
+            Some(JobConfig { need: max, .. }) => {
+                max.milli_gpus = max.milli_gpus.max(need.milli_gpus);
+                max.microwatts = max.microwatts.max(need.microwatts);
             }
-            None if shape < MAX_SHAPES => {
-                self.shapes.push(Shape { allotment: &way.allotment, need })
+            None if config < MAX_CONFIGS => {
+                self.configs.push(JobConfig { allotment: &configuration.allotment, need })
             }
             None => return None,
         }
-        let step_s = way.step_s.max(1e-12);
-        let fee_s = FEE_PER_RESTART * way.restart.secs() + FEE_PER_WORK * steps * step_s;
-        Some(Pace {
-            shape,
+        let step_s = configuration.step_s.max(1e-12);
+        let switching_cost_s = SWITCHING_COST_PER_RESTART * configuration.restart.secs()
+            + SWITCHING_COST_PER_WORK * steps * step_s;
+        Some(ConfigProfile {
+            config,
             step_s,
             // Without any known draw, a job should still prefer cheap hours.
-            watts: (way.watts - idle).0.max(1e-3 * f64::from(way.allotment.size.max(1))),
-            restart: way.restart,
-            fee_s: if rigid { 0.0 } else { fee_s },
+            watts: (configuration.watts - idle)
+                .0
+                .max(1e-3 * f64::from(configuration.allotment.size.max(1))),
+            restart: configuration.restart,
+            switching_cost_s: if rigid { 0.0 } else { switching_cost_s },
         })
     }
 
-    pub fn shape_of(&self, allotment: &Allotment) -> Option<usize> {
-        let alike = |shape: &Shape| {
-            shape.allotment.size == allotment.size && shape.allotment.gpu_type == allotment.gpu_type
+    pub fn config_of(&self, allotment: &Allotment) -> Option<usize> {
+        let alike = |config: &JobConfig| {
+            config.allotment.size == allotment.size
+                && config.allotment.gpu_type == allotment.gpu_type
         };
-        self.shapes.iter().position(alike)
+        self.configs.iter().position(alike)
     }
 
-    pub fn need(&self, shape: usize) -> Need {
-        self.shapes[shape].need
+    pub fn need(&self, config: usize) -> Need {
+        self.configs[config].need
     }
 
     pub fn is_done(&self, cursor: &Cursor) -> bool {
@@ -188,99 +204,106 @@ impl<'a> Work<'a> {
         self.ahead(cursor).map(|(steps, stage)| steps * stage.fastest_step_s()).sum()
     }
 
-    /// The work from `cursor` on as a single step, for the shapes that can do all of it.
+    /// The work from `cursor` on as a single step, for the configurations that can do all of it.
     pub fn blended(&self, cursor: &Cursor) -> Stage {
-        let blend = |first: &Pace| {
+        let blend = |first: &ConfigProfile| {
             let (mut length, mut joules) = (Span::ZERO, 0.0);
             for (steps, stage) in self.ahead(cursor) {
-                let pace = stage.pace(first.shape)?;
-                let part = length_of(steps, pace);
+                let profile = stage.profile(first.config)?;
+                let part = length_of(steps, profile);
                 length += part;
-                joules += part.secs() * pace.watts;
+                joules += part.secs() * profile.watts;
             }
-            Some(Pace { step_s: length.secs(), watts: joules / length.secs(), ..*first })
+            Some(ConfigProfile { step_s: length.secs(), watts: joules / length.secs(), ..*first })
         };
-        let firsts = self.stages.get(cursor.stage).into_iter().flat_map(|stage| &stage.paces);
-        Stage { steps: 1.0, paces: firsts.filter_map(blend).collect() }
+        let firsts = self.stages.get(cursor.stage).into_iter().flat_map(|stage| &stage.profiles);
+        Stage { steps: 1.0, profiles: firsts.filter_map(blend).collect() }
     }
 
-    /// When the stage at `cursor` would end if `leg` went on for long enough.
-    pub fn stage_end(&self, cursor: &Cursor, leg: &Leg) -> Instant {
-        let Some(pace) = self.stages[cursor.stage].pace(leg.shape) else { return leg.start };
-        let working_from = cursor.carrying_on(leg).unwrap_or(leg.start + pace.restart);
-        working_from.max(leg.start) + length_of(cursor.steps, pace)
+    /// When the stage at `cursor` would end if `segment` went on for long enough.
+    pub fn stage_end(&self, cursor: &Cursor, segment: &IndexedSegment) -> Instant {
+        let Some(profile) = self.stages[cursor.stage].profile(segment.config) else {
+            return segment.start;
+        };
+        let working_from = cursor.carrying_on(segment).unwrap_or(segment.start + profile.restart);
+        working_from.max(segment.start) + length_of(cursor.steps, profile)
     }
 
-    /// Moves `cursor` along `leg` and returns how far the leg is of use: it ends early when the
-    /// work does, or at a stage that its shape cannot run. `ran` hears of each stage's part.
+    /// Moves `cursor` along `segment` and returns how far the segment is of use: it ends early when
+    /// the work does, or at a stage that its configuration cannot run. `ran` is called with each
+    /// stage's part.
     pub fn run(
         &self,
         cursor: &mut Cursor,
-        leg: Leg,
-        mut ran: impl FnMut(&Pace, Range<Instant>),
+        segment: IndexedSegment,
+        mut ran: impl FnMut(&ConfigProfile, Range<Instant>),
     ) -> Instant {
-        let mut working_from = cursor.carrying_on(&leg);
-        let mut at = leg.start;
-        while at < leg.end
-            && let Some(pace) =
-                self.stages.get(cursor.stage).and_then(|stage| stage.pace(leg.shape))
+        let mut working_from = cursor.carrying_on(&segment);
+        let mut at = segment.start;
+        while at < segment.end
+            && let Some(profile) =
+                self.stages.get(cursor.stage).and_then(|stage| stage.profile(segment.config))
         {
-            let working = at.max(*working_from.get_or_insert(at + pace.restart));
-            let done_at = working + length_of(cursor.steps, pace);
-            let until = done_at.min(leg.end);
-            if done_at <= leg.end && done_at < Instant::NEVER {
+            let working = at.max(*working_from.get_or_insert(at + profile.restart));
+            let done_at = working + length_of(cursor.steps, profile);
+            let until = done_at.min(segment.end);
+            if done_at <= segment.end && done_at < Instant::NEVER {
                 cursor.stage += 1;
                 cursor.steps = self.stages.get(cursor.stage).map_or(0.0, |stage| stage.steps);
             } else {
-                cursor.steps -= (until - working).secs().max(0.0) / pace.step_s;
+                cursor.steps -= (until - working).secs().max(0.0) / profile.step_s;
             }
-            ran(pace, at..until);
+            ran(profile, at..until);
             at = until;
         }
-        if at > leg.start {
+        if at > segment.start {
             cursor.at = at;
-            cursor.held = working_from.map(|from| (leg.shape, from));
+            cursor.held = working_from.map(|from| (segment.config, from));
         }
         at
     }
 }
 
-/// No work takes no time at all, so that every leg has a length.
-pub fn length_of(steps: f64, pace: &Pace) -> Span {
-    Span::from_secs_f64(steps * pace.step_s).max(Span::from_millis(1))
+/// At least a millisecond, so that every segment has a length.
+pub fn length_of(steps: f64, profile: &ConfigProfile) -> Span {
+    Span::from_secs_f64(steps * profile.step_s).max(Span::from_millis(1))
 }
 
-fn pool_of(way: &Configuration, snapshot: &Snapshot) -> Option<usize> {
-    snapshot.gpu_groups.iter().position(|pool| pool.gpu_type == way.allotment.gpu_type)
+fn group_of(configuration: &Configuration, snapshot: &Snapshot) -> Option<usize> {
+    snapshot.gpu_groups.iter().position(|group| group.gpu_type == configuration.allotment.gpu_type)
 }
 
-/// Of very many sizes, those in use, each pool's largest, and a geometric series below it.
+/// Of very many sizes, those in use, each GPU group's largest, and a geometric series below it.
 fn thin_out<'a>(
     configurations: &'a [Configuration],
     task: &Task,
     snapshot: &Snapshot,
     peaks: &[Gpus],
 ) -> Vec<&'a Configuration> {
-    let planned = snapshot.plan.segments(task.id).iter().map(|stretch| &stretch.allotment);
+    let planned = snapshot.plan.segments(task.id).iter().map(|segment| &segment.allotment);
     let in_use: Vec<_> = task.running.iter().map(|held| &held.allotment).chain(planned).collect();
-    let mut kept: Vec<_> =
-        configurations.iter().filter(|way| in_use.contains(&&way.allotment)).collect();
+    let mut kept: Vec<_> = configurations
+        .iter()
+        .filter(|configuration| in_use.contains(&&configuration.allotment))
+        .collect();
     let mut others: Vec<_> = configurations
         .iter()
-        .filter(|way| !in_use.contains(&&way.allotment))
-        .map(|way| (pool_of(way, snapshot), way))
-        .filter(|(pool, way)| way.gpus <= pool.map_or(Gpus::ZERO, |pool| peaks[pool]))
+        .filter(|configuration| !in_use.contains(&&configuration.allotment))
+        .map(|configuration| (group_of(configuration, snapshot), configuration))
+        .filter(|(group, configuration)| {
+            configuration.gpus <= group.map_or(Gpus::ZERO, |group| peaks[group])
+        })
         .collect();
-    others.sort_by_key(|(pool, way)| (*pool, way.allotment.size));
+    others.sort_by_key(|(group, configuration)| (*group, configuration.allotment.size));
 
     let spaced = |ratio: f64| {
-        others.chunk_by(|a, b| a.0 == b.0).flat_map(move |pool| {
+        others.chunk_by(|a, b| a.0 == b.0).flat_map(move |group| {
             let mut next = 0.0;
-            pool.iter().enumerate().filter_map(move |(index, &(_, way))| {
-                let size = f64::from(way.allotment.size);
-                (size >= next || index + 1 == pool.len()).then(|| {
+            group.iter().enumerate().filter_map(move |(index, &(_, configuration))| {
+                let size = f64::from(configuration.allotment.size);
+                (size >= next || index + 1 == group.len()).then(|| {
                     next = size * ratio;
-                    way
+                    configuration
                 })
             })
         })

@@ -17,7 +17,7 @@ fn verdict(snapshot: &Snapshot, segments: &[(f64, f64, u32)]) -> Result<(), Viol
 }
 
 #[test]
-fn a_job_must_do_all_its_work_in_ways_that_it_has() {
+fn a_job_must_do_all_its_work_in_configurations_that_it_has() {
     let snapshot = cluster(4, [malleable(1, 100.0, &[1, 2]).restarting_in(5.0)]);
     assert_eq!(verdict(&snapshot, &[(0.0, 55.0, 1), (55.0, 85.0, 2)]), Ok(()));
     assert_eq!(
@@ -30,7 +30,7 @@ fn a_job_must_do_all_its_work_in_ways_that_it_has() {
     );
     assert!(matches!(
         verdict(&snapshot, &[(0.0, 500.0, 3)]),
-        Err(Violation::NoSuchWay { size: 3, .. })
+        Err(Violation::NoSuchConfiguration { size: 3, .. })
     ));
 }
 

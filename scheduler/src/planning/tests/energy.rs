@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::fixtures::{at, cluster, malleable, pool, rate, rigid, task, way};
+use super::fixtures::{at, cluster, configuration, group, malleable, rate, rigid, task};
 use crate::planning::{Arrival, Phase, Snapshot, Task, budget};
 use crate::{Gpus, Span, Watts};
 
@@ -52,12 +52,15 @@ fn a_dear_restart_keeps_a_job_from_pausing() {
 fn the_efficient_gpus_go_to_the_job_that_gains_most() {
     let job = |id, watts_on_b| {
         let configurations = vec![
-            way("a", 1, 1.0),
-            crate::planning::Configuration { watts: Watts(watts_on_b), ..way("b", 1, 1.0) },
+            configuration("a", 1, 1.0),
+            crate::planning::Configuration {
+                watts: Watts(watts_on_b),
+                ..configuration("b", 1, 1.0)
+            },
         ];
         task(id, vec![Phase { steps: 100.0, configurations }]).promised_by(100.0)
     };
-    let (gpu_groups, rate) = (vec![pool("a", 1), pool("b", 1)], rate(100.0, &[50.0]));
+    let (gpu_groups, rate) = (vec![group("a", 1), group("b", 1)], rate(100.0, &[50.0]));
     let snapshot =
         Snapshot { gpu_groups, rate, ..cluster(0, [job(1, 300.0), job(2, 500.0)]) }.planned();
     let held = snapshot.plan.allotment_at(crate::JobId(2), at(0.0));

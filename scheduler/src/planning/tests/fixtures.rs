@@ -12,7 +12,7 @@ pub fn at(seconds: f64) -> Instant {
     Instant::EPOCH + Span::from_secs_f64(seconds)
 }
 
-pub fn pool(name: &str, gpus: u32) -> GpuGroup {
+pub fn group(name: &str, gpus: u32) -> GpuGroup {
     GpuGroup {
         gpu_type: name.into(),
         capacity: Steps::constant(Gpus::whole(gpus)),
@@ -22,14 +22,14 @@ pub fn pool(name: &str, gpus: u32) -> GpuGroup {
 
 pub fn cluster(gpus: u32, tasks: impl IntoIterator<Item = Task>) -> Snapshot {
     Snapshot {
-        gpu_groups: vec![pool("a", gpus)],
+        gpu_groups: vec![group("a", gpus)],
         tasks: tasks.into_iter().collect(),
         rate_known_until: Instant::NEVER,
         ..Snapshot::default()
     }
 }
 
-pub fn way(gpu_type: &str, size: u32, step_s: f64) -> Configuration {
+pub fn configuration(gpu_type: &str, size: u32, step_s: f64) -> Configuration {
     Configuration {
         allotment: Allotment { gpu_type: gpu_type.into(), size },
         gpus: Gpus::whole(size),
@@ -57,14 +57,17 @@ pub fn task(id: u64, phases: Vec<Phase>) -> Task {
 
 /// A job that takes `seconds` on one GPU and speeds up perfectly.
 pub fn malleable(id: u64, seconds: f64, sizes: &[u32]) -> Task {
-    let configurations = sizes.iter().map(|&size| way("a", size, 1.0 / f64::from(size)));
+    let configurations = sizes.iter().map(|&size| configuration("a", size, 1.0 / f64::from(size)));
     task(id, vec![Phase { steps: seconds, configurations: configurations.collect() }])
 }
 
 pub fn rigid(id: u64, seconds: f64, size: u32) -> Task {
     Task {
         rigid: true,
-        ..task(id, vec![Phase { steps: seconds, configurations: vec![way("a", size, 1.0)] }])
+        ..task(
+            id,
+            vec![Phase { steps: seconds, configurations: vec![configuration("a", size, 1.0)] }],
+        )
     }
 }
 
@@ -82,14 +85,19 @@ impl Task {
         Self { deadline: Some(at(seconds)), promised: true, ..self }
     }
 
-    pub(super) fn with_ways(mut self, mut change: impl FnMut(&mut Configuration)) -> Self {
+    pub(super) fn with_configurations(
+        mut self,
+        mut change: impl FnMut(&mut Configuration),
+    ) -> Self {
         let phases = &mut Arc::make_mut(&mut self.forecast).phases;
         phases.iter_mut().flat_map(|phase| &mut phase.configurations).for_each(&mut change);
         self
     }
 
     pub(super) fn restarting_in(self, seconds: f64) -> Self {
-        self.with_ways(|way| way.restart = Span::from_secs_f64(seconds))
+        self.with_configurations(|configuration| {
+            configuration.restart = Span::from_secs_f64(seconds)
+        })
     }
 
     pub(super) fn of_unknown_length(mut self) -> Self {
@@ -110,15 +118,22 @@ impl Task {
             if self.steps_done >= total {
                 continue;
             }
-            let Some(way) = phase.configurations.iter().find(|way| way.allotment == *allotment)
+            let Some(configuration) = phase
+                .configurations
+                .iter()
+                .find(|configuration| configuration.allotment == *allotment)
             else {
                 return false;
             };
-            let fresh = Running { allotment: allotment.clone(), working_from: start + way.restart };
+            let fresh = Running {
+                allotment: allotment.clone(),
+                working_from: start + configuration.restart,
+            };
             clock = clock.max(self.running.get_or_insert(fresh).working_from);
-            let phase_end = clock + Span::from_secs_f64((total - self.steps_done) * way.step_s);
+            let phase_end =
+                clock + Span::from_secs_f64((total - self.steps_done) * configuration.step_s);
             if phase_end > end {
-                self.steps_done += (end - clock).secs().max(0.0) / way.step_s;
+                self.steps_done += (end - clock).secs().max(0.0) / configuration.step_s;
                 return false;
             }
             (self.steps_done, clock) = (total, phase_end);
@@ -162,14 +177,14 @@ impl Snapshot {
         let (now, plan, mut ended) = (self.now, &self.plan, Vec::new());
         self.tasks.retain_mut(|task| {
             let mut held_until = now;
-            for stretch in
+            for segment in
                 plan.segments(task.id).iter().filter(|it| it.end > now && it.start < until)
             {
                 task.running.take_if(|held| {
-                    held.allotment != stretch.allotment || stretch.start > held_until
+                    held.allotment != segment.allotment || segment.start > held_until
                 });
-                held_until = stretch.end.min(until);
-                if task.run(&stretch.allotment, stretch.start.max(now), held_until) {
+                held_until = segment.end.min(until);
+                if task.run(&segment.allotment, segment.start.max(now), held_until) {
                     ended.push((task.clone(), held_until));
                     return false;
                 }
@@ -189,7 +204,7 @@ impl Snapshot {
         self.plan.finish(JobId(job)).map(|finish| (finish - Instant::EPOCH).secs())
     }
 
-    /// Each stretch of `job` as its start, end and size.
+    /// Each segment of `job` as its start, end and size.
     pub(super) fn segments(&self, job: u64) -> Vec<(f64, f64, u32)> {
         let seconds = |instant: Instant| (instant - Instant::EPOCH).secs();
         let segments = self.plan.segments(JobId(job)).iter();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::random::Dice;
+use super::random::Generator;
 use crate::planning::{Arrival, Plan, Snapshot, Task, broken_promises, budget, reason};
 use crate::{Gpus, Instant, Span};
 
@@ -19,17 +19,17 @@ fn submit(snapshot: &mut Snapshot, task: Task) {
 }
 
 /// Jobs come and run exactly as forecast. Returns the last plan.
-fn calm_history(seed: u64) -> Arc<Plan> {
-    let mut dice = Dice::new(seed);
-    let mut snapshot = dice.cluster();
+fn exact_history(seed: u64) -> Arc<Plan> {
+    let mut generator = Generator::new(seed);
+    let mut snapshot = generator.cluster();
     for _ in 0..EVENTS {
-        let task = dice.task(snapshot.now);
+        let task = generator.task(snapshot.now);
         submit(&mut snapshot, task);
         assert_eq!(broken_promises(&snapshot, &snapshot.plan), [], "seed {seed}");
         snapshot = snapshot.planned();
         assert_eq!(broken_promises(&snapshot, &snapshot.plan), [], "seed {seed}");
-        if dice.chance(0.7) {
-            for (task, end) in snapshot.advance(snapshot.now + dice.hours(1.0)) {
+        if generator.chance(0.7) {
+            for (task, end) in snapshot.advance(snapshot.now + generator.hours(1.0)) {
                 assert!(!task.promised || Some(end) <= task.deadline, "seed {seed}");
             }
         }
@@ -38,29 +38,29 @@ fn calm_history(seed: u64) -> Arc<Plan> {
 }
 
 /// Estimates change, capacity goes, restrictions come, and plans are old or missing.
-fn stormy_history(seed: u64) {
-    let mut dice = Dice::new(seed);
-    let mut snapshot = dice.cluster();
+fn disturbed_history(seed: u64) {
+    let mut generator = Generator::new(seed);
+    let mut snapshot = generator.cluster();
     for _ in 0..EVENTS {
-        let (task, old_plan) = (dice.task(snapshot.now), snapshot.plan.clone());
+        let (task, old_plan) = (generator.task(snapshot.now), snapshot.plan.clone());
         submit(&mut snapshot, task);
         snapshot = snapshot.planned();
         for task in &snapshot.tasks {
             assert!(!reason(&snapshot, task.id).to_string().is_empty());
         }
         assert!(budget(&snapshot).at(snapshot.now) <= Gpus::whole(16), "seed {seed}");
-        snapshot.advance(snapshot.now + dice.hours(1.0));
+        snapshot.advance(snapshot.now + generator.hours(1.0));
 
-        if dice.chance(0.3) {
-            dice.upset(&mut snapshot);
+        if generator.chance(0.3) {
+            generator.disturb(&mut snapshot);
         }
         for task in &mut snapshot.tasks {
-            if dice.chance(0.3) {
-                dice.misjudge(task);
+            if generator.chance(0.3) {
+                generator.perturb(task);
             }
         }
-        if dice.chance(0.2) {
-            snapshot.plan = if dice.chance(0.5) { old_plan } else { Arc::default() };
+        if generator.chance(0.2) {
+            snapshot.plan = if generator.chance(0.5) { old_plan } else { Arc::default() };
         }
         snapshot = snapshot.repaired();
     }
@@ -68,36 +68,36 @@ fn stormy_history(seed: u64) {
 
 #[test]
 fn with_exact_profiles_no_promise_is_broken() {
-    (0..SEEDS).for_each(|seed| drop(calm_history(seed)));
+    (0..SEEDS).for_each(|seed| drop(exact_history(seed)));
 }
 
 #[test]
 fn whatever_happens_no_plan_exceeds_capacity_or_a_restriction() {
-    (0..SEEDS).for_each(stormy_history);
+    (0..SEEDS).for_each(disturbed_history);
 }
 
 #[test]
 #[ignore = "takes minutes"]
 fn the_properties_hold_for_many_more_seeds() {
     for seed in SEEDS..8 * SEEDS {
-        calm_history(seed);
-        stormy_history(seed);
+        exact_history(seed);
+        disturbed_history(seed);
     }
 }
 
 #[test]
 fn a_seed_gives_one_result() {
     for seed in 0..4 {
-        assert_eq!(calm_history(seed), calm_history(seed));
+        assert_eq!(exact_history(seed), exact_history(seed));
     }
 }
 
 #[test]
 fn without_a_promise_no_job_is_planned_above_the_ceiling() {
     for seed in 0..SEEDS {
-        let mut dice = Dice::new(seed);
-        let mut snapshot = dice.cluster();
-        let tasks = (0..8).map(|_| Task { promised: false, ..dice.task(Instant::EPOCH) });
+        let mut generator = Generator::new(seed);
+        let mut snapshot = generator.cluster();
+        let tasks = (0..8).map(|_| Task { promised: false, ..generator.task(Instant::EPOCH) });
         snapshot.tasks = tasks.collect();
         let snapshot = snapshot.planned();
         let mut as_restriction = Snapshot { restrictions: snapshot.ceiling.clone(), ..snapshot };
@@ -109,13 +109,13 @@ fn without_a_promise_no_job_is_planned_above_the_ceiling() {
 fn the_finish_offered_in_place_of_a_deadline_can_be_promised() {
     let mut offers = 0;
     for seed in 0..SEEDS {
-        let mut dice = Dice::new(seed);
-        let mut snapshot = dice.cluster();
+        let mut generator = Generator::new(seed);
+        let mut snapshot = generator.cluster();
         for _ in 0..8 {
             let task = Task {
                 promised: true,
-                deadline: Some(snapshot.now + dice.hours(2.0)),
-                ..dice.task(snapshot.now)
+                deadline: Some(snapshot.now + generator.hours(2.0)),
+                ..generator.task(snapshot.now)
             };
             if let Some(offer) = snapshot.admit(task.clone()).err().and_then(|earliest| earliest.0)
             {

@@ -5,20 +5,20 @@ use std::sync::Arc;
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
-use super::fixtures::{pool, rate, task, way};
+use super::fixtures::{configuration, group, rate, task};
 use crate::planning::{Limits, Phase, Snapshot, Task};
 use crate::{Gpus, Instant, Span, Watts};
 
 const GPU_TYPES: [&str; 2] = ["a", "b"];
 
-pub struct Dice {
+pub struct Generator {
     pub random: ChaCha8Rng,
     /// The length of a step of the rate; jobs take a few of these.
     hour_s: f64,
     next_id: u64,
 }
 
-impl Dice {
+impl Generator {
     pub fn new(seed: u64) -> Self {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         let hour_s = [2.5, 900.0, 3600.0][random.random_range(0..3)];
@@ -29,12 +29,12 @@ impl Dice {
         self.random.random_bool(probability)
     }
 
-    pub fn hours(&mut self, most: f64) -> Span {
-        Span::from_secs_f64(self.hour_s * self.random.random_range(0.001..most))
+    pub fn hours(&mut self, max: f64) -> Span {
+        Span::from_secs_f64(self.hour_s * self.random.random_range(0.001..max))
     }
 
     pub fn cluster(&mut self) -> Snapshot {
-        let gpu_groups = GPU_TYPES.map(|name| pool(name, self.random.random_range(2..=8)));
+        let gpu_groups = GPU_TYPES.map(|name| group(name, self.random.random_range(2..=8)));
         let mut snapshot = Snapshot { gpu_groups: gpu_groups.into(), ..Snapshot::default() };
         if self.chance(0.6) {
             let values: Vec<_> = (0..48).map(|_| self.random.random_range(-30.0..200.0)).collect();
@@ -44,31 +44,31 @@ impl Dice {
             self.limit(snapshot.now, &mut snapshot.ceiling);
         }
         while self.chance(0.4) {
-            self.upset(&mut snapshot);
+            self.disturb(&mut snapshot);
         }
         snapshot
     }
 
     /// Adds a restriction or takes capacity away, at once or later.
-    pub fn upset(&mut self, snapshot: &mut Snapshot) {
+    pub fn disturb(&mut self, snapshot: &mut Snapshot) {
         if self.chance(0.6) {
             return self.limit(snapshot.now, &mut snapshot.restrictions);
         }
         let (from, until) = self.window(snapshot.now);
         let until = if self.chance(0.3) { Instant::NEVER } else { until };
         let lost = Gpus::whole(self.random.random_range(1..=8));
-        let pool = &mut snapshot.gpu_groups[self.random.random_range(0..GPU_TYPES.len())];
-        pool.capacity.update(from, until, |gpus| (gpus - lost).max(Gpus::ZERO));
+        let group = &mut snapshot.gpu_groups[self.random.random_range(0..GPU_TYPES.len())];
+        group.capacity.update(from, until, |gpus| (gpus - lost).max(Gpus::ZERO));
     }
 
     fn limit(&mut self, now: Instant, limits: &mut Limits) {
         let (from, until) = self.window(now);
         if self.chance(0.5) {
-            let most = Gpus::whole(self.random.random_range(0..6));
-            limits.gpus.update(from, until, |_| Some(most));
+            let max = Gpus::whole(self.random.random_range(0..6));
+            limits.gpus.update(from, until, |_| Some(max));
         } else {
-            let most = Watts(self.random.random_range(0.0..2500.0));
-            limits.power.update(from, until, |_| Some(most));
+            let max = Watts(self.random.random_range(0.0..2500.0));
+            limits.power.update(from, until, |_| Some(max));
         }
     }
 
@@ -108,12 +108,13 @@ impl Dice {
             let alone_s = self.hours(4.0).secs();
             for &size in sizes {
                 let speedup = f64::from(size).powf(scaling) * self.random.random_range(0.8..1.2);
-                let mut way = way(gpu_type, size, alone_s / speedup / steps);
-                way.gpus = Gpus::from_milli(share) * size;
-                way.watts = Watts(way.gpus.as_f64() * self.random.random_range(150.0..300.0));
-                way.restart = if self.chance(0.2) { Span::ZERO } else { self.hours(0.1) };
+                let mut configuration = configuration(gpu_type, size, alone_s / speedup / steps);
+                configuration.gpus = Gpus::from_milli(share) * size;
+                configuration.watts =
+                    Watts(configuration.gpus.as_f64() * self.random.random_range(150.0..300.0));
+                configuration.restart = if self.chance(0.2) { Span::ZERO } else { self.hours(0.1) };
                 if sizes.len() == 1 || self.chance(0.8) {
-                    configurations.push(way);
+                    configurations.push(configuration);
                 }
             }
         }
@@ -121,13 +122,13 @@ impl Dice {
     }
 
     /// Changes what is believed about a job: its speeds, its length, or whether it has one.
-    pub fn misjudge(&mut self, task: &mut Task) {
+    pub fn perturb(&mut self, task: &mut Task) {
         let forecast = Arc::make_mut(&mut task.forecast);
         forecast.length_known = self.chance(0.9);
         for phase in &mut forecast.phases {
             phase.configurations.retain(|_| self.chance(0.97));
-            for way in &mut phase.configurations {
-                way.step_s *= self.random.random_range(0.8..1.25);
+            for configuration in &mut phase.configurations {
+                configuration.step_s *= self.random.random_range(0.8..1.25);
             }
         }
     }

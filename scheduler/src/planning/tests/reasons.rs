@@ -11,7 +11,9 @@ fn why(snapshot: Snapshot) -> String {
 fn a_size_is_explained_by_speed() {
     let job = malleable(1, 100.0, &[1, 2]);
     assert_eq!(why(cluster(2, [job.clone()])), "no other size would finish sooner");
-    let flat = job.clone().with_ways(|way| way.step_s = 1.0 / way.step_s);
+    let flat = job
+        .clone()
+        .with_configurations(|configuration| configuration.step_s = 1.0 / configuration.step_s);
     assert_eq!(why(cluster(2, [flat])), "more GPUs would not make it faster");
     let settled = job.restarting_in(60.0).running_on(1);
     assert_eq!(

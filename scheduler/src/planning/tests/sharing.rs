@@ -1,13 +1,13 @@
 //! Without a signal: completion time, priorities, and jobs of every kind together.
 
-use super::fixtures::{at, cluster, malleable, pool, rigid, task, way};
+use super::fixtures::{at, cluster, configuration, group, malleable, rigid, task};
 use crate::planning::{CostSearch, Phase, Settings, Snapshot, Task};
 use crate::{Gpus, Instant};
 
 #[test]
 fn jobs_take_the_gpu_types_that_keep_their_deadlines_soonest() {
     let job = |id, fast_s, slow_s, deadline| {
-        let configurations = vec![way("a", 1, fast_s), way("b", 1, slow_s)];
+        let configurations = vec![configuration("a", 1, fast_s), configuration("b", 1, slow_s)];
         Task {
             rigid: true,
             deadline: Some(at(deadline)),
@@ -16,7 +16,7 @@ fn jobs_take_the_gpu_types_that_keep_their_deadlines_soonest() {
     };
     let tasks = [job(1, 6.0, 20.0, 6.0), job(2, 3.0, 12.0, 30.0), job(3, 8.0, 9.0, 30.0)];
     let snapshot =
-        Snapshot { gpu_groups: vec![pool("a", 1), pool("b", 1)], ..cluster(0, tasks) }.planned();
+        Snapshot { gpu_groups: vec![group("a", 1), group("b", 1)], ..cluster(0, tasks) }.planned();
     assert_eq!([1, 2, 3].map(|job| snapshot.finish(job).unwrap()), [6.0, 9.0, 9.0]);
 }
 
@@ -39,8 +39,11 @@ fn a_higher_priority_goes_before_a_shorter_job() {
 
 #[test]
 fn jobs_that_scale_poorly_share_the_cluster() {
-    let job =
-        |id| malleable(id, 1000.0, &[1, 2, 4]).with_ways(|way| way.step_s = way.step_s.powf(0.3));
+    let job = |id| {
+        malleable(id, 1000.0, &[1, 2, 4]).with_configurations(|configuration| {
+            configuration.step_s = configuration.step_s.powf(0.3)
+        })
+    };
     let snapshot = cluster(4, [job(1), job(2)]).planned();
     assert_eq!((snapshot.size(1), snapshot.size(2)), (2, 2));
 }
@@ -53,7 +56,7 @@ fn a_malleable_job_grows_when_a_rigid_one_ends() {
 
 #[test]
 fn an_evolving_job_changes_size_with_its_phases() {
-    let phase = |size| Phase { steps: 100.0, configurations: vec![way("a", size, 1.0)] };
+    let phase = |size| Phase { steps: 100.0, configurations: vec![configuration("a", size, 1.0)] };
     let snapshot = cluster(4, [task(1, vec![phase(1), phase(4)]), rigid(2, 100.0, 3)]).planned();
     assert_eq!(snapshot.segments(1), [(0.0, 100.0, 1), (100.0, 200.0, 4)]);
     assert_eq!(snapshot.finish(2), Some(100.0));
@@ -61,7 +64,10 @@ fn an_evolving_job_changes_size_with_its_phases() {
 
 #[test]
 fn jobs_that_need_part_of_a_gpu_share_one() {
-    let job = |id| rigid(id, 100.0, 1).with_ways(|way| way.gpus = Gpus::from_milli(400));
+    let job = |id| {
+        rigid(id, 100.0, 1)
+            .with_configurations(|configuration| configuration.gpus = Gpus::from_milli(400))
+    };
     let snapshot = cluster(1, [1, 2, 3].map(job)).planned();
     assert_eq!([1, 2, 3].map(|job| snapshot.size(job)).iter().sum::<u32>(), 2);
 }
@@ -108,7 +114,7 @@ fn absurd_figures_give_a_valid_plan() {
         let tasks = [
             malleable(1, 1e300, &[1, 2]),
             malleable(2, 0.0, &[1]).promised_by(1e300),
-            rigid(3, 10.0, 1).with_ways(|way| way.step_s = 0.0),
+            rigid(3, 10.0, 1).with_configurations(|configuration| configuration.step_s = 0.0),
             rigid(4, 1e300, 1),
             rigid(5, 10.0, 64),
             task(6, Vec::new()),

@@ -1,4 +1,4 @@
-//! Live estimates wobble, starts come late and jobs overrun.
+//! Live estimates are noisy, starts come late and jobs overrun.
 
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
@@ -7,16 +7,18 @@ use super::fixtures::{at, cluster, malleable, rate, rigid};
 use crate::Span;
 use crate::planning::{Snapshot, Task};
 
-/// Runs three jobs to their end while each estimate is redrawn every second, up to `wobble` off.
+/// Runs three jobs to their end while each estimate is redrawn every second, up to `noise` off.
 /// Returns how often any job's size changed.
-fn resizes(snapshot: &Snapshot, wobble: f64) -> usize {
+fn resizes(snapshot: &Snapshot, noise: f64) -> usize {
     let (mut random, mut snapshot) = (ChaCha8Rng::seed_from_u64(1), snapshot.clone());
     let (truth, mut sizes, mut changes) = (snapshot.tasks.clone(), [0; 3], 0);
     while !snapshot.tasks.is_empty() {
         for task in &mut snapshot.tasks {
             let estimate = truth[task.id.0 as usize].clone();
             task.forecast = estimate
-                .with_ways(|way| way.step_s *= 1.0 + wobble * random.random_range(-1.0..1.0))
+                .with_configurations(|configuration| {
+                    configuration.step_s *= 1.0 + noise * random.random_range(-1.0..1.0)
+                })
                 .forecast;
         }
         snapshot = snapshot.planned();
@@ -32,20 +34,22 @@ fn resizes(snapshot: &Snapshot, wobble: f64) -> usize {
 }
 
 #[test]
-fn wobbling_estimates_do_not_make_jobs_flap() {
+fn noisy_estimates_do_not_make_jobs_flap() {
     let job = |id| {
         let task = malleable(id, 100.0 + 10.0 * id as f64, &[1, 2, 3, 4]).restarting_in(0.2);
         let task = Task {
             slack: Span::from_secs(1),
-            ..task.with_ways(|way| way.step_s = way.step_s.powf(0.9))
+            ..task.with_configurations(|configuration| {
+                configuration.step_s = configuration.step_s.powf(0.9)
+            })
         };
         if id == 2 { task } else { task.promised_by(120.0) }
     };
     let day = [80.0, 70.0, 90.0, 150.0, 140.0, 60.0, 20.0, 25.0, 70.0, 160.0, 130.0, 90.0];
     for rate in [None, rate(10.0, &day)] {
         let snapshot = Snapshot { rate, ..cluster(6, [0, 1, 2].map(job)) };
-        let (steady, wobbly) = (resizes(&snapshot, 0.0), resizes(&snapshot, 0.03));
-        assert!(wobbly <= steady * 3 / 2 + 1, "{wobbly} against {steady}");
+        let (steady, noisy) = (resizes(&snapshot, 0.0), resizes(&snapshot, 0.03));
+        assert!(noisy <= steady * 3 / 2 + 1, "{noisy} against {steady}");
     }
 }
 

@@ -22,7 +22,7 @@ const SPEEDUP_OF_DOUBLING: f64 = 1.8;
 /// The `[history]` table of a scenario: the file, and assumptions about what Slurm does not record.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct History {
+pub(super) struct SacctHistory {
     pub file: PathBuf,
     /// Where `sacct` ran, since it prints local times.
     timezone: Option<Zone>,
@@ -47,7 +47,7 @@ enum Mode {
 }
 
 /// One allocation that has ended.
-struct Run {
+struct PastRun {
     submit: Instant,
     start: Instant,
     end: Instant,
@@ -58,7 +58,7 @@ struct Run {
 /// Why a job is left out, to follow "jobs that".
 type Skip = &'static str;
 
-impl History {
+impl SacctHistory {
     /// Adds the jobs in `file` to a scenario that has its start and its nodes. `settings` is the
     /// file that this table stands in.
     pub fn read_into(
@@ -122,7 +122,7 @@ impl History {
         }
     }
 
-    fn run(&self, row: &Row) -> Result<Result<Run, Skip>, Fault> {
+    fn run(&self, row: &Row) -> Result<Result<PastRun, Skip>, Fault> {
         row.name("jobid")?;
         let times = (self.time(row, "submit")?, self.time(row, "start")?, self.time(row, "end")?);
         let (gpus, gpu_type) = gpus(row.text("alloctres"))?;
@@ -132,7 +132,7 @@ impl History {
             (_, Some(start), Some(end)) if end <= start => Err("ran for no time"),
             _ if gpus == 0 => Err("had no GPU"),
             (Some(submit), Some(start), Some(end)) => {
-                Ok(Run { submit, start, end, gpus, gpu_type })
+                Ok(PastRun { submit, start, end, gpus, gpu_type })
             }
         })
     }
@@ -163,26 +163,26 @@ impl History {
     fn job(
         &self,
         name: String,
-        run: &Run,
+        run: &PastRun,
         start: Instant,
         capacity: &BTreeMap<GpuType, u32>,
     ) -> Result<Job, Skip> {
         let named = |gpu_type: &GpuType| {
             run.gpu_type.as_ref().is_none_or(|name| name.eq_ignore_ascii_case(gpu_type.as_str()))
         };
-        let pools = capacity.iter().filter(|(gpu_type, _)| named(gpu_type)).collect_vec();
+        let groups = capacity.iter().filter(|(gpu_type, _)| named(gpu_type)).collect_vec();
         if run.submit < start {
             return Err("were submitted before the scenario's start");
-        } else if pools.is_empty() {
+        } else if groups.is_empty() {
             return Err("ran on a GPU type that [[nodes]] does not have");
-        } else if pools.iter().all(|&(_, &count)| count < run.gpus) {
+        } else if groups.iter().all(|&(_, &count)| count < run.gpus) {
             return Err("had more GPUs than there are");
         }
         let length = run.end - run.start;
         // The recorded length includes one start, and a short job's cannot have been long.
         let restart = Span::from_secs_f64(self.restart_s.unwrap_or(60.0)).min(length * 0.5);
         let due = |factor| (run.submit + length * factor).max(run.end);
-        let speeds = self.speeds(run.gpus, pools.into_iter().map(|pool| pool.0), restart);
+        let speeds = self.speeds(run.gpus, groups.into_iter().map(|group| group.0), restart);
         Ok(Job {
             name,
             submit: run.submit,

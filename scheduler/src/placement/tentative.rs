@@ -2,12 +2,12 @@
 
 use itertools::{Either, Itertools};
 
-use super::vacancy::Vacancy;
+use super::fit::HostFit;
 use super::{Host, Request, Slot};
 use crate::Gpus;
 
 /// The hosts as they would be. Only those that a search touches are ever copied.
-pub struct Draft<'a> {
+pub struct TentativeHosts<'a> {
     hosts: &'a [Host],
     copies: Vec<Option<Box<Host>>>,
     touched: Vec<usize>,
@@ -15,7 +15,7 @@ pub struct Draft<'a> {
     with_free_gpus: Vec<usize>,
 }
 
-impl<'a> Draft<'a> {
+impl<'a> TentativeHosts<'a> {
     pub fn new(hosts: &'a [Host]) -> Self {
         let with_free_gpus = hosts.iter().positions(|host| host.free_gpus() > Gpus::ZERO).collect();
         Self { hosts, copies: vec![None; hosts.len()], touched: vec![], with_free_gpus }
@@ -25,16 +25,16 @@ impl<'a> Draft<'a> {
         self.copies[index].as_deref().unwrap_or(&self.hosts[index])
     }
 
-    pub fn vacancy<'d>(&'d self, request: &'d Request, index: usize) -> Vacancy<'d> {
-        Vacancy { request, host: self.host(index), index }
+    pub fn fit<'d>(&'d self, request: &'d Request, index: usize) -> HostFit<'d> {
+        HostFit { request, host: self.host(index), index }
     }
 
-    pub fn vacancies<'d>(&'d self, request: &'d Request) -> impl Iterator<Item = Vacancy<'d>> {
+    pub fn fits<'d>(&'d self, request: &'d Request) -> impl Iterator<Item = HostFit<'d>> {
         let indices = match request.needs_gpu() {
             true => Either::Left(self.with_free_gpus.iter().copied()),
             false => Either::Right(0..self.hosts.len()),
         };
-        indices.map(|index| self.vacancy(request, index))
+        indices.map(|index| self.fit(request, index))
     }
 
     /// The hosts with tentative bookings.
@@ -46,13 +46,13 @@ impl<'a> Draft<'a> {
         self.host(index).ranks() != self.hosts[index].ranks()
     }
 
-    pub fn still_has(&self, request: &Request, seats: &[Slot]) -> bool {
-        let mut by_host = seats.chunk_by(Slot::shares_host);
-        by_host.all(|together| self.vacancy(request, together[0].host).still_has(together))
+    pub fn still_has(&self, request: &Request, slots: &[Slot]) -> bool {
+        let mut by_host = slots.chunk_by(Slot::shares_host);
+        by_host.all(|together| self.fit(request, together[0].host).still_has(together))
     }
 
-    pub fn book(&mut self, request: &Request, seats: &[Slot]) {
-        for together in seats.chunk_by(Slot::shares_host) {
+    pub fn book(&mut self, request: &Request, slots: &[Slot]) {
+        for together in slots.chunk_by(Slot::shares_host) {
             let index = together[0].host;
             if !self.is_touched(index) {
                 self.touched.push(index);

@@ -1,4 +1,4 @@
-//! What fits where, regardless of whether it is a good idea.
+//! Which ranks fit on which host, whatever the price.
 
 use std::borrow::Borrow;
 use std::collections::BTreeMap;
@@ -11,13 +11,13 @@ use crate::GpuType;
 
 /// One host as one request sees it.
 #[derive(Clone, Copy)]
-pub struct Vacancy<'a> {
+pub struct HostFit<'a> {
     pub request: &'a Request,
     pub host: &'a Host,
     pub index: usize,
 }
 
-impl<'a> Vacancy<'a> {
+impl<'a> HostFit<'a> {
     /// The types of which a device could take a rank, or just `None` if the ranks need no device.
     /// A host whose devices alternate between types yields each more than once.
     pub fn gpu_types(self) -> impl Iterator<Item = Option<&'a GpuType>> {
@@ -53,15 +53,15 @@ impl<'a> Vacancy<'a> {
         self.host.open && cpus <= self.host.free_cpus() && memory <= self.host.free_memory()
     }
 
-    /// Whether seats that once suited the request are still free.
-    pub fn still_has(self, seats: &[Slot]) -> bool {
+    /// Whether slots that once suited the request are still free.
+    pub fn still_has(self, slots: &[Slot]) -> bool {
         let is_free =
             |device: usize| self.host.devices[device].has_room_for(self.request.demand.gpu);
-        self.has_cpus_and_memory_for(seats.len() as u32)
-            && seats.iter().filter_map(|seat| seat.device).all(is_free)
+        self.has_cpus_and_memory_for(slots.len() as u32)
+            && slots.iter().filter_map(|slot| slot.device).all(is_free)
     }
 
-    pub fn seat(self, device: Option<usize>) -> Slot {
+    pub fn slot(self, device: Option<usize>) -> Slot {
         Slot { host: self.index, device }
     }
 
@@ -69,25 +69,24 @@ impl<'a> Vacancy<'a> {
         self.host.devices.iter().enumerate().filter(move |&(index, device)| {
             device.has_room_for(self.request.demand.gpu)
                 && self.request.accepts(&device.gpu_type)
-                && !self.request.held.contains(&self.seat(Some(index)))
+                && !self.request.held.contains(&self.slot(Some(index)))
                 && (device.parent.is_none() || !self.holds_sibling_of(device))
         })
     }
 
     fn holds_sibling_of(self, slice: &Device) -> bool {
-        let here = self.request.held.iter().filter(|seat| seat.host == self.index);
-        here.filter_map(|seat| self.host.devices.get(seat.device?)).any(|d| d.is_sibling_of(slice))
+        let here = self.request.held.iter().filter(|slot| slot.host == self.index);
+        here.filter_map(|slot| self.host.devices.get(slot.device?)).any(|d| d.is_sibling_of(slice))
     }
 }
 
-/// How many of the request's ranks could be seated together, up to all of them.
+/// How many of the request's ranks could be placed together, up to all of them.
 pub fn room(hosts: impl IntoIterator<Item = impl Borrow<Host>>, request: &Request) -> u32 {
     let mut by_type = BTreeMap::<Option<GpuType>, u32>::new();
     for (index, host) in hosts.into_iter().enumerate() {
-        let vacancy = Vacancy { request, host: host.borrow(), index };
-        for gpu_type in vacancy.gpu_types().sorted().dedup() {
-            let (here, total) =
-                (vacancy.room(gpu_type), by_type.entry(gpu_type.cloned()).or_default());
+        let fit = HostFit { request, host: host.borrow(), index };
+        for gpu_type in fit.gpu_types().sorted().dedup() {
+            let (here, total) = (fit.room(gpu_type), by_type.entry(gpu_type.cloned()).or_default());
             *total = match request.layout {
                 Layout::AnyNodes => total.saturating_add(here),
                 Layout::OneNode { .. } => here.max(*total),

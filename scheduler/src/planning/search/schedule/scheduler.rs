@@ -1,0 +1,205 @@
+//! Chooses the algorithm for one job's schedule, and chains the stages of an evolving job.
+
+use super::Schedule;
+use super::grid::{CostGrid, Metric};
+use crate::planning::search::job::SearchJob;
+use crate::planning::search::price_model::PriceScope;
+use crate::planning::search::problem::Problem;
+use crate::planning::search::timeline::{Timeline, UpTo};
+use crate::planning::search::work::{Cursor, IndexedSegment, Stage};
+use crate::{Instant, Span};
+
+/// What a schedule is chosen for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Goal {
+    /// The job's own cost.
+    OwnCost,
+    /// Its own cost plus what it costs the jobs placed after it. With a signal, the shadow prices
+    /// say how much that is. Without one, each GPU second counts as this many seconds of its own
+    /// time.
+    Priced(f64),
+    /// The least GPU time that meets its deadline.
+    LeastGpuTime,
+    /// The earliest finish.
+    Soonest,
+}
+
+#[derive(Clone, Copy)]
+pub struct JobScheduler<'a> {
+    pub(super) problem: &'a Problem<'a>,
+    pub(super) timeline: &'a Timeline,
+    pub(super) job: &'a SearchJob<'a>,
+    pub(super) up_to: UpTo,
+}
+
+impl<'a> JobScheduler<'a> {
+    /// `timeline` is what the other jobs leave free.
+    pub fn new(problem: &'a Problem<'a>, timeline: &'a Timeline, job: usize) -> Self {
+        Self { problem, timeline, job: &problem.jobs[job], up_to: UpTo::Ceiling }
+    }
+
+    pub fn schedule(&self, goal: Goal) -> Schedule {
+        self.problem.spend(100);
+        let job = self.job;
+        if !job.is_open() {
+            return self.along([]);
+        }
+        let within = self.within_ceiling(goal);
+        if within.ends_by(job.due)
+            || !job.deadline_class.may_exceed_ceiling()
+            || !self.timeline.has_ceiling()
+        {
+            return within;
+        }
+        let beyond = Self { up_to: UpTo::Limits, ..*self };
+        let beyond = (beyond.cheapest(job.aim, Metric::Excess))
+            .or_else(|| beyond.cheapest(job.due, Metric::Excess))
+            .unwrap_or_else(|| beyond.soonest(0.0));
+        let lateness = |schedule: &Schedule| (schedule.cost.broken, schedule.cost.late);
+        if lateness(&beyond) < lateness(&within) { beyond } else { within }
+    }
+
+    fn within_ceiling(&self, goal: Goal) -> Schedule {
+        let job = self.job;
+        let least_gpu_time = || self.cheapest(job.aim, Metric::GpuTime);
+        let schedule = match (goal, &self.problem.price_model) {
+            (Goal::LeastGpuTime, _) => least_gpu_time(),
+            (Goal::OwnCost, Some(price_model)) => {
+                self.cheapest(job.aim, Metric::Money(price_model, PriceScope::FutureJobs))
+            }
+            (Goal::Priced(_), Some(price_model)) => {
+                self.cheapest(job.aim, Metric::Money(price_model, PriceScope::AllJobs))
+            }
+            (Goal::Priced(gpu_price), None) => Some(self.soonest(gpu_price))
+                .filter(|schedule| schedule.ends_by(job.aim))
+                .or_else(least_gpu_time),
+            (Goal::OwnCost, None) | (Goal::Soonest, _) => None,
+        };
+        schedule.unwrap_or_else(|| self.soonest(0.0))
+    }
+
+    fn along(&self, segments: impl IntoIterator<Item = IndexedSegment>) -> Schedule {
+        Schedule::along(self.problem, self.job, segments)
+    }
+
+    fn soonest(&self, gpu_price: f64) -> Schedule {
+        if self.job.task.rigid {
+            return self.along(self.soonest_unbroken(gpu_price));
+        }
+        let schedule = self.stage_by_stage(|cursor| self.soonest_stage(cursor, gpu_price));
+        if schedule.ends_by(self.job.due) || !self.job.deadline_class.is_deadline() {
+            return schedule;
+        }
+        // Hysteresis and switching costs may be all that makes it late.
+        self.cheapest(self.job.due, Metric::GpuTime).unwrap_or(schedule)
+    }
+
+    /// The cheapest schedule found that ends by `until`.
+    fn cheapest(&self, until: Instant, metric: Metric) -> Option<Schedule> {
+        let (work, origin) = (&self.job.work, &self.job.origin);
+        if until == Instant::NEVER || (until - origin.at).secs() < self.job.fastest_s - 1e-3 {
+            return None;
+        }
+        let schedule = if self.job.task.rigid {
+            let grid = CostGrid::new(self, &work.blended(origin).profiles, origin, until, metric);
+            self.along(grid.cheapest_unbroken(1.0, self.problem))
+        } else if work.stages.len() == 1 {
+            self.along(self.cheapest_stage(origin, until, metric)?)
+        } else {
+            return self.cheapest_evolving(until, metric);
+        };
+        schedule.ends_by(until).then_some(schedule)
+    }
+
+    fn cheapest_stage(
+        &self,
+        cursor: &Cursor,
+        until: Instant,
+        metric: Metric,
+    ) -> Option<Vec<IndexedSegment>> {
+        let profiles = &self.job.work.stages[cursor.stage].profiles;
+        CostGrid::new(self, profiles, cursor, until, metric).cheapest(cursor.steps, self.problem)
+    }
+
+    /// Each stage is scheduled by itself, so the window has to be divided between them. Two
+    /// divisions are tried: that of a schedule for the job as a whole, and one in proportion to the
+    /// stages' least times.
+    fn cheapest_evolving(&self, until: Instant, metric: Metric) -> Option<Schedule> {
+        let (work, origin) = (&self.job.work, &self.job.origin);
+        let by_speed = self.stage_ends(until, |share| origin.at + (until - origin.at) * share);
+        let whole = work.blended(origin);
+        let grid = CostGrid::new(self, &whole.profiles, origin, until, metric);
+        let as_whole = grid.cheapest(1.0, self.problem);
+        let as_whole = as_whole
+            .map(|segments| self.stage_ends(until, |share| when_done(&whole, &segments, share)));
+
+        let schedules = as_whole.into_iter().chain([by_speed]).map(|ends| {
+            self.stage_by_stage(|cursor| {
+                self.cheapest_stage(cursor, ends[cursor.stage], metric)
+                    .unwrap_or_else(|| self.soonest_stage(cursor, 0.0))
+            })
+        });
+        let spent = |schedule: &Schedule| match metric {
+            Metric::Money(..) => schedule.cost.money,
+            Metric::GpuTime | Metric::Excess => {
+                let gpu_s = |segment: &IndexedSegment| {
+                    work.need(segment.config).gpus() * (segment.end - segment.start).secs()
+                };
+                schedule.segments.iter().map(gpu_s).sum()
+            }
+        };
+        schedules
+            .filter(|schedule| schedule.ends_by(until))
+            .min_by(|a, b| spent(a).total_cmp(&spent(b)))
+    }
+
+    /// When each stage must end, given the time at which a share of the job is to be done.
+    fn stage_ends(&self, until: Instant, when: impl Fn(f64) -> Instant) -> Vec<Instant> {
+        let mut left_s = self.job.fastest_s;
+        let ends = self.job.work.ahead(&self.job.origin).map(|(steps, stage)| {
+            left_s -= steps * stage.fastest_step_s();
+            when(1.0 - left_s / self.job.fastest_s).min(until - Span::from_secs_f64(left_s))
+        });
+        let mut ends: Vec<_> = ends.collect();
+        ends.pop();
+        ends.push(until);
+        ends
+    }
+
+    fn stage_by_stage(&self, segments_of: impl Fn(&Cursor) -> Vec<IndexedSegment>) -> Schedule {
+        let work = &self.job.work;
+        let (mut cursor, mut segments) = (self.job.origin, Vec::new());
+        while !work.is_done(&cursor) {
+            let stage = cursor.stage;
+            for segment in segments_of(&cursor) {
+                let end = work.stage_end(&cursor, &segment).min(segment.end);
+                let end = work.run(&mut cursor, IndexedSegment { end, ..segment }, |_, _| ());
+                segments.push(IndexedSegment { end, ..segment });
+                if cursor.stage > stage {
+                    break;
+                }
+            }
+            if cursor.stage == stage {
+                break;
+            }
+        }
+        self.along(segments)
+    }
+}
+
+/// When `segments` have done `share` of a blended stage, restarts aside.
+fn when_done(whole: &Stage, segments: &[IndexedSegment], share: f64) -> Instant {
+    let done_in = |segment: &IndexedSegment| {
+        whole
+            .profile(segment.config)
+            .map_or(0.0, |profile| (segment.end - segment.start).secs() / profile.step_s)
+    };
+    let mut left = share * segments.iter().map(done_in).sum::<f64>();
+    for segment in segments {
+        if left <= done_in(segment) {
+            return segment.start + (segment.end - segment.start) * (left / done_in(segment));
+        }
+        left -= done_in(segment);
+    }
+    Instant::NEVER
+}
