@@ -88,6 +88,7 @@ fn outward_address(manager: &str) -> Option<IpAddr> {
     })
 }
 
+/// `procfs::Meminfo` would fail on a kernel or sandbox that omits any of a dozen other fields.
 fn installed_memory_mib() -> Option<u64> {
     let meminfo = fs::read_to_string("/proc/meminfo").ok()?;
     let total = meminfo.lines().find_map(|line| line.strip_prefix("MemTotal:"))?;

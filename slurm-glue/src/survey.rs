@@ -120,7 +120,7 @@ impl Site {
 
 impl Node {
     pub async fn query(name: &str) -> Result<Self, SlurmError> {
-        tool::retried(async || {
+        tool::retried(|| async {
             let text =
                 tool::call("scontrol", &["--all", "--oneliner", "show", "node", name]).await?;
             let node = text.lines().find_map(Self::parse);

@@ -6,15 +6,15 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{Output, Stdio};
 use std::time::{Duration, SystemTime};
 
+use backon::Retryable;
 use tokio::process::Command;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use crate::environment;
 
 /// Slurm's commands retry a silent controller by themselves, for about as long.
 const TIMEOUT: Duration = Duration::from_secs(60);
 const CRASHED: &str = "it was killed by signal";
-const RETRY_DELAYS_S: [u64; 5] = [1, 2, 5, 10, 20];
 
 #[derive(Debug, thiserror::Error)]
 pub enum SlurmError {
@@ -49,6 +49,13 @@ impl SlurmError {
             "Memory",
             "processors",
         ])
+    }
+
+    /// Whether the same query may work in a moment.
+    fn is_transient(&self) -> bool {
+        !(matches!(self, Self::Missing { .. })
+            || self.is_denial()
+            || self.says(&["Invalid job id"]))
     }
 
     fn says(&self, phrases: &[&str]) -> bool {
@@ -93,17 +100,15 @@ pub async fn output(
 }
 
 /// For a query without whose answer a whole allocation would be lost.
-pub async fn retried<T>(query: impl AsyncFn() -> Result<T, SlurmError>) -> Result<T, SlurmError> {
-    for delay in RETRY_DELAYS_S {
-        match query().await {
-            Err(error) if error.is_denial() || error.says(&["Invalid job id"]) => break,
-            Err(SlurmError::Missing { .. }) => break,
-            Err(error) => tracing::warn!("{error}; trying again in {delay} s"),
-            answer => return answer,
-        }
-        sleep(Duration::from_secs(delay)).await;
-    }
-    query().await
+pub async fn retried<T, F>(query: impl FnMut() -> F) -> Result<T, SlurmError>
+where
+    F: Future<Output = Result<T, SlurmError>>,
+{
+    query
+        .retry([1, 2, 5, 10, 20].map(Duration::from_secs).into_iter())
+        .when(SlurmError::is_transient)
+        .notify(|error, delay| tracing::warn!("{error}; trying again in {} s", delay.as_secs()))
+        .await
 }
 
 /// The value of `key` in a line of `scontrol show`.

@@ -2,7 +2,7 @@
 //! It fills in `last_report` unless the test has.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use ebbtide_agent::{DeviceSource, Options, SimulatedGpus};
@@ -210,6 +210,5 @@ pub async fn until(holds: impl Fn() -> bool) {
 }
 
 pub fn lives(pid: &str) -> bool {
-    let stat = fs::read_to_string(Path::new("/proc").join(pid).join("stat"));
-    stat.is_ok_and(|stat| !stat.contains(") Z "))
+    procfs::process::Process::new(pid.parse().unwrap()).is_ok_and(|process| process.is_alive())
 }

@@ -8,10 +8,8 @@ use std::time::Duration;
 use anyhow::Context;
 use ebbtide_proto::v1::control_client::ControlClient;
 use ebbtide_proto::{Connection, StateDir, Token, connect, v1};
+use procfs::process::Process;
 use tokio::process::{Child, Command};
-
-/// Linux counts CPU time in hundredths of a second.
-const TICKS_A_SECOND: f64 = 100.0;
 
 pub struct Program {
     child: Child,
@@ -34,21 +32,17 @@ impl Program {
         Ok(Self { child, log })
     }
 
-    fn proc(&self, name: &str) -> anyhow::Result<String> {
-        let pid = self.child.id().context("the program has ended")?;
-        Ok(fs::read_to_string(format!("/proc/{pid}/{name}"))?)
+    fn process(&self) -> anyhow::Result<Process> {
+        Ok(Process::new(self.child.id().context("the program has ended")?.cast_signed())?)
     }
 
     pub fn cpu_seconds(&self) -> anyhow::Result<f64> {
-        let stat = self.proc("stat")?;
-        let user_and_system = stat.split_whitespace().skip(13).take(2).map(str::parse::<f64>);
-        Ok(user_and_system.sum::<Result<f64, _>>()? / TICKS_A_SECOND)
+        let stat = self.process()?.stat()?;
+        Ok((stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64)
     }
 
     pub fn peak_mib(&self) -> anyhow::Result<f64> {
-        let status = self.proc("status")?;
-        let kib = status.split_once("VmHWM:").and_then(|(_, rest)| rest.split_whitespace().next());
-        Ok(kib.context("the peak is not shown")?.parse::<f64>()? / 1024.0)
+        Ok(self.process()?.status()?.vmhwm.context("the peak is not shown")? as f64 / 1024.0)
     }
 
     pub fn resizes(&self) -> anyhow::Result<usize> {

@@ -11,7 +11,7 @@ use ebbtide_slurm::{Allocation, Node, SlurmJobId};
 use tracing::{Instrument, error_span};
 
 use super::Global;
-use crate::service;
+use crate::{client, service};
 
 /// Offer this machine's devices to the manager, and run its workers
 #[derive(clap::Args)]
@@ -46,11 +46,7 @@ fn type_and_count(text: &str) -> anyhow::Result<AssumedGpus> {
 
 pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
     service::log_to_stderr(global.json);
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let served = runtime.block_on(serve(args, global));
-    // A name lookup that hangs must not keep the process.
-    runtime.shutdown_background();
-    served.map(|()| ExitCode::SUCCESS)
+    client::block_on(serve(args, global)).map(|()| ExitCode::SUCCESS)
 }
 
 /// `ebbtide keeper`, under which the agent starts each worker.

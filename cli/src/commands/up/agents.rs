@@ -92,7 +92,8 @@ impl Agent {
             };
             // A manager that has dismissed its agents withdraws its address next, and then ends.
             let still_held = stop.run_until_cancelled(async {
-                sleep(back_off.delay(started)).await;
+                let (_, delay) = back_off.next(started);
+                sleep(delay).await;
                 while !address.exists() {
                     sleep(ADDRESS_POLL).await;
                 }

@@ -23,8 +23,8 @@ use crate::service;
 /// `EX_TEMPFAIL` of sysexits.h.
 const TRY_AGAIN: u8 = 75;
 /// About ten minutes of restarts. An allocation without a manager only costs money.
-const MAX_FAILURES: u32 = 24;
-const MAX_FAILURES_WHILE_STOPPING: u32 = 3;
+const MAX_FAILURES: usize = 24;
+const MAX_FAILURES_WHILE_STOPPING: usize = 3;
 const ADDRESS_POLL: Duration = Duration::from_millis(25);
 
 /// Run the manager alone, without agents
@@ -105,10 +105,10 @@ pub(super) async fn keep_running(
             Some(1 | 2) => return Ok(ExitCode::FAILURE),
             _ => {}
         }
-        let delay = back_off.delay(started);
-        let most = if stop.is_cancelled() { MAX_FAILURES_WHILE_STOPPING } else { MAX_FAILURES };
-        if back_off.failures() >= most {
-            bail!("the manager failed {most} times in a row; see the log above for the cause");
+        let (restarts, delay) = back_off.next(started);
+        let max = if stop.is_cancelled() { MAX_FAILURES_WHILE_STOPPING } else { MAX_FAILURES };
+        if restarts + 1 >= max {
+            bail!("the manager failed {max} times in a row; see the log above for the cause");
         }
         warn!("the manager ended ({status}); starting it again in {} s", delay.as_secs());
         stop.run_until_cancelled(sleep(delay)).await;

@@ -1,15 +1,18 @@
 //! Running a child until it ends or should, and pacing its restarts.
 
 use std::io;
+use std::iter::Enumerate;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use tokio::process::Command;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-const FIRST_DELAY: Duration = Duration::from_secs(1);
-const LONGEST_DELAY: Duration = Duration::from_secs(30);
+/// Doubling from 1 s.
+const RESTART_DELAYS: ExponentialBuilder =
+    ExponentialBuilder::new().with_max_delay(Duration::from_secs(30)).without_max_times();
 /// A child that ran for this long was not failing to start.
 const HEALTHY_RUN: Duration = Duration::from_secs(20);
 
@@ -26,24 +29,13 @@ pub async fn run(command: &mut Command, stop: &CancellationToken) -> io::Result<
 }
 
 #[derive(Default)]
-pub struct BackOff {
-    /// Short runs in a row.
-    failures: u32,
-}
+pub struct BackOff(Option<Enumerate<ExponentialBackoff>>);
 
 impl BackOff {
-    /// How long to wait before restarting a child that was `started` then and has just ended.
-    pub fn delay(&mut self, started: Instant) -> Duration {
-        if started.elapsed() >= HEALTHY_RUN {
-            self.failures = 0;
-        }
-        let delay = FIRST_DELAY.saturating_mul(2u32.saturating_pow(self.failures));
-        self.failures = self.failures.saturating_add(1);
-        delay.min(LONGEST_DELAY)
-    }
-
-    pub fn failures(&self) -> u32 {
-        self.failures
+    /// For a child that has just ended: its restarts since a healthy run, and the next one's delay.
+    pub fn next(&mut self, started: Instant) -> (usize, Duration) {
+        self.0.take_if(|_| started.elapsed() >= HEALTHY_RUN);
+        self.0.get_or_insert_with(|| RESTART_DELAYS.build().enumerate()).next().unwrap_or_default()
     }
 }
 
@@ -54,9 +46,9 @@ mod tests {
     #[test]
     fn restarts_slow_down_to_a_limit_and_a_healthy_run_speeds_them_up_again() {
         let mut back_off = BackOff::default();
-        let just_now = Instant::now() + LONGEST_DELAY;
-        let delays: Vec<_> = (0..100).map(|_| back_off.delay(just_now).as_secs()).collect();
+        let just_now = Instant::now() + HEALTHY_RUN;
+        let delays: Vec<_> = (0..100).map(|_| back_off.next(just_now).1.as_secs()).collect();
         assert_eq!((&delays[..7], delays[99]), (&[1, 2, 4, 8, 16, 30, 30][..], 30));
-        assert_eq!(back_off.delay(Instant::now() - HEALTHY_RUN), FIRST_DELAY);
+        assert_eq!(back_off.next(Instant::now() - HEALTHY_RUN), (0, Duration::from_secs(1)));
     }
 }
