@@ -1,4 +1,4 @@
-//! The agent's loop: obey, watch the clock, report.
+//! The agent's loop: apply, watch the clock, report.
 
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, SystemTime};
@@ -11,10 +11,10 @@ use tracing::{info, warn};
 
 use crate::Options;
 use crate::devices::Devices;
+use crate::heartbeat::Heartbeat;
 use crate::lease::Lease;
 use crate::link::{Link, Outage};
-use crate::terms::Terms;
-use crate::workforce::Workforce;
+use crate::workers::Workers;
 
 /// How late the agent may be in stopping workers by itself, however seldom it reports.
 const CLOCK_CHECK: Duration = Duration::from_millis(500);
@@ -35,38 +35,38 @@ pub async fn run(options: Options, stop: CancellationToken) -> Result<(), GaveUp
     };
     let mut agent = Agent::new(options, devices);
     let mut link = Link::open(agent.options.dir.clone(), agent.report().await);
-    let mut next_report = Instant::now() + agent.terms.interval;
+    let mut next_report = Instant::now() + agent.heartbeat.interval;
     let mut fault = None;
 
-    while fault.is_none() && (agent.phase == Phase::Serving || agent.workforce.any_running()) {
+    while fault.is_none() && (agent.phase == Phase::Serving || agent.workers.any_running()) {
         let worth_reporting = tokio::select! {
             orders = link.orders() => match orders {
-                Some(orders) => agent.obey(orders),
+                Some(orders) => agent.apply(orders),
                 // The manager has written these workers off, and may be starting their successors.
                 None => break,
             },
-            () = agent.workforce.next_exit() => true,
+            () = agent.workers.next_exit() => true,
             () = sleep_until(next_report) => true,
-            () = sleep(CLOCK_CHECK), if agent.workforce.any_running() => false,
+            () = sleep(CLOCK_CHECK), if agent.workers.any_running() => false,
             () = stop.cancelled(), if agent.phase == Phase::Serving => {
                 info!("asked to stop");
-                agent.phase = Phase::Withdrawing;
-                agent.workforce.dismiss();
+                agent.phase = Phase::Stopping;
+                agent.workers.shut_down();
                 true
             }
         };
-        fault = agent.act_if_alone(&link.outage());
+        fault = agent.handle_outage(&link.outage());
         if worth_reporting {
             link.send(agent.report().await);
-            next_report = Instant::now() + agent.terms.interval;
+            next_report = Instant::now() + agent.heartbeat.interval;
         }
-        next_report = next_report.min(Instant::now() + agent.terms.interval);
+        next_report = next_report.min(Instant::now() + agent.heartbeat.interval);
     }
-    agent.workforce.kill_all().await;
+    agent.workers.kill_all().await;
     let last_report = agent.report().await;
     link.close().await;
     if let Some(lease) = &agent.lease
-        && let Err(error) = lease.bid_farewell(
+        && let Err(error) = lease.write_final_report(
             &agent.options.dir,
             last_report,
             fault.as_deref().unwrap_or_default(),
@@ -82,16 +82,16 @@ pub async fn run(options: Options, stop: CancellationToken) -> Result<(), GaveUp
 enum Phase {
     Serving,
     /// The manager has said to leave.
-    Dismissed,
+    Released,
     /// Something else has, so the manager must be kept from sending more work.
-    Withdrawing,
+    Stopping,
 }
 
 struct Agent {
     options: Options,
     devices: Devices,
-    workforce: Workforce,
-    terms: Terms,
+    workers: Workers,
+    heartbeat: Heartbeat,
     lease: Option<Lease>,
     phase: Phase,
     incarnation: u64,
@@ -100,45 +100,45 @@ struct Agent {
 impl Agent {
     fn new(options: Options, devices: Devices) -> Self {
         Self {
-            workforce: Workforce::new(&options, devices.cuda_names()),
+            workers: Workers::new(&options, devices.cuda_names()),
             lease: options.allocation.as_ref().filter(|job| job.is_lease).map(|_| Lease::begin()),
             options,
             devices,
-            terms: Terms::new(),
+            heartbeat: Heartbeat::new(),
             phase: Phase::Serving,
             incarnation: RandomState::new().hash_one(SystemTime::now()),
         }
     }
 
     /// Returns whether anything changed that the manager should hear of at once.
-    fn obey(&mut self, orders: Orders) -> bool {
-        let new_limits = orders.power_limits != self.terms.power_limits;
-        if !self.terms.accept(&orders) {
+    fn apply(&mut self, orders: Orders) -> bool {
+        let new_limits = orders.power_limits != self.heartbeat.power_limits;
+        if !self.heartbeat.accept(&orders) {
             return false;
         }
         self.lease.iter_mut().for_each(Lease::note_orders);
         if orders.leave && self.phase == Phase::Serving {
-            info!("dismissed by the manager");
-            self.phase = Phase::Dismissed;
-            self.workforce.dismiss();
+            info!("released by the manager");
+            self.phase = Phase::Released;
+            self.workers.shut_down();
         }
-        self.workforce.obey(orders.workers) || new_limits
+        self.workers.apply(orders.workers) || new_limits
     }
 
     /// Returns why it gives up, if it does.
-    fn act_if_alone(&mut self, outage: &Outage) -> Option<String> {
+    fn handle_outage(&mut self, outage: &Outage) -> Option<String> {
         if let (Some(_), &Outage::Handover { seen_at }) = (&self.lease, outage) {
-            self.terms.note_handover(seen_at);
+            self.heartbeat.note_handover(seen_at);
         }
-        self.workforce.let_run_until(self.terms.grace_ends_at());
-        if self.terms.grace_is_over() && self.workforce.stop_all() {
+        self.workers.let_run_until(self.heartbeat.grace_ends_at());
+        if self.heartbeat.grace_is_over() && self.workers.stop_all() {
             warn!("the grace period is over without orders: stopping the workers");
         }
-        let alone = self.terms.orders_have_ceased();
+        let alone = self.heartbeat.has_timed_out();
         if alone {
-            self.workforce.stop_ahead_of_restrictions(SystemTime::now());
+            self.workers.stop_ahead_of_restrictions(SystemTime::now());
         }
-        let is_abandoned = alone && !self.workforce.any_running();
+        let is_abandoned = alone && !self.workers.any_running();
         if let Some(allocation) = &self.options.allocation {
             allocation.abandoned.send_replace(is_abandoned);
         }
@@ -147,9 +147,9 @@ impl Agent {
 
     async fn report(&mut self) -> NodeReport {
         let mut survey =
-            self.devices.survey(&self.workforce.load(), &self.terms.power_limits).await;
-        self.workforce.police_gpu_memory(&survey);
-        if self.phase == Phase::Withdrawing {
+            self.devices.survey(&self.workers.load(), &self.heartbeat.power_limits).await;
+        self.workers.enforce_gpu_memory(&survey);
+        if self.phase == Phase::Stopping {
             for device in &mut survey.devices {
                 device.fault = "its agent is stopping".into();
             }
@@ -160,14 +160,14 @@ impl Agent {
             node: self.options.node.clone(),
             host: self.options.host.clone(),
             incarnation: self.incarnation,
-            sequence: self.terms.note_report(),
+            sequence: self.heartbeat.note_report(),
             cpus: self.options.cpus,
             memory_mib: self.options.memory_mib,
             devices: survey.devices,
-            workers: self.workforce.reports(),
+            workers: self.workers.reports(),
             allocation: allocation.map(|job| job.id.clone()).unwrap_or_default(),
             ends_at: allocation.and_then(|job| *job.ends_at.borrow()).map(Into::into),
-            stopping: self.phase == Phase::Withdrawing,
+            stopping: self.phase == Phase::Stopping,
         }
     }
 }

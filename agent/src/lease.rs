@@ -59,9 +59,14 @@ impl Lease {
         (self.abandoned_since?.elapsed() >= timeout).then(|| cause.into())
     }
 
-    pub fn bid_farewell(&self, dir: &StateDir, report: NodeReport, fault: &str) -> io::Result<()> {
+    pub fn write_final_report(
+        &self,
+        dir: &StateDir,
+        report: NodeReport,
+        fault: &str,
+    ) -> io::Result<()> {
         let file = dir.farewells().join(format!("{}.pb", report.incarnation));
-        let farewell = Farewell {
+        let last = Farewell {
             report: Some(report),
             fault: fault.into(),
             started_at: Some(self.started_at.into()),
@@ -70,7 +75,7 @@ impl Lease {
         // Not the folders above it: a node that lacks them does not share the state folder.
         fs::create_dir(dir.farewells()).ok();
         let draft = file.with_added_extension("new");
-        fs::write(&draft, farewell.encode_to_vec())?;
+        fs::write(&draft, last.encode_to_vec())?;
         fs::rename(draft, file)
     }
 }

@@ -15,7 +15,7 @@ use tracing::{Instrument, info, warn};
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const SLOWEST_RETRY: Duration = Duration::from_secs(1);
 const DIAL_TIMEOUT: Duration = Duration::from_secs(15);
-const FAREWELL_TIMEOUT: Duration = Duration::from_secs(2);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Why there is no stream.
 #[derive(Clone, PartialEq)]
@@ -40,7 +40,7 @@ impl Link {
         let mut dialler = JoinSet::new();
         let (outages, outage) = watch::channel(Outage::None);
         let dialling =
-            Dialler { dir, outbox, inbox, outages, retry: FIRST_RETRY, complaint: None }.run();
+            Dialler { dir, outbox, inbox, outages, retry: FIRST_RETRY, last_error: None }.run();
         dialler.spawn(dialling.in_current_span());
         Self { outage, reports, orders, dialler }
     }
@@ -62,12 +62,12 @@ impl Link {
     /// Gives the last report a moment to arrive.
     pub async fn close(mut self) {
         drop(self.reports);
-        timeout(FAREWELL_TIMEOUT, self.dialler.join_next()).await.ok();
+        timeout(FLUSH_TIMEOUT, self.dialler.join_next()).await.ok();
     }
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Break {
+enum LinkError {
     #[error(transparent)]
     Connect(#[from] ConnectError),
     #[error("the manager accepts no connection")]
@@ -83,7 +83,7 @@ struct Dialler {
     outages: watch::Sender<Outage>,
     retry: Duration,
     /// The last failure that was logged, so that a long wait logs one line.
-    complaint: Option<String>,
+    last_error: Option<String>,
 }
 
 impl Dialler {
@@ -95,11 +95,11 @@ impl Dialler {
             }
             match outcome {
                 Ok(()) => {}
-                Err(Break::Stream(status)) if status.code() == Code::Aborted => {
+                Err(LinkError::Stream(status)) if status.code() == Code::Aborted => {
                     return warn!("{}", status.message());
                 }
                 Err(cause) => {
-                    self.complain(&cause);
+                    self.log_once(&cause);
                     self.outages.send_replace(self.outage(cause).await);
                 }
             }
@@ -108,7 +108,7 @@ impl Dialler {
         }
     }
 
-    async fn attach(&mut self) -> Result<(), Break> {
+    async fn attach(&mut self) -> Result<(), LinkError> {
         let token = Token::File(self.dir.agent_token());
         let connection = timeout(DIAL_TIMEOUT, connect(&self.dir, &token)).await??;
         let reports = WatchStream::new(self.outbox.clone());
@@ -118,19 +118,19 @@ impl Dialler {
             .attach(reports)
             .await?
             .into_inner();
-        let mut greeted = false;
+        let mut attached = false;
         while let Some(orders) = stream.message().await? {
-            if !greeted {
+            if !attached {
                 info!("attached to the manager");
                 self.outages.send_replace(Outage::None);
-                (greeted, self.retry, self.complaint) = (true, FIRST_RETRY, None);
+                (attached, self.retry, self.last_error) = (true, FIRST_RETRY, None);
             }
             self.inbox.send(orders).ok();
         }
         Ok(())
     }
 
-    async fn outage(&self, cause: Break) -> Outage {
+    async fn outage(&self, cause: LinkError) -> Outage {
         let seen_at = Instant::now();
         // NFS answers an `open` from the server, never from a cache, so a node that is cut off
         // cannot mistake an old handover for one that goes on.
@@ -138,8 +138,8 @@ impl Dialler {
             return Outage::Handover { seen_at };
         }
         match cause {
-            Break::Connect(ConnectError::NotRunning(_)) => Outage::NoManager,
-            Break::Connect(ConnectError::Unreachable { address, cause }) => {
+            LinkError::Connect(ConnectError::NotRunning(_)) => Outage::NoManager,
+            LinkError::Connect(ConnectError::Unreachable { address, cause }) => {
                 Outage::Unreachable(format!(
                     "it cannot reach the manager at {address} ({cause}); in the config's [network] \
                      table, choose an interface and ports that the nodes can reach"
@@ -149,17 +149,17 @@ impl Dialler {
         }
     }
 
-    fn complain(&mut self, cause: &Break) {
-        let complaint = Some(cause.to_string());
-        if complaint != self.complaint {
+    fn log_once(&mut self, cause: &LinkError) {
+        let last_error = Some(cause.to_string());
+        if last_error != self.last_error {
             match cause {
-                Break::Connect(ConnectError::NotRunning(_)) => info!("waiting for a manager"),
-                Break::Connect(ConnectError::Unreachable { address, cause }) => {
+                LinkError::Connect(ConnectError::NotRunning(_)) => info!("waiting for a manager"),
+                LinkError::Connect(ConnectError::Unreachable { address, cause }) => {
                     warn!("waiting for the manager at {address}: {cause}");
                 }
                 _ => warn!("waiting for the manager: {cause}"),
             }
-            self.complaint = complaint;
+            self.last_error = last_error;
         }
     }
 }

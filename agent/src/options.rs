@@ -22,8 +22,8 @@ pub struct Options {
     pub memory_mib: u64,
     pub devices: DeviceSource,
     pub allocation: Option<Allocation>,
-    /// A program that calls [`keep`](crate::keep) when given the argument `keeper`.
-    pub keeper: PathBuf,
+    /// A program that calls [`run_shim`](crate::run_shim) when given the argument `shim`.
+    pub shim: PathBuf,
 }
 
 /// The batch job that holds the node.
@@ -38,7 +38,7 @@ pub struct Allocation {
 }
 
 impl Options {
-    /// This whole machine under its host name, with the running program as the keeper.
+    /// This whole machine under its host name, with the running program as the shim.
     pub fn new(dir: StateDir, devices: DeviceSource) -> Self {
         let name = gethostname().ok().and_then(|name| name.into_string().ok());
         let manager = fs::read_to_string(dir.address()).unwrap_or_default();
@@ -52,7 +52,7 @@ impl Options {
             devices,
             allocation: None,
             // Unlike the program's path, this stays the same release through an upgrade.
-            keeper: "/proc/self/exe".into(),
+            shim: "/proc/self/exe".into(),
         }
     }
 }

@@ -16,10 +16,10 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::devices::Survey;
-use crate::{keeper, process_tree};
+use crate::{processes, shim};
 
-/// How long after its time a keeper is taken to have stalled.
-const KEEPER_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long after its time a shim is taken to have stalled.
+const SHIM_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -30,7 +30,7 @@ pub enum StartError {
 }
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Wish {
+enum DesiredState {
     Run,
     Stop,
     Kill,
@@ -38,10 +38,10 @@ enum Wish {
 
 /// Dropping it kills the worker.
 pub struct Worker {
-    /// Once it has told it.
-    keeper: Arc<OnceLock<Pid>>,
-    wish: watch::Sender<Wish>,
-    /// The keeper stops it then, should the agent have stalled.
+    /// Its process id, once it has reported that.
+    shim: Arc<OnceLock<Pid>>,
+    desired: watch::Sender<DesiredState>,
+    /// The shim stops it then, should the agent have stalled.
     runs_until: watch::Sender<Option<Instant>>,
     devices: Vec<String>,
     share: Option<f64>,
@@ -53,33 +53,33 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// Also returns the future that drives the keeper, and ends when no process of the worker lives.
+    /// Also returns the future that drives the shim, and ends when no process of the worker lives.
     pub fn start(
-        keeper_program: &Path,
+        shim_program: &Path,
         detach: bool,
         launch: Launch,
     ) -> Result<(Self, impl Future<Output = WorkerExit> + use<>), StartError> {
-        let child = Command::new(keeper_program)
+        let child = Command::new(shim_program)
             .arg0("ebbtide")
-            .arg("keeper")
-            .envs(detach.then_some((keeper::DETACH, "1")))
+            .arg("shim")
+            .envs(detach.then_some((shim::DETACH, "1")))
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()?;
-        let (wish, wishes) = watch::channel(Wish::Run);
+        let (desired, receiver) = watch::channel(DesiredState::Run);
         let (runs_until, ends) = watch::channel(None);
         let worker = Self {
             runs_until,
-            keeper: Arc::default(),
-            wish,
+            shim: Arc::default(),
+            desired,
             devices: launch.own_devices.clone(),
             share: launch.gpu_share,
-            stop_grace: keeper::stop_grace(&launch),
+            stop_grace: shim::stop_grace(&launch),
             fault: None,
             restricted_from: None,
             gpu_memory_mib: None,
         };
-        let exit = attend(child, worker.keeper.clone(), launch, wishes, ends);
+        let exit = supervise(child, worker.shim.clone(), launch, receiver, ends);
         Ok((worker, exit))
     }
 
@@ -87,19 +87,19 @@ impl Worker {
         self.runs_until.send_if_modified(|old| std::mem::replace(old, end) != end);
     }
 
-    /// Returns whether this was news to the worker.
+    /// Returns whether it had not been told to stop before.
     pub fn stop(&mut self) -> bool {
-        self.escalate(Wish::Stop)
+        self.escalate(DesiredState::Stop)
     }
 
     pub fn kill(&mut self) {
-        self.escalate(Wish::Kill);
+        self.escalate(DesiredState::Kill);
     }
 
-    fn escalate(&mut self, wish: Wish) -> bool {
-        let stronger = wish > *self.wish.borrow();
+    fn escalate(&mut self, desired: DesiredState) -> bool {
+        let stronger = desired > *self.desired.borrow();
         if stronger {
-            self.wish.send_replace(wish);
+            self.desired.send_replace(desired);
         }
         stronger
     }
@@ -116,11 +116,11 @@ impl Worker {
     }
 
     /// Notes the GPU memory that it holds, and kills it if that is more than it booked.
-    pub fn police_gpu_memory(&mut self, survey: &Survey) {
-        let Some(&keeper) = self.keeper.get() else { return };
+    pub fn enforce_gpu_memory(&mut self, survey: &Survey) {
+        let Some(&shim) = self.shim.get() else { return };
         let mut total = None;
         for device in &self.devices {
-            let Some(held) = survey.memory_held_under(keeper, device) else { continue };
+            let Some(held) = survey.memory_held_under(shim, device) else { continue };
             *total.get_or_insert(0) += held;
             let booked = self.share.zip(survey.memory_total_mib(device));
             let booked = booked.map(|(share, mib)| (share * mib as f64).ceil() as u64);
@@ -137,7 +137,7 @@ impl Worker {
         }
     }
 
-    /// Adds what only the agent knows to the keeper's account of the end.
+    /// Adds what only the agent knows to the shim's account of the end.
     pub fn explain(self, exit: WorkerExit) -> WorkerExit {
         match self.fault {
             Some(fault) => WorkerExit { fault, stopped: false, ..exit },
@@ -146,56 +146,56 @@ impl Worker {
     }
 }
 
-async fn attend(
+async fn supervise(
     mut child: Child,
-    keeper: Arc<OnceLock<Pid>>,
+    shim: Arc<OnceLock<Pid>>,
     launch: Launch,
-    wishes: watch::Receiver<Wish>,
+    desired: watch::Receiver<DesiredState>,
     ends: watch::Receiver<Option<Instant>>,
 ) -> WorkerExit {
-    let (input, grace) = (child.stdin.take(), keeper::stop_grace(&launch));
+    let (input, grace) = (child.stdin.take(), shim::stop_grace(&launch));
     let output = async {
         let (mut pipe, mut exit) = (child.stdout.take()?, Vec::new());
-        keeper.set(Pid::from_raw(pipe.read_i32().await.ok()?)).ok();
-        // A keeper that has detached is no child, so the end of its output is all that tells.
+        shim.set(Pid::from_raw(pipe.read_i32().await.ok()?)).ok();
+        // A shim that has detached is no child, so the end of its output is all that tells.
         let (read, _) = tokio::join!(pipe.read_to_end(&mut exit), child.wait());
         read.ok().and_then(|_| WorkerExit::decode_length_delimited(&*exit).ok())
     };
-    let instructing = async {
-        instruct(input, launch, wishes.clone(), ends).await.ok();
+    let sending = async {
+        send_input(input, launch, desired.clone(), ends).await.ok();
         std::future::pending().await
     };
     let fault = tokio::select! {
         exit = output => match exit {
             Some(exit) => return exit,
-            None => "its keeper process was killed",
+            None => "its shim process was killed",
         },
-        () = overdue(wishes.clone(), grace) => "",
-        never = instructing => never,
+        () = overdue(desired.clone(), grace) => "",
+        never = sending => never,
     };
-    if let Some(&keeper) = keeper.get() {
+    if let Some(&shim) = shim.get() {
         if fault.is_empty() {
-            for pid in process_tree::descendants(keeper) {
+            for pid in processes::descendants(shim) {
                 kill(pid, Signal::SIGKILL).ok();
             }
         }
-        process_tree::kill_session(keeper).await;
+        processes::kill_session(shim).await;
     }
     WorkerExit { fault: fault.into(), stopped: fault.is_empty(), ..WorkerExit::default() }
 }
 
-/// Returns when a keeper that has not stalled would have ended the worker.
-async fn overdue(mut wishes: watch::Receiver<Wish>, grace: Duration) {
-    wishes.wait_for(|&wish| wish != Wish::Run).await.ok();
-    timeout(grace, wishes.wait_for(|&wish| wish == Wish::Kill)).await.ok();
-    sleep(KEEPER_TIMEOUT).await;
+/// Returns when a shim that has not stalled would have ended the worker.
+async fn overdue(mut desired: watch::Receiver<DesiredState>, grace: Duration) {
+    desired.wait_for(|&state| state != DesiredState::Run).await.ok();
+    timeout(grace, desired.wait_for(|&state| state == DesiredState::Kill)).await.ok();
+    sleep(SHIM_TIMEOUT).await;
 }
 
-/// Returns, and so closes the keeper's input, when the worker is to be killed.
-async fn instruct(
+/// Returns, and so closes the shim's input, when the worker is to be killed.
+async fn send_input(
     input: Option<ChildStdin>,
     launch: Launch,
-    mut wishes: watch::Receiver<Wish>,
+    mut desired: watch::Receiver<DesiredState>,
     mut ends: watch::Receiver<Option<Instant>>,
 ) -> io::Result<()> {
     let mut input = input.ok_or(io::ErrorKind::BrokenPipe)?;
@@ -204,15 +204,15 @@ async fn instruct(
     input.write_all(&launch).await?;
     loop {
         tokio::select! {
-            changed = wishes.changed() => {
-                if changed.is_err() || *wishes.borrow_and_update() != Wish::Stop {
+            changed = desired.changed() => {
+                if changed.is_err() || *desired.borrow_and_update() != DesiredState::Stop {
                     return Ok(());
                 }
-                input.write_u64(keeper::STOP).await?;
+                input.write_u64(shim::STOP).await?;
             }
             Ok(()) = ends.changed() => {
                 let end = *ends.borrow_and_update();
-                input.write_u64(keeper::stop_at(end)).await?;
+                input.write_u64(shim::stop_at(end)).await?;
             }
         }
     }

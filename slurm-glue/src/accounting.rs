@@ -25,7 +25,7 @@ pub struct User {
     pub obstacle: Option<SlurmError>,
 }
 
-/// The terms on which a user's job enters a partition.
+/// The account, QOS and limits under which a user's job runs in a partition.
 #[derive(Clone, Debug, Default)]
 pub struct Access {
     pub account: Option<String>,

@@ -6,13 +6,13 @@ use itertools::Itertools;
 
 use crate::option_value;
 
-const LONGEST_NOTICE: Duration = Duration::from_mins(5);
+const MAX_NOTICE: Duration = Duration::from_mins(5);
 
 /// A script that asks for `options` for `time`, and runs `command`, a line of shell.
 pub fn batch_script(purpose: &str, options: &[String], time: Duration, command: &str) -> String {
     let options = options.iter().map(|option| format!("#SBATCH {}", quoted(option))).join("\n");
     let (hours, minutes) = (time.as_secs() / 3600, time.as_secs() / 60 % 60);
-    let notice = LONGEST_NOTICE.min(time / 4).as_secs();
+    let notice = MAX_NOTICE.min(time / 4).as_secs();
     format!(
         "#!/bin/bash
 # {purpose}

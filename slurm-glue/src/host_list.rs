@@ -5,14 +5,14 @@ use std::ops::RangeInclusive;
 use itertools::Itertools;
 
 /// More than any cluster has, and few enough to hold in memory.
-const LONGEST_LIST: usize = 1 << 20;
+const MAX_LIST: usize = 1 << 20;
 
 /// Expands a list such as `lx[15,32-33],rack[0-1]_blade[01-04]`. `None` if it is malformed.
 pub fn names(list: &str) -> Option<Vec<String>> {
     let mut names = Vec::new();
     for pattern in split_outside('[', ']', list).filter(|pattern| !pattern.is_empty()) {
         names.extend(expand(pattern)?);
-        if names.len() > LONGEST_LIST {
+        if names.len() > MAX_LIST {
             return None;
         }
     }
@@ -40,7 +40,7 @@ fn expand(pattern: &str) -> Option<Vec<String>> {
     while let Some((text, after)) = rest.split_once('[') {
         let (ranges, after) = after.split_once(']')?;
         let numbers = padded_numbers(ranges)?;
-        if names.len() * numbers.len() > LONGEST_LIST {
+        if names.len() * numbers.len() > MAX_LIST {
             return None;
         }
         let pairs = names.iter().cartesian_product(&numbers);
@@ -62,7 +62,7 @@ fn padded_numbers(ranges: &str) -> Option<Vec<String>> {
 fn range(text: &str) -> Option<RangeInclusive<u64>> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
     let (first, last): (u64, u64) = (first.parse().ok()?, last.parse().ok()?);
-    (last.checked_sub(first)? < LONGEST_LIST as u64).then_some(first..=last)
+    (last.checked_sub(first)? < MAX_LIST as u64).then_some(first..=last)
 }
 
 #[cfg(test)]

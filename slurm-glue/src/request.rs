@@ -6,7 +6,7 @@ use std::time::Duration;
 use itertools::{Itertools, chain};
 use serde::{Deserialize, Serialize};
 
-use crate::step::{STEP_OPTIONS, shielded};
+use crate::step::{STEP_OPTIONS, detached};
 use crate::{Settings, SlurmJobId, option_value};
 
 /// How a site names the GPUs that are asked for.
@@ -91,7 +91,7 @@ impl LeaseRequest<'_> {
         let output = format!("--output={}/%j.out", logs.display().to_string().replace('%', "%%"));
         let step = chain!(["srun", "--ntasks-per-node=1"], STEP_OPTIONS).map(String::from);
         let step = chain!(step, settings.srun_args.clone(), argv.iter().cloned()).collect_vec();
-        let script = format!("--wrap={}", shielded(&quoted(&step)));
+        let script = format!("--wrap={}", detached(&quoted(&step)));
         // A node that is preempted is asked for again only if it is still needed.
         chain!(["--no-requeue".into(), output], self.options(), [script]).collect()
     }
@@ -119,11 +119,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_shielded_command_keeps_its_words_and_its_exit_code() {
+    fn a_detached_command_keeps_its_words_and_its_exit_code() {
         let awkward = "it's $(not) `a` \"command\"; *";
         let argv = ["sh", "-c", r#"printf %s "$0"; exit 3"#, awkward].map(String::from);
         let mut shell = std::process::Command::new("sh");
-        let output = shell.args(["-c", &shielded(&quoted(&argv))]).output().unwrap();
+        let output = shell.args(["-c", &detached(&quoted(&argv))]).output().unwrap();
         assert_eq!((output.status.code(), &output.stderr[..]), (Some(3), awkward.as_bytes()));
     }
 

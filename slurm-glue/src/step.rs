@@ -22,7 +22,7 @@ pub(crate) const STEP_OPTIONS: [&str; 6] = [
 /// Without cgroups, Slurm ends a job by sending TERM to each descendant of its script, and `srun`
 /// answers TERM by killing its step at once. An orphan is no descendant. Where `OOMKillStep` is
 /// set, one worker that runs out of memory would end its agent.
-pub(crate) fn shielded(srun: &str) -> String {
+pub(crate) fn detached(srun: &str) -> String {
     format!(
         "trap '' TERM; exec 3<&0; export SLURM_OOM_KILL_STEP=0; \
          exit $({{ {srun} <&3 >&2; echo $?; }} &)"
@@ -42,7 +42,7 @@ pub fn step_on(job: &Allocation, grant: &Grant, settings: &Settings, program: &P
     let mut srun = Command::new(if job.batch_host.is_some() { "sh" } else { "srun" });
     environment::clean(&mut srun).env("SLURM_OOM_KILL_STEP", "0");
     if job.batch_host.is_some() {
-        srun.args(["-c", &shielded(r#"srun "$@""#), "sh"]);
+        srun.args(["-c", &detached(r#"srun "$@""#), "sh"]);
     }
     srun.args([format!("--jobid={}", job.id), format!("--nodelist={}", grant.node)])
         .args(["--nodes=1", "--ntasks=1", &gpus])

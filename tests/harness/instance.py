@@ -109,8 +109,8 @@ class Instance:
     def workers(self):
         """The first process of each worker."""
         everyone = self.processes()
-        keepers = {process.pid for process in everyone if process.runs("keeper")}
-        return [process for process in everyone if process.parent in keepers]
+        shims = {process.pid for process in everyone if process.runs("shim")}
+        return [process for process in everyone if process.parent in shims]
 
     def wait_until_nothing_runs(self):
         wait_for("every process to end", lambda: not self.processes())

@@ -85,7 +85,7 @@ def test_scancel_of_a_lease_or_of_the_manager_lets_jobs_save_and_ends_the_leases
     centre.run("scancel", centre.allocation)
     wait_for_states(centre, "CANCELLED", "COMPLETED")
     assert saver.count("saved") == 2
-    assert "dismissed by the manager" in max(centre.state_dir.glob("leases/*")).read_text()
+    assert "released by the manager" in max(centre.state_dir.glob("leases/*")).read_text()
 
 
 def test_a_manager_that_is_cancelled_with_its_successor_ends_its_leases(centre):

@@ -75,12 +75,12 @@ pub type Load = BTreeMap<String, f64>;
 pub struct Survey {
     pub devices: Vec<Device>,
     /// By device id, where NVML tells.
-    tenants: BTreeMap<String, Vec<Tenant>>,
+    processes: BTreeMap<String, Vec<GpuProcess>>,
 }
 
 /// A process on a GPU.
 #[derive(Clone)]
-struct Tenant {
+struct GpuProcess {
     ancestors: Vec<Pid>,
     memory_mib: u64,
 }
@@ -92,9 +92,9 @@ impl Survey {
 
     /// What the descendants of `ancestor` hold on a device, in MiB.
     pub fn memory_held_under(&self, ancestor: Pid, id: &str) -> Option<u64> {
-        let tenants = self.tenants.get(id)?.iter();
-        let descendants = tenants.filter(|tenant| tenant.ancestors.contains(&ancestor));
-        Some(descendants.map(|tenant| tenant.memory_mib).sum())
+        let processes = self.processes.get(id)?.iter();
+        let descendants = processes.filter(|process| process.ancestors.contains(&ancestor));
+        Some(descendants.map(|process| process.memory_mib).sum())
     }
 }
 

@@ -1,4 +1,4 @@
-//! Finding the manager, losing it and being dismissed.
+//! Finding the manager, losing it and being released.
 
 use std::time::{Duration, SystemTime};
 
@@ -91,7 +91,7 @@ async fn an_agent_that_is_alone_stops_only_the_workers_that_a_restriction_is_abo
 }
 
 #[tokio::test]
-async fn a_dismissed_agent_lets_its_workers_save_and_exits() {
+async fn a_released_agent_lets_its_workers_save_and_exits() {
     let mut rig = Rig::simulated().await;
     train(&rig, 1).await;
     rig.order(|orders| orders.leave = true);

@@ -80,7 +80,7 @@ impl Rig {
     pub fn without_manager(folder: TempDir, adjust: impl FnOnce(&mut Options)) -> Self {
         let devices = DeviceSource::Simulated(SimulatedGpus::new("v100", 2));
         let mut options = Options::new(StateDir::new(folder.path()), devices);
-        options.keeper = env!("CARGO_BIN_EXE_ebbtide-keeper").into();
+        options.shim = env!("CARGO_BIN_EXE_ebbtide-shim").into();
         adjust(&mut options);
         let (orders, latest) = watch::channel(Orders {
             epoch: 1,

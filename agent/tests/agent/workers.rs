@@ -188,12 +188,12 @@ async fn nothing_outlives_an_agent_that_vanishes() {
 }
 
 #[tokio::test]
-async fn a_killed_keeper_takes_its_worker_and_the_workers_children_along() {
+async fn a_killed_shim_takes_its_worker_and_the_workers_children_along() {
     let rig = Rig::simulated().await;
-    rig.launch(1, rig.script("sleep 600 & echo $PPID > keeper; echo $$ $! > pids; wait"));
+    rig.launch(1, rig.script("sleep 600 & echo $PPID > shim; echo $$ $! > pids; wait"));
     let pids = rig.line_in("pids").await;
-    kill(Pid::from_raw(rig.line_in("keeper").await.parse().unwrap()), Signal::SIGKILL).unwrap();
-    assert!(rig.exit_of(1).await.fault.contains("keeper"));
+    kill(Pid::from_raw(rig.line_in("shim").await.parse().unwrap()), Signal::SIGKILL).unwrap();
+    assert!(rig.exit_of(1).await.fault.contains("shim"));
     assert!(!pids.split(' ').any(lives));
 }
 

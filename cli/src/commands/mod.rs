@@ -99,7 +99,7 @@ pub enum Command {
     Agent(agent::Args),
     /// Run one worker for an agent
     #[command(hide = true)]
-    Keeper,
+    Shim,
     #[command(hide = true)]
     DemoWorker(demo::worker::Args),
     /// Report to `doctor` from one node
@@ -137,7 +137,7 @@ impl Command {
             Self::Completions(args) => completions::run(args, global),
             Self::Manager(args) => up::manager::run(args, global),
             Self::Agent(args) => agent::run(args, global),
-            Self::Keeper => agent::keep(),
+            Self::Shim => agent::run_shim(),
             Self::DemoWorker(args) => demo::worker::run(args, global),
             Self::DoctorProbe => doctor::probe::run(global),
         }

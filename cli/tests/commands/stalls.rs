@@ -30,9 +30,9 @@ fn the_worker_of_a_stalled_agent_is_gone_before_the_manager_gives_its_node_up() 
 }
 
 #[test]
-fn a_job_is_cancelled_and_its_slot_freed_though_its_keeper_has_stalled() {
+fn a_job_is_cancelled_and_its_slot_freed_though_its_shim_has_stalled() {
     let (ebbtide, id) = with_a_worker();
-    stall(&ebbtide, "keeper");
+    stall(&ebbtide, "shim");
     ebbtide.ok(&format!("cancel {id}"));
     ebbtide.ok(&format!("wait {}", ebbtide.submit("", "true")));
     assert_eq!(ebbtide.running_as("9999"), []);

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 
-use super::{Unshown, gpu_type, reason};
+use super::{Unlisted, gpu_type, reason};
 use crate::devices::{GpuName, GrantedGpu, Hardware, Unread};
 
 /// A whole GPU or a MIG instance.
@@ -54,7 +54,7 @@ impl Found {
     }
 }
 
-pub fn ours(nvml: &Nvml, hardware: &Hardware) -> Result<(Vec<Found>, Unshown), NvmlError> {
+pub fn ours(nvml: &Nvml, hardware: &Hardware) -> Result<(Vec<Found>, Unlisted), NvmlError> {
     let gpus = accessible(nvml)?;
     let typed = |found: &Found, gpu_type: Option<&String>| {
         let mut found = found.clone();
@@ -67,13 +67,13 @@ pub fn ours(nvml: &Nvml, hardware: &Hardware) -> Result<(Vec<Found>, Unshown), N
         return Ok((gpus.iter().flatten().map(|found| typed(found, None)).collect(), Vec::new()));
     };
     let numbered = numbering(&gpus, grants);
-    let (mut ours, mut unshown) = (Vec::new(), Vec::new());
+    let (mut ours, mut unlisted) = (Vec::new(), Vec::new());
     for grant in grants {
         let name = cuda_name(grant);
         let named = name.map(|name| named(&gpus, &numbered, name)).unwrap_or_default();
         let names_slice = name.is_some_and(|name| name.starts_with("MIG-"));
         if named.is_empty() {
-            unshown.push((grant.clone(), why_unshown(name.unwrap_or_default())));
+            unlisted.push((grant.clone(), why_unlisted(name.unwrap_or_default())));
         }
         ours.extend(named.iter().map(|found| match &grant.gpu_type {
             // A type that was given to a whole GPU does not describe its instances.
@@ -81,7 +81,7 @@ pub fn ours(nvml: &Nvml, hardware: &Hardware) -> Result<(Vec<Found>, Unshown), N
             gpu_type => typed(found, gpu_type.as_ref()),
         }));
     }
-    Ok((ours.into_iter().unique_by(|found| found.device.id.clone()).collect(), unshown))
+    Ok((ours.into_iter().unique_by(|found| found.device.id.clone()).collect(), unlisted))
 }
 
 fn cuda_name(grant: &GrantedGpu) -> Option<&str> {
@@ -91,7 +91,7 @@ fn cuda_name(grant: &GrantedGpu) -> Option<&str> {
     }
 }
 
-fn why_unshown(cuda_name: &str) -> Unread {
+fn why_unlisted(cuda_name: &str) -> Unread {
     // Before R470 a slice is named MIG-GPU/INSTANCE/INSTANCE, which NVML cannot be asked for.
     match cuda_name.contains('/') {
         true => Unread::Nvml("the driver is too old".into()),

@@ -55,10 +55,10 @@ impl From<io::Error> for Unread {
 pub struct Gpus(Vec<Gpu>);
 
 /// The granted GPUs that NVML does not show.
-type Unshown = Vec<(GrantedGpu, Unread)>;
+type Unlisted = Vec<(GrantedGpu, Unread)>;
 
 impl Gpus {
-    pub async fn open(hardware: &Hardware, dir: &StateDir) -> Result<(Self, Unshown), Unread> {
+    pub async fn open(hardware: &Hardware, dir: &StateDir) -> Result<(Self, Unlisted), Unread> {
         let (answer, answered) = oneshot::channel();
         let (hardware, dir) = (hardware.clone(), dir.clone());
         thread::Builder::new().name("nvml".into()).spawn(move || {
@@ -67,21 +67,21 @@ impl Gpus {
         let Ok(Ok(discovered)) = timeout(DISCOVERY_TIMEOUT, answered).await else {
             return Err(Unread::Nvml(HUNG.into()));
         };
-        let (gpus, unshown) = discovered?;
+        let (gpus, unlisted) = discovered?;
         for Gpu { last: Sample { device, .. }, .. } in &gpus.0 {
             info!("offering {} ({}) as {}", device.id, device.model, device.gpu_type);
         }
-        Ok((gpus, unshown))
+        Ok((gpus, unlisted))
     }
 
-    fn discover(hardware: &Hardware, dir: &StateDir) -> Result<(Self, Unshown), Unread> {
+    fn discover(hardware: &Hardware, dir: &StateDir) -> Result<(Self, Unlisted), Unread> {
         let nvml = Arc::new(match &hardware.nvml_library {
             Some(path) => Nvml::builder().lib_path(path.as_os_str()).init(),
             None => Nvml::init(),
         }?);
-        let (found, unshown) = discovery::ours(&nvml, hardware)?;
+        let (found, unlisted) = discovery::ours(&nvml, hardware)?;
         let watch = |found| Gpu::watch(nvml.clone(), found, hardware.set_power_limits, dir.clone());
-        Ok((Self(found.into_iter().map(watch).collect::<Result<_, _>>()?), unshown))
+        Ok((Self(found.into_iter().map(watch).collect::<Result<_, _>>()?), unlisted))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -99,8 +99,8 @@ impl Gpus {
         }
         let mut survey = Survey::default();
         for gpu in &mut self.0 {
-            let Sample { device, tenants } = gpu.answer().await;
-            survey.tenants.extend(tenants.map(|tenants| (device.id.clone(), tenants)));
+            let Sample { device, processes } = gpu.answer().await;
+            survey.processes.extend(processes.map(|processes| (device.id.clone(), processes)));
             survey.devices.push(device);
         }
         survey
@@ -136,7 +136,7 @@ impl Gpu {
         let (requests, requested) = mpsc::channel::<Request>();
         let (finish, finished) = oneshot::channel();
         let readings = Some(no_readings("NVML has not answered yet"));
-        let last = Sample { device: Device { readings, ..found.device.clone() }, tenants: None };
+        let last = Sample { device: Device { readings, ..found.device.clone() }, processes: None };
         thread::Builder::new().name("nvml".into()).spawn(move || {
             let limit = PowerLimit::take_over(&nvml, &found, may_limit, &dir);
             let mut probe = Probe::new(&nvml, found, limit);
@@ -177,7 +177,7 @@ impl Gpu {
             warn!("NVML does not answer for {}", self.last.device.id);
         }
         self.last.device.readings = Some(no_readings(HUNG));
-        self.last.tenants = None;
+        self.last.processes = None;
     }
 }
 

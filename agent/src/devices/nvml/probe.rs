@@ -10,13 +10,13 @@ use tracing::warn;
 use super::discovery::Found;
 use super::power_limit::PowerLimit;
 use super::reason;
-use crate::devices::{Tenant, no_readings};
-use crate::process_tree::ancestors;
+use crate::devices::{GpuProcess, no_readings};
+use crate::processes::ancestors;
 
 #[derive(Clone)]
 pub struct Sample {
     pub device: Device,
-    pub tenants: Option<Vec<Tenant>>,
+    pub processes: Option<Vec<GpuProcess>>,
 }
 
 pub struct Probe<'a> {
@@ -46,7 +46,7 @@ impl<'a> Probe<'a> {
                 let (fault, readings) = (reason(error), Some(no_readings(&reason(error))));
                 return Sample {
                     device: Device { fault, readings, ..self.device.clone() },
-                    tenants: None,
+                    processes: None,
                 };
             }
         };
@@ -56,7 +56,7 @@ impl<'a> Probe<'a> {
         let utilization = notes.take_of_whole("utilization", || gpu.utilization_rates());
         let milliwatts = notes.take_of_whole("power", || gpu.power_usage());
         let millijoules = notes.take_of_whole("energy", || gpu.total_energy_consumption());
-        let tenants = tenants(gpu);
+        let processes = processes(gpu);
         // A lost GPU may answer 999 in place of 15. A sound one does so for a single reading.
         let is_mute = memory.is_none()
             && utilization.is_none()
@@ -80,7 +80,7 @@ impl<'a> Probe<'a> {
             power_limit_watts,
             absent: notes.absent.into_iter().collect(),
         };
-        Sample { device: Device { readings: Some(readings), ..self.device.clone() }, tenants }
+        Sample { device: Device { readings: Some(readings), ..self.device.clone() }, processes }
     }
 }
 
@@ -88,11 +88,11 @@ pub fn from_milli(thousandths: u32) -> f64 {
     f64::from(thousandths) / 1000.0
 }
 
-fn tenants(gpu: &nvml_wrapper::Device) -> Option<Vec<Tenant>> {
+fn processes(gpu: &nvml_wrapper::Device) -> Option<Vec<GpuProcess>> {
     let processes = gpu.running_compute_processes().ok()?.into_iter();
     processes
         .map(|process| match process.used_gpu_memory {
-            UsedGpuMemory::Used(bytes) => Some(Tenant {
+            UsedGpuMemory::Used(bytes) => Some(GpuProcess {
                 ancestors: ancestors(Pid::from_raw(process.pid.cast_signed())).collect(),
                 memory_mib: bytes >> 20,
             }),

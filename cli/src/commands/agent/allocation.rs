@@ -42,8 +42,8 @@ impl Follower {
         let mut interval = FIRST_INTERVAL;
         while abandoned.has_changed().is_ok() {
             if *abandoned.borrow() {
-                let reunion = timeout(interval, abandoned.wait_for(|abandoned| !abandoned));
-                if reunion.await.is_ok() {
+                let contact = timeout(interval, abandoned.wait_for(|abandoned| !abandoned));
+                if contact.await.is_ok() {
                     continue;
                 }
                 interval = ROUTINE_INTERVAL.min(interval * 2);

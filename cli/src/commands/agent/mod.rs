@@ -49,9 +49,9 @@ pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
     client::block_on(serve(args, global)).map(|()| ExitCode::SUCCESS)
 }
 
-/// `ebbtide keeper`, under which the agent starts each worker.
-pub fn keep() -> anyhow::Result<ExitCode> {
-    ebbtide_agent::keep().context("only an agent can start a keeper")?;
+/// `ebbtide shim`, under which the agent starts each worker.
+pub fn run_shim() -> anyhow::Result<ExitCode> {
+    ebbtide_agent::run_shim().context("only an agent can start a shim")?;
     Ok(ExitCode::SUCCESS)
 }
 

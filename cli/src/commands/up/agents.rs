@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
-use super::Myself;
+use super::Invocation;
 use super::process::{self, BackOff};
 
 /// After a clean stop the agents have no workers, so only one on a dead node takes this long.
@@ -25,12 +25,12 @@ pub struct Agents {
 
 impl Agents {
     pub fn start(
-        myself: &Myself,
+        invocation: &Invocation,
         config: &Config,
         allocation: Option<&Allocation>,
         address: &Path,
     ) -> Self {
-        let Myself { program, mut arguments } = myself.supervised("agent");
+        let Invocation { program, mut arguments } = invocation.supervised("agent");
         arguments.extend(config.agent.cpu_slots.map(|slots| format!("--cpu-slots={slots}").into()));
         arguments.extend(config.agent.set_power_limits.then(|| "--set-power-limits".into()));
         let agents = match allocation {
@@ -90,7 +90,7 @@ impl Agent {
                     format!("could not start ({:?}: {error})", self.command.as_std().get_program())
                 }
             };
-            // A manager that has dismissed its agents withdraws its address next, and then ends.
+            // A manager that has released its agents withdraws its address next, and then ends.
             let still_held = stop.run_until_cancelled(async {
                 let (_, delay) = back_off.next(started);
                 sleep(delay).await;

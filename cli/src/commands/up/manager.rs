@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::{error, warn};
 
-use super::Myself;
+use super::Invocation;
 use super::process::{self, BackOff};
 use crate::commands::Global;
 use crate::service;
@@ -80,12 +80,12 @@ pub(super) fn load_config(
 /// Returns when the manager has stopped on request, or has failed in a way that a restart cannot
 /// mend. One that is dead at `stop` is started again, since only it can pause the jobs in order.
 pub(super) async fn keep_running(
-    myself: &Myself,
+    invocation: &Invocation,
     config: Option<&Path>,
     has_served: &Cell<bool>,
     stop: &CancellationToken,
 ) -> anyhow::Result<ExitCode> {
-    let Myself { program, arguments } = myself.supervised("manager");
+    let Invocation { program, arguments } = invocation.supervised("manager");
     let mut command = Command::new(&program);
     command.args(arguments);
     if let Some(config) = config {

@@ -44,12 +44,12 @@ pub struct Args {
 
 /// How to run another command of this program on the same state folder.
 #[derive(Clone)]
-struct Myself {
+struct Invocation {
     program: PathBuf,
     arguments: Vec<OsString>,
 }
 
-impl Myself {
+impl Invocation {
     fn new(global: &Global) -> anyhow::Result<Self> {
         let mut arguments = vec!["--dir".into(), global.state_dir()?.path().into()];
         arguments.extend(global.json.then(|| "--json".into()));
@@ -84,7 +84,7 @@ async fn supervise(
     global: &Global,
     stop: &CancellationToken,
 ) -> anyhow::Result<ExitCode> {
-    let myself = Myself::new(global)?;
+    let invocation = Invocation::new(global)?;
     let allocation = match SlurmJobId::current() {
         Some(id) => Some(Allocation::query_at_start(id).await.with_context(|| {
             format!("cannot learn what Slurm job {id} holds (unset SLURM_JOB_ID to run without it)")
@@ -93,14 +93,14 @@ async fn supervise(
     };
     let address = AddressFile::note(global.state_dir()?.address());
     let has_served = Cell::new(false);
-    let manager = manager::keep_running(&myself, args.config.as_deref(), &has_served, stop);
+    let manager = manager::keep_running(&invocation, args.config.as_deref(), &has_served, stop);
     tokio::pin!(manager);
     // Started any sooner, the agents might attach to another manager that owns the folder.
     tokio::select! {
         code = &mut manager => return code,
         () = address.rewritten() => has_served.set(true),
     }
-    let agents = Agents::start(&myself, &config, allocation.as_ref(), address.path());
+    let agents = Agents::start(&invocation, &config, allocation.as_ref(), address.path());
     let code = manager.await;
     agents.stop().await;
     info!("stopped");

@@ -1,4 +1,4 @@
-//! A worker's first process, its head, and all that descend from it.
+//! A worker's first process, the root, and all that descend from it.
 
 use std::collections::HashSet;
 use std::fs;
@@ -16,59 +16,59 @@ use nix::unistd::Pid;
 use tokio::time::sleep;
 
 use super::LaunchError;
-use crate::process_tree::{SWEEP_INTERVAL, children, descendants};
+use crate::processes::{SWEEP_INTERVAL, children, descendants};
 
-pub struct Family {
-    head: Pid,
+pub struct ProcessTree {
+    root: Pid,
     exit: Option<WorkerExit>,
     signalled: HashSet<Pid>,
 }
 
-impl Family {
-    pub(super) fn found(command: &v1::Command, output: PipeWriter) -> Result<Self, LaunchError> {
+impl ProcessTree {
+    pub(super) fn spawn(command: &v1::Command, output: PipeWriter) -> Result<Self, LaunchError> {
         let (program, arguments) = command.argv.split_first().ok_or(LaunchError::NoCommand)?;
         // A failed spawn does not say whether the folder or the program is missing.
         fs::metadata(format!("{}/.", command.directory))
             .map_err(|cause| LaunchError::Folder { path: command.directory.clone(), cause })?;
-        let mut head = Command::new(program);
-        head.args(arguments)
+        let mut root = Command::new(program);
+        root.args(arguments)
             .current_dir(&command.directory)
             .env_clear()
             .envs(&command.environment)
             .stdin(Stdio::null())
             .stdout(output.try_clone()?)
             .stderr(output)
-            // So that a script's `kill 0` spares the keeper.
+            // So that a script's `kill 0` spares the shim.
             .process_group(0);
         let mask = command.umask.map(Mode::from_bits_truncate);
         #[allow(unsafe_code)]
         // SAFETY: between fork and exec the closure only makes system calls, and allocates nothing.
         unsafe {
-            head.pre_exec(move || {
+            root.pre_exec(move || {
                 mask.map(umask);
                 Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)
             });
         }
-        let head = head.spawn();
-        let head =
-            head.map_err(|cause| LaunchError::Program { program: program.clone(), cause })?;
-        let head = Pid::from_raw(head.id().cast_signed());
-        Ok(Self { head, exit: None, signalled: HashSet::new() })
+        let root = root.spawn();
+        let root =
+            root.map_err(|cause| LaunchError::Program { program: program.clone(), cause })?;
+        let root = Pid::from_raw(root.id().cast_signed());
+        Ok(Self { root, exit: None, signalled: HashSet::new() })
     }
 
-    pub fn head_has_ended(&mut self) -> bool {
+    pub fn root_has_ended(&mut self) -> bool {
         self.reap();
         self.exit.is_some()
     }
 
     /// Sends the stop signal to those who should get it now, and returns whether to wait for them.
     ///
-    /// Only the head gets it at first, since a trainer needs its data loaders in order to reach a
-    /// checkpoint. A head that dies of it was a wrapper, such as a shell, so its orphans get it next.
+    /// Only the root gets it at first, since a trainer needs its data loaders in order to reach a
+    /// checkpoint. A root that dies of it was a wrapper, such as a shell, so its orphans get it next.
     pub fn pass_on(&mut self, signal: Signal) -> bool {
         let any_left = self.reap();
         let receivers = match &self.exit {
-            None => vec![self.head],
+            None => vec![self.root],
             Some(exit) if any_left && exit.signal == Some(signal as i32) => children(Pid::this()),
             Some(_) => return false,
         };
@@ -80,7 +80,7 @@ impl Family {
         true
     }
 
-    /// Kills all that are left, waits until they are gone, and tells how the head ended.
+    /// Kills all that are left, waits until they are gone, and tells how the root ended.
     pub async fn end(mut self) -> WorkerExit {
         while self.reap() {
             for pid in descendants(Pid::this()) {
@@ -91,11 +91,11 @@ impl Family {
         self.exit.unwrap_or_default()
     }
 
-    /// Collects the dead, and returns whether anyone lives.
+    /// Reaps the children that have ended, and returns whether any is left.
     fn reap(&mut self) -> bool {
         loop {
             match wait_for_any() {
-                Ok(Some((pid, exit))) if pid == self.head => self.exit = Some(exit),
+                Ok(Some((pid, exit))) if pid == self.root => self.exit = Some(exit),
                 Ok(Some(_)) | Err(Errno::EINTR) => {}
                 Ok(None) => return true,
                 Err(_) => return false,

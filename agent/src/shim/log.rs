@@ -9,15 +9,15 @@ use nix::sys::statvfs::fstatvfs;
 
 /// Output leaves this much of the disk to the store, so that its job can still be cancelled.
 const RESERVE_BYTES: u64 = 16 << 20;
-/// On a network file system each look at the free space is a call to the server.
-const BYTES_BETWEEN_LOOKS: usize = 64 << 10;
+/// On a network file system each check of the free space is a call to the server.
+const BYTES_BETWEEN_CHECKS: usize = 64 << 10;
 
 pub struct Log {
     path: PathBuf,
     limit: u64,
     file: Option<File>,
     size: u64,
-    /// What may be written before the next look at the free space.
+    /// What may be written before the next check of the free space.
     allowance: usize,
 }
 
@@ -36,7 +36,7 @@ impl Log {
     /// Reads to the end. What cannot be written is dropped: a full disk must not stall training.
     pub fn copy_from(mut self, mut output: impl Read) {
         let mut buffer = vec![0; 64 << 10];
-        let mut complained = false;
+        let mut warned = false;
         loop {
             let written = match output.read(&mut buffer) {
                 Ok(0) => return,
@@ -44,9 +44,9 @@ impl Log {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(()),
                 Err(_) => return,
             };
-            if let (Err(error), false) = (written, complained) {
+            if let (Err(error), false) = (written, warned) {
                 writeln!(io::stderr(), "output is lost: {}: {error}", self.path.display()).ok();
-                complained = true;
+                warned = true;
             }
         }
     }
@@ -62,7 +62,7 @@ impl Log {
                 if free.is_some_and(|free| free < RESERVE_BYTES) {
                     return Err(io::ErrorKind::StorageFull.into());
                 }
-                self.allowance = BYTES_BETWEEN_LOOKS;
+                self.allowance = BYTES_BETWEEN_CHECKS;
             }
             self.allowance = self.allowance.saturating_sub(now.len());
             file.write_all(now)?;

@@ -20,31 +20,31 @@ enum State {
     Ended(WorkerExit),
 }
 
-pub struct Workforce {
+pub struct Workers {
     dir: StateDir,
-    keeper: PathBuf,
+    shim: PathBuf,
     is_under_slurm: bool,
     cuda_names: CudaNames,
     workers: BTreeMap<u64, State>,
     exits: JoinSet<(u64, WorkerExit)>,
-    dismissed: bool,
+    shutting_down: bool,
 }
 
-impl Workforce {
+impl Workers {
     pub fn new(options: &Options, cuda_names: CudaNames) -> Self {
         Self {
             dir: options.dir.clone(),
-            keeper: options.keeper.clone(),
+            shim: options.shim.clone(),
             is_under_slurm: options.allocation.is_some(),
             cuda_names,
             workers: BTreeMap::new(),
             exits: JoinSet::new(),
-            dismissed: false,
+            shutting_down: false,
         }
     }
 
     /// Returns whether the orders named a worker for the first time.
-    pub fn obey(&mut self, orders: Vec<WorkerOrder>) -> bool {
+    pub fn apply(&mut self, orders: Vec<WorkerOrder>) -> bool {
         self.workers.retain(|id, state| {
             let named = orders.iter().any(|order| order.id == *id);
             if let (false, State::Running(worker)) = (named, &mut *state) {
@@ -70,12 +70,13 @@ impl Workforce {
 
     fn start(&mut self, order: &WorkerOrder) -> State {
         // An order without a launch is for a worker that died with an earlier agent.
-        let Some(launch) = order.launch.as_ref().filter(|_| !order.stop && !self.dismissed) else {
+        let Some(launch) = order.launch.as_ref().filter(|_| !order.stop && !self.shutting_down)
+        else {
             return State::Ended(WorkerExit { stopped: true, ..WorkerExit::default() });
         };
         let id = order.id;
         let started = environment::complete(launch.clone(), &self.dir, &self.cuda_names)
-            .and_then(|launch| Worker::start(&self.keeper, self.is_under_slurm, launch));
+            .and_then(|launch| Worker::start(&self.shim, self.is_under_slurm, launch));
         match started {
             Ok((worker, exit)) => {
                 let devices = launch.own_devices.join(",");
@@ -104,8 +105,8 @@ impl Workforce {
     }
 
     /// Stops every worker and starts no more.
-    pub fn dismiss(&mut self) {
-        self.dismissed = true;
+    pub fn shut_down(&mut self) {
+        self.shutting_down = true;
         self.stop_all();
     }
 
@@ -133,8 +134,8 @@ impl Workforce {
         }
     }
 
-    pub fn police_gpu_memory(&mut self, survey: &Survey) {
-        self.running_mut().for_each(|worker| worker.police_gpu_memory(survey));
+    pub fn enforce_gpu_memory(&mut self, survey: &Survey) {
+        self.running_mut().for_each(|worker| worker.enforce_gpu_memory(survey));
     }
 
     pub fn any_running(&self) -> bool {

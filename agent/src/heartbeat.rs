@@ -1,4 +1,4 @@
-//! What the latest orders said apart from workers, and for how long they hold.
+//! Contact with the manager: the settings in its latest orders, and when their grace period ends.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -7,13 +7,13 @@ use ebbtide_proto::v1::Orders;
 use tokio::time::Instant;
 
 const DEFAULT_INTERVAL: Duration = Duration::from_secs(1);
-const SHORTEST_INTERVAL: Duration = Duration::from_millis(20);
-const LONGEST_INTERVAL: Duration = Duration::from_secs(60);
-/// Orders count as ceased once this many reports have gone unanswered.
+const MIN_INTERVAL: Duration = Duration::from_millis(20);
+const MAX_INTERVAL: Duration = Duration::from_secs(60);
+/// Contact counts as lost once this many reports have gone unanswered.
 const UNANSWERED_REPORTS: u32 = 3;
-const REMEMBERED_REPORTS: usize = 1024;
+const MAX_REPORT_TIMES: usize = 1024;
 
-pub struct Terms {
+pub struct Heartbeat {
     version: (u64, u64),
     grace: Duration,
     pub interval: Duration,
@@ -28,7 +28,7 @@ pub struct Terms {
     report_times: VecDeque<Instant>,
 }
 
-impl Terms {
+impl Heartbeat {
     pub fn new() -> Self {
         Self {
             version: (0, 0),
@@ -45,12 +45,12 @@ impl Terms {
     /// Returns the sequence number for a report that is made now.
     pub fn note_report(&mut self) -> u64 {
         self.report_times.push_front(Instant::now());
-        self.report_times.truncate(REMEMBERED_REPORTS);
+        self.report_times.truncate(MAX_REPORT_TIMES);
         self.reports += 1;
         self.reports
     }
 
-    /// Returns whether the orders are to be obeyed: neither stale nor past their grace.
+    /// Returns whether the orders are to be applied: neither stale nor past their grace.
     pub fn accept(&mut self, orders: &Orders) -> bool {
         if (orders.epoch, orders.sequence) < self.version {
             return false;
@@ -60,7 +60,7 @@ impl Terms {
         self.grace = duration(orders.grace).unwrap_or(Duration::MAX);
         self.interval = duration(orders.report_interval)
             .unwrap_or(DEFAULT_INTERVAL)
-            .clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL);
+            .clamp(MIN_INTERVAL, MAX_INTERVAL);
         self.power_limits.clone_from(&orders.power_limits);
         let age = self.reports.checked_sub(orders.last_report);
         if let Some(&made) = age.and_then(|age| self.report_times.get(age.try_into().ok()?)) {
@@ -83,7 +83,7 @@ impl Terms {
         since.checked_add(self.grace)
     }
 
-    pub fn orders_have_ceased(&self) -> bool {
+    pub fn has_timed_out(&self) -> bool {
         self.last_contact.elapsed() >= self.interval * UNANSWERED_REPORTS
     }
 }

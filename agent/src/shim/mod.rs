@@ -3,11 +3,11 @@
 //! It adopts every orphan of the worker, so nothing can slip away by daemonising. Its input is a
 //! pipe from the agent: a length and a `Launch`, then times at which to stop the worker, each in place
 //! of the last. So no worker outlasts its grace, even if the agent stalls. When that pipe closes,
-//! which it also does if the agent is killed, the keeper kills them all. Its output is its process
+//! which it also does if the agent is killed, the shim kills them all. Its output is its process
 //! id, and at the end a `WorkerExit`.
 
-mod family;
 mod log;
+mod process_tree;
 
 use std::io::{self, Write};
 use std::os::fd::AsFd;
@@ -25,18 +25,18 @@ use tokio::net::unix::pipe;
 use tokio::signal::unix::{self, SignalKind};
 use tokio::time::{Instant, sleep, timeout};
 
-use self::family::Family;
 use self::log::Log;
+use self::process_tree::ProcessTree;
 
 /// A time that has always passed.
 pub const STOP: u64 = 0;
-/// With this variable set, the keeper makes itself an orphan. Without cgroups, Slurm ends or preempts
+/// With this variable set, the shim makes itself an orphan. Without cgroups, Slurm ends or preempts
 /// a job by sending TERM to each descendant of its tasks, and data loaders would die before the
 /// trainer has saved.
 pub const DETACH: &str = "EBBTIDE_DETACH";
 
 const DEFAULT_STOP_GRACE: Duration = Duration::from_secs(30);
-/// Bounds the wait for a stalled file system, or for a stranger who was handed the pipe.
+/// Bounds the wait for a stalled file system, or for an unrelated process that was handed the pipe.
 const LOG_DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
@@ -49,12 +49,12 @@ enum LaunchError {
     Folder { path: String, cause: io::Error },
     #[error("cannot run {program}: {cause}; check its name, and that the nodes have it")]
     Program { program: String, cause: io::Error },
-    #[error("cannot keep the worker: {0}")]
+    #[error("cannot supervise the worker: {0}")]
     Setup(#[from] io::Error),
 }
 
-/// The whole of a keeper's `main`.
-pub fn keep() -> io::Result<()> {
+/// The whole of a shim's `main`.
+pub fn run_shim() -> io::Result<()> {
     // Either way it is out of reach of the terminal's Ctrl-C, and has a session id that marks the
     // worker's processes.
     if std::env::var_os(DETACH).is_some() {
@@ -66,7 +66,7 @@ pub fn keep() -> io::Result<()> {
     output.write_all(&std::process::id().to_be_bytes())?;
     output.flush()?;
     prctl::set_child_subreaper(true)?;
-    prctl::set_name(c"ebbtide-keeper")?;
+    prctl::set_name(c"ebbtide-shim")?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let exit = runtime
         .block_on(run_worker())
@@ -79,7 +79,7 @@ pub fn keep() -> io::Result<()> {
     }
 }
 
-/// As the keeper reads it: milliseconds on the machine's monotonic clock.
+/// As the shim reads it: milliseconds on the machine's monotonic clock.
 pub fn stop_at(time: Option<Instant>) -> u64 {
     // The clock is read first, so that a stall in between makes the time earlier.
     let now = monotonic_clock();
@@ -112,31 +112,36 @@ async fn run_worker() -> Result<WorkerExit, LaunchError> {
 
     let exit = async {
         let command = launch.command.as_ref().ok_or(LaunchError::NoCommand)?;
-        let mut family = Family::found(command, input)?;
-        let stopped = attend(&mut family, &mut events, stop_signal, stop_grace(&launch)).await;
-        Ok(WorkerExit { stopped, ..family.end().await })
+        let mut tree = ProcessTree::spawn(command, input)?;
+        let stopped = supervise(&mut tree, &mut events, stop_signal, stop_grace(&launch)).await;
+        Ok(WorkerExit { stopped, ..tree.end().await })
     }
     .await;
     timeout(LOG_DRAIN_TIMEOUT, logging).await.ok();
     exit
 }
 
-/// Returns when what is left of the family should be killed, with whether it was told to stop.
-async fn attend(family: &mut Family, events: &mut Events, signal: Signal, grace: Duration) -> bool {
+/// Returns when what is left of the tree should be killed, with whether it was told to stop.
+async fn supervise(
+    tree: &mut ProcessTree,
+    events: &mut Events,
+    signal: Signal,
+    grace: Duration,
+) -> bool {
     let mut stopped = false;
     loop {
         match events.next().await {
-            Event::ChildEnded if family.head_has_ended() => return stopped,
+            Event::ChildEnded if tree.root_has_ended() => return stopped,
             Event::ChildEnded => {}
             Event::Signalled => stopped = true,
-            Event::Stop if family.head_has_ended() => return stopped,
+            Event::Stop if tree.root_has_ended() => return stopped,
             Event::Stop => break,
             Event::Kill => return true,
         }
     }
     let overdue = sleep(grace);
     tokio::pin!(overdue);
-    while family.pass_on(signal) {
+    while tree.pass_on(signal) {
         tokio::select! {
             () = &mut overdue => break,
             event = events.next() => if event == Event::Kill { break },

@@ -1,5 +1,0 @@
-//! A keeper on its own, so that this crate's tests need not build `ebbtide`.
-
-fn main() -> std::io::Result<()> {
-    ebbtide_agent::keep()
-}
