@@ -1,52 +1,18 @@
 """The dashboard in a real browser, and the metrics."""
 
 import json
-import os
-import shutil
 import socket
-from contextlib import closing
-from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
 import pytest
-from prometheus_client.openmetrics.parser import text_string_to_metric_families
-from selenium import webdriver
 
-from harness.waiting import TIMEOUT_S, wait_for
-
-CHROMIUM_FLAGS = [
-    "--headless",
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--disable-dev-shm-usage",
-    "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
-# In one step, since an update may replace a row between two.
-READ_TABLE = """
-    const texts = (row) => [...row.cells].map((cell) => cell.textContent);
-    const [head, ...rows] = [...document.querySelectorAll(`#${arguments[0]} tr`)].map(texts);
-    return rows.map((row) => Object.fromEntries(row.map((text, i) => [head[i], text])));
-"""
+from harness.dashboard import get, link, metrics, rows, start_browser, visible_text
+from harness.waiting import wait_for
 
 
 @pytest.fixture
 def browser(tmp_path_factory):
-    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (chromium and driver):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("this needs Chromium and its driver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = chromium
-    options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
-    options.timeouts = {"script": int(TIMEOUT_S * 1000)}
-    profile = f"--user-data-dir={tmp_path_factory.mktemp('chromium')}"
-    for flag in [*CHROMIUM_FLAGS, profile, *(["--no-sandbox"] if os.geteuid() == 0 else [])]:
-        options.add_argument(flag)
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as started:
+    with start_browser(tmp_path_factory.mktemp("chromium")) as started:
         yield started
 
 
@@ -56,28 +22,6 @@ def cluster(local):
     local.start("up")
     local.wait_for_nodes(1)
     return local
-
-
-def rows(browser, table):
-    return browser.execute_script(READ_TABLE, table)
-
-
-def visible_text(browser):
-    return browser.execute_script("return document.body.innerText")
-
-
-def get(url, path, token=None):
-    with closing(HTTPConnection(urlsplit(url).netloc, timeout=TIMEOUT_S)) as connection:
-        connection.request(
-            "GET", path, headers={"Authorization": f"Bearer {token}"} if token else {}
-        )
-        response = connection.getresponse()
-        return response.status, response.read().decode()
-
-
-def link(instance, *options):
-    url = instance.json(*options, "dashboard")["url"]
-    return url, url.partition("#token=")[2]
 
 
 def test_the_page_needs_a_token_shows_names_as_text_and_follows_a_resize(cluster, browser):
@@ -145,16 +89,14 @@ def test_the_metrics_parse_and_leave_out_what_is_unknown(cluster):
     url, token = link(cluster)
 
     def scrape():
-        families = text_string_to_metric_families(get(url, "/metrics", token)[1])
-        samples = (sample for family in families for sample in family.samples)
-        values = {" ".join([it.name, *it.labels.values()]): it.value for it in samples}
+        values = metrics(url, token)
         return values["ebbtide_jobs running"] == 1 and values
 
-    metrics = wait_for("a running job in the metrics", scrape)
-    assert (metrics["ebbtide_gpus"], metrics["ebbtide_gpus_in_use"]) == (4, 2)
-    assert metrics["ebbtide_limit_gpus"] == 3
-    assert metrics["ebbtide_events_total job_submitted"] == metrics["ebbtide_nodes up"] == 1
-    assert not {"ebbtide_measured_watts", "ebbtide_limit_watts"} & metrics.keys()
+    shown = wait_for("a running job in the metrics", scrape)
+    assert (shown["ebbtide_gpus"], shown["ebbtide_gpus_in_use"]) == (4, 2)
+    assert shown["ebbtide_limit_gpus"] == 3
+    assert shown["ebbtide_events_total job_submitted"] == shown["ebbtide_nodes up"] == 1
+    assert not {"ebbtide_measured_watts", "ebbtide_limit_watts"} & shown.keys()
 
 
 def test_each_jobs_energy_is_what_the_report_says(cluster):

@@ -1,10 +1,12 @@
 """The Slurm cluster of `tests/testbed`."""
 
+import ctypes
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 SCRIPT = Path(__file__).parents[1] / "testbed"
@@ -45,6 +47,18 @@ class Testbed:
         argv = ["sh", "-ec", script]
         line = self.as_user(argv, user) if user else [SCRIPT, "login", self.folder, *argv]
         return subprocess.run(line, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+    @contextmanager
+    def network_of(self, host):
+        """Puts this thread, and the processes that it starts, in a host's network namespace."""
+        setns = ctypes.CDLL(None).setns
+        path = subprocess.check_output([SCRIPT, "netns", self.folder, host], text=True).strip()
+        with Path("/proc/thread-self/ns/net").open() as own, Path(path).open() as theirs:
+            assert setns(theirs.fileno(), 0) == 0
+            try:
+                yield
+            finally:
+                setns(own.fileno(), 0)
 
     def give_to_user(self, path):
         owner = self.home.stat()
