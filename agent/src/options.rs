@@ -52,6 +52,7 @@ impl Options {
             devices,
             allocation: None,
             // Unlike the program's path, this stays the same release through an upgrade.
+            // The very program that runs, even after an upgrade has replaced its file.
             shim: "/proc/self/exe".into(),
         }
     }

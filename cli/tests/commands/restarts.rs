@@ -227,3 +227,15 @@ fn no_file_keeps_the_environment_of_a_job_that_has_ended() {
     ebbtide.ok("cancel last");
     eventually("it is in no file", || (!holds_it()).then_some(()));
 }
+
+#[test]
+fn an_agent_starts_workers_after_an_upgrade_has_replaced_its_program() {
+    let ebbtide = Instance::running();
+    let agent = "./old agent --node old --host localhost --simulate v100:1";
+    let copy = crate::instance::EBBTIDE;
+    ebbtide.submit("--gpus 0", &format!("cp {copy} old && exec {agent}"));
+    eventually("it has joined", || ebbtide.ok("nodes").contains("v100").then_some(()));
+    std::fs::remove_file(ebbtide.path("old")).unwrap();
+    ebbtide.write("old", "a release that does not know the same hidden commands");
+    ebbtide.ok(&format!("wait {}", ebbtide.submit("--gpu-type v100", "true")));
+}
