@@ -26,7 +26,8 @@ pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Res
 
 pub async fn connect(dir: &StateDir, token: &Token) -> Result<Control, ConnectError> {
     Ok(ControlClient::new(ebbtide_proto::connect(dir, token).await?)
-        .max_decoding_message_size(LARGEST_MESSAGE_BYTES)
+        // An answer may hold years of history.
+        .max_decoding_message_size(usize::MAX)
         .max_encoding_message_size(LARGEST_MESSAGE_BYTES))
 }
 

@@ -12,6 +12,7 @@ mod output;
 mod quantity;
 mod random;
 mod service;
+mod source;
 mod time;
 
 use std::ffi::OsStr;

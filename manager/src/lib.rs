@@ -23,5 +23,8 @@ pub mod config;
 
 mod model;
 
+pub use api::{Replies, StoredState};
 pub use config::{Config, ConfigError};
-pub use serve::{ServeError, is_successor, serve};
+pub use serve::{ServeError, is_successor, restore, serve};
+pub use state_folder::has_locks;
+pub use store::StoreError;

@@ -1,5 +1,6 @@
 //! The manager's life, from claiming the state folder to handing it back.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,17 +19,16 @@ use crate::api::{Channels, Gate, ListenError, Publisher, Services, listen};
 use crate::config::Config;
 use crate::dashboard;
 use crate::engine::{self, Context, EventLoop, Fatal, Handle, State};
-use crate::model::{EventKind, Journal, Role, SUCCESSOR, clock, digest};
+use crate::model::{Journal, Role, SUCCESSOR, clock, digest};
 use crate::state_folder::{self, FileError, Ownership, OwnershipError, StateFolder};
-use crate::store::{Store, StoreError};
+use crate::store::{self, RestoreError, Restored, Store, StoreError};
 use crate::tasks::leases::Driver;
-use crate::tasks::{hook, intake};
+use crate::tasks::{backups, hook, intake};
 
 /// How long submissions wait for the allocation's agents.
 const ASSEMBLY_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long dismissed agents, and then open calls, have to end.
 const FAREWELL: Duration = Duration::from_secs(3);
-const SCRUB_INTERVAL: Duration = Duration::from_secs(10);
 const CLAIM_INTERVAL: Duration = Duration::from_secs(1);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
 const PING_INTERVAL: Duration = Duration::from_secs(10);
@@ -41,6 +41,8 @@ pub enum ServeError {
     Ownership(#[from] OwnershipError),
     #[error(transparent)]
     Store(#[from] StoreError),
+    #[error(transparent)]
+    Restore(#[from] RestoreError),
     #[error(transparent)]
     Listen(#[from] ListenError),
     #[error("cannot serve: {0:?}; if the certificate is damaged, delete it and start again")]
@@ -67,7 +69,7 @@ impl ServeError {
     pub fn is_transient(&self) -> bool {
         matches!(
             self,
-            Self::Store(StoreError::Sql(_))
+            Self::Store(StoreError::Sql(_) | StoreError::File(_))
                 | Self::Ownership(OwnershipError::File(_))
                 | Self::Crashed(_)
         )
@@ -81,18 +83,20 @@ pub async fn serve(
     stop: CancellationToken,
 ) -> Result<(), ServeError> {
     let folder = StateFolder::open(&dir)?;
-    let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+    let host = host_name();
     let Some(ownership) = claim(&folder, &host, &stop).await? else { return Ok(()) };
     let ownership = Arc::new(ownership);
     folder.end_handover()?;
     let mut heartbeat = JoinSet::new();
     heartbeat.spawn(keep_claim(ownership.clone()));
 
-    let path = folder.database();
-    if folder.has_lost_its_store() {
-        return Err(StoreError::Unusable { path, fault: "is missing or empty".into() }.into());
+    if ownership.was_seized {
+        let folder = folder.clone();
+        if let Err(error) = spawn_blocking(move || store::fence(&folder)).await? {
+            tracing::warn!("the store is taken over where it lies: {error}");
+        }
     }
-    let store = Store::open(&path).await.map_err(|error| error.in_file(&path))?;
+    let store = Store::open(&folder).await?;
     folder.keep_config(&config);
     let (gate, channels) = (gate(&folder, &store).await?, Channels::default());
     let context = Context {
@@ -104,7 +108,9 @@ pub async fn serve(
         started_at: clock::now(),
     };
     let (event_loop, handle) = EventLoop::new(
-        State::load(&store, context.clone()).await.map_err(|error| error.in_file(&path))?,
+        State::load(&store, context.clone())
+            .await
+            .map_err(|error| error.in_folder(&context.folder))?,
         store.clone(),
         ownership.clone(),
         Box::new(Publisher::new(channels.clone(), gate.clone())),
@@ -122,6 +128,7 @@ pub async fn serve(
         context,
         assembled: CancellationToken::new(),
         stop: stop.child_token(),
+        backup_wanted: Arc::default(),
         token_changes: Arc::default(),
     };
     let mut showing = JoinSet::new();
@@ -137,6 +144,22 @@ pub async fn serve(
     heartbeat.shutdown().await;
     store.close().await;
     Ok(ownership.release()?)
+}
+
+/// Puts `backup`, or the newest sound one, in the store's place. No manager may be running.
+pub async fn restore(dir: &StateDir, backup: Option<&Path>) -> Result<Restored, ServeError> {
+    let folder = StateFolder::open(dir)?;
+    let ownership = Arc::new(Ownership::claim(folder.path(), &host_name(), Ownership::TIMEOUT)?);
+    let mut heartbeat = JoinSet::new();
+    heartbeat.spawn(keep_claim(ownership.clone()));
+    let restored = store::restore(&folder, backup).await;
+    heartbeat.shutdown().await;
+    ownership.release()?;
+    Ok(restored?)
+}
+
+fn host_name() -> String {
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
 }
 
 /// Whether an earlier manager submitted the Slurm job that this runs in.
@@ -191,7 +214,7 @@ async fn answer_calls(
     host: &str,
     signal: &CancellationToken,
 ) -> Result<(), ServeError> {
-    let Services { handle, context, stop, assembled, .. } = services.clone();
+    let Services { handle, store, context, stop, assembled, backup_wanted, .. } = services.clone();
     let (folder, config) = (&context.folder, &context.config());
     let mut leases = Driver::new(&context, handle.clone());
     let (listener, address) = listen(config, host, folder.last_port()).await?;
@@ -216,7 +239,7 @@ async fn answer_calls(
     std::fs::create_dir_all(&default_folder).map_err(state_folder::at(&default_folder))?;
     tracing::info!(address, state = %folder.path().display(), signals = %signals.display(), "the manager is up");
     helpers.spawn(intake::watch(context.clone(), handle.clone()));
-    helpers.spawn(scrub_after_jobs(services.store.clone(), context.clone()));
+    helpers.spawn(backups::keep_up(store.clone(), context.clone(), handle.clone(), backup_wanted));
     helpers.spawn(hook::follow(context.clone()));
     helpers.spawn(await_assembly(handle.clone(), config.is_on_a_login_node(), assembled));
     // Workers that outlived the last manager must find their generations when they call.
@@ -240,22 +263,16 @@ async fn answer_calls(
     });
     paused?;
     released?;
+    // A successor is not kept waiting for it.
+    if closing == Closing::Shutdown
+        && let Err(error) = store.back_up().await
+    {
+        tracing::warn!("no backup was made: {error}");
+    }
     folder.withdraw(config.network.publish.as_deref());
     closed.cancel();
     timeout(FAREWELL, serving.join_next()).await.ok();
     Ok(())
-}
-
-/// A job's environment may hold secrets, and is deleted when the job has ended.
-async fn scrub_after_jobs(store: Store, context: Context) {
-    let mut events = context.journal.reader();
-    // The last manager may not have got to it.
-    let mut is_due = true;
-    loop {
-        is_due |= events.unread().iter().any(|event| event.kind == EventKind::JobEnded);
-        is_due = is_due && store.scrub().await.is_err();
-        tokio::time::sleep(SCRUB_INTERVAL).await;
-    }
 }
 
 async fn await_assembly(handle: Handle, is_on_a_login_node: bool, assembled: CancellationToken) {

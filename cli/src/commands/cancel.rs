@@ -35,7 +35,7 @@ pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
 }
 
 async fn cancel(selector: &Selector, control: &mut Control, global: &Global) -> anyhow::Result<()> {
-    let id = selector.id(control).await?;
+    let id = selector.id(&mut control.clone().into()).await?;
     let job = control.cancel_job(CancelJobRequest { id }).await?.into_inner();
     if global.json {
         output::json(&JobJson::from(&job))

@@ -8,29 +8,37 @@ use anyhow::Context;
 use ebbtide_proto::Word;
 use ebbtide_proto::v1::{Event, WatchEventsRequest};
 use serde_json::json;
+use tokio_stream::StreamExt;
 
 use super::Global;
-use crate::{client, lease, output, time};
+use crate::source::Source;
+use crate::time::{self, When};
+use crate::{client, lease, output};
 
 /// Print what has happened since the manager started
 ///
-/// With --json, each event is one line.
+/// With --from or with no manager, it prints the stored events. With --json, each event is one line.
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  ebbtide events\n  ebbtide events -f --json")]
+#[command(after_help = "Examples:\n  ebbtide events --from 7d\n  ebbtide events -f --json")]
 pub struct Args {
     /// Go on with each new event, also across a restart of the manager
     #[arg(long, short)]
     follow: bool,
+    /// Start here, such as 7d (ago), monday or 2030-01-01
+    #[arg(long, value_name = "WHEN")]
+    from: Option<When>,
 }
 
-pub fn run(Args { follow }: Args, global: &Global) -> anyhow::Result<ExitCode> {
+pub fn run(Args { follow, from }: Args, global: &Global) -> anyhow::Result<ExitCode> {
     let timeout = if follow { Duration::MAX } else { Duration::ZERO };
     // A new stream begins with the oldest event again, and a new manager with sequence 1.
     let mut shown = None;
+    let from = from.map(|from| time::to_wire(from.past()));
     client::block_on(client::outlast_absence(timeout, async || {
-        let mut control = global.control().await?;
-        let mut events = control.watch_events(WatchEventsRequest { follow }).await?.into_inner();
-        while let Some(event) = events.message().await? {
+        let source =
+            if follow { global.control().await?.into() } else { Source::open(global).await? };
+        let mut events = source.events(WatchEventsRequest { follow, from }).await?;
+        while let Some(event) = events.next().await.transpose()? {
             let place = Some((event.at.map(time::from_wire), event.sequence));
             if place > shown {
                 shown = place;

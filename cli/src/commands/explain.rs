@@ -3,13 +3,14 @@
 use std::process::ExitCode;
 
 use anyhow::Context;
-use ebbtide_proto::v1::{ExplainJobRequest, ExplainJobResponse, Job, ResizeMode, Stretch};
+use ebbtide_proto::v1::{ExplainJobResponse, Job, ResizeMode, Stretch};
 use itertools::Itertools;
 use serde::Serialize;
 
 use super::Global;
 use crate::job::{self, JobJson, Selector, StretchJson};
 use crate::output::{self, Facts, Table};
+use crate::source::Source;
 use crate::{client, time};
 
 /// A job that has run for weeks has thousands of stretches. The JSON form has them all.
@@ -33,9 +34,9 @@ struct Explained<'a> {
 
 pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
     let ExplainJobResponse { job, past, planned } = client::block_on(async {
-        let mut control = global.control().await?;
-        let id = args.job.id(&mut control).await?;
-        Ok(control.explain_job(ExplainJobRequest { id }).await?.into_inner())
+        let mut source = Source::open(global).await?;
+        let id = args.job.id(&mut source).await?;
+        source.explain(id).await
     })?;
     let job = job.context("the manager's answer holds no job")?;
     if global.json {

@@ -8,23 +8,30 @@ use itertools::Itertools;
 use super::Global;
 use crate::job::{self, JobJson};
 use crate::output::{self, Table};
+use crate::source::Source;
 use crate::{client, time};
+
+const ENDED_JOBS_SHOWN: u32 = 100;
 
 /// List the jobs, with their sizes, progress and deadlines
 ///
-/// A ~ marks an estimate.
+/// A ~ marks an estimate. With no manager, it shows the stored state.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  ebbtide jobs\n  ebbtide jobs --active --json")]
 pub struct Args {
     /// Leave out the jobs that have ended
     #[arg(long)]
     active: bool,
+    /// Of the jobs that have ended, list the newest N [default: 100, or all with --json]
+    #[arg(long, value_name = "N", conflicts_with = "active")]
+    last: Option<u32>,
 }
 
 pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
+    let last = args.last.or((!global.json).then_some(ENDED_JOBS_SHOWN));
     let jobs = client::block_on(async {
-        let request = ListJobsRequest { active_only: args.active };
-        Ok(global.control().await?.list_jobs(request).await?.into_inner().jobs)
+        let request = ListJobsRequest { active_only: args.active, last, name: String::new() };
+        Source::open(global).await?.jobs(request).await
     })?;
     if global.json {
         output::json(&jobs.iter().map(JobJson::from).collect_vec())?;
@@ -32,6 +39,11 @@ pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
         output::note("There are no jobs. Add one with `ebbtide submit`.");
     } else {
         output::print(table(&jobs))?;
+        if args.last.is_none()
+            && jobs.iter().filter(|job| job::has_ended(job)).count() >= ENDED_JOBS_SHOWN as usize
+        {
+            output::note("Older jobs that have ended are left out. --last N lists more.");
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -8,15 +8,16 @@ use std::time::Duration;
 use anyhow::Context;
 use ebbtide_proto::v1::{LogChunk, ReadLogsRequest};
 use serde_json::json;
+use tokio_stream::StreamExt;
 
 use super::Global;
 use crate::client;
 use crate::job::Selector;
+use crate::source::Source;
 
 /// Print what a job's workers wrote
 ///
 /// On a terminal each line begins with its worker's number. In a pipe the bytes are unchanged.
-/// Without a manager, read the files in logs/JOB in the state folder.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  ebbtide logs 7\n  ebbtide logs -f last")]
 pub struct Args {
@@ -29,21 +30,33 @@ pub struct Args {
 
 pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
     client::block_on(async {
-        let timeout = if args.follow { Duration::MAX } else { Duration::ZERO };
-        let find = async || args.job.id(&mut global.control().await?).await;
-        let id = client::outlast_absence(timeout, find).await?;
+        let mut first = Source::open(global).await?;
+        let id = args.job.id(&mut first).await?;
+        // A job that has not ended is followed through the next manager.
+        let follow =
+            args.follow && first.explain(id).await?.job.is_some_and(|job| job.ended_at.is_none());
+        let (mut first, timeout) =
+            (Some(first), if follow { Duration::MAX } else { Duration::ZERO });
         let mut bookmarks = HashMap::<u64, Bookmark>::new();
         client::outlast_absence(timeout, async || {
-            let request = ReadLogsRequest { id, follow: args.follow };
-            let mut chunks = global.control().await?.read_logs(request).await?.into_inner();
+            let mut source = match first.take() {
+                Some(source) => source,
+                None => global.control().await?.into(),
+            };
+            let mut chunks = source.logs(ReadLogsRequest { id, follow: args.follow }).await?;
             bookmarks.values_mut().for_each(|bookmark| bookmark.received = 0);
-            while let Some(LogChunk { worker, text }) = chunks.message().await? {
+            while let Some(LogChunk { worker, text }) = chunks.next().await.transpose()? {
                 let text =
                     render(worker, bookmarks.entry(worker).or_default().unseen(&text), global.json);
                 match io::stdout().write_all(&text).and_then(|()| io::stdout().flush()) {
-                    Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
+                    Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+                        return Ok(ExitCode::SUCCESS);
+                    }
                     written => written.context("cannot write the log")?,
                 }
+            }
+            if follow && matches!(source, Source::Stored(_)) {
+                return Err(tonic::Status::unavailable("no manager is running").into());
             }
             Ok(ExitCode::SUCCESS)
         })

@@ -15,9 +15,11 @@ mod logs;
 mod nodes;
 mod place;
 mod plan;
+mod prune;
 mod reload;
 mod report;
 mod resize;
+mod restore;
 mod restrict;
 mod signal;
 mod simulate;
@@ -74,6 +76,8 @@ pub enum Command {
     Up(up::Args),
     Reload(reload::Args),
     Down(down::Args),
+    Restore(restore::Args),
+    Prune(prune::Args),
     Submit(Box<submit::Args>),
     Jobs(jobs::Args),
     Explain(explain::Args),
@@ -116,6 +120,8 @@ impl Command {
             Self::Up(args) => up::run(args, global),
             Self::Reload(args) => reload::run(args, global),
             Self::Down(args) => down::run(args, global),
+            Self::Restore(args) => restore::run(args, global),
+            Self::Prune(args) => prune::run(args, global),
             Self::Submit(args) => submit::run(*args, global),
             Self::Jobs(args) => jobs::run(args, global),
             Self::Explain(args) => explain::run(args, global),

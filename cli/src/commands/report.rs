@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
-use ebbtide_proto::v1::{self, GetStatusRequest, GetUsageRequest, ListNodesRequest};
+use ebbtide_proto::v1::{self, GetUsageRequest};
 use ebbtide_report::{Grain, Held, JobRecord, JobState, Record, Report};
 use ebbtide_scheduler::energy::{Account, PERIOD, Usage, UsageRow};
 use ebbtide_scheduler::{Instant, Interval, JobId, Signal, SignalUnit, Span};
@@ -14,6 +14,7 @@ use jiff::tz::TimeZone;
 use super::Global;
 use crate::failure::WrongCall;
 use crate::output::{self, Facts, Table};
+use crate::source::Source;
 use crate::time::{self, When, from_wire, to_wire};
 use crate::{client, job};
 
@@ -77,7 +78,7 @@ pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
         return Err(WrongCall(message).into());
     }
     let record =
-        client::block_on(async { fetch(&mut global.control().await?, from, until).await })?;
+        client::block_on(async { fetch(&mut Source::open(global).await?, from, until).await })?;
     let grain = args.by.grain();
     let report = Report::observed(record, grain, TimeZone::system());
 
@@ -115,25 +116,23 @@ fn text(report: &Report, rows: ebbtide_report::Table) -> String {
     format!("{}\n\n{facts}\n\n{tables}\n\n{notes}", report.title())
 }
 
-/// What the manager has on record, widened to whole periods of the ledger.
+/// What is on record, widened to whole periods of the ledger.
 async fn fetch(
-    control: &mut client::Control,
+    source: &mut Source,
     from: Option<Instant>,
     until: Option<Instant>,
 ) -> anyhow::Result<Record> {
     let from = from.map(|from| from.floor(PERIOD));
     let until = until.map(|until| (until + PERIOD - Span::from_millis(1)).floor(PERIOD));
     let request = GetUsageRequest { from: from.map(to_wire), until: until.map(to_wire) };
-    let used = control.get_usage(request).await?.into_inner();
-    let status = control.get_status(GetStatusRequest {}).await?.into_inner();
-    let nodes = control.list_nodes(ListNodesRequest {}).await?.into_inner().nodes;
+    let used = source.usage(request).await?;
 
-    let until = until.unwrap_or(Instant::NEVER).min(time::now());
+    let until = until.unwrap_or(Instant::NEVER).min(source.now());
     let usage = used.usage.iter().filter_map(usage_row).collect_vec();
     let jobs = used.jobs.iter().filter_map(job_record).collect_vec();
     let first_period = usage.iter().map(|row| row.period).min().or(from).unwrap_or(until);
     // A young instance has no use for the part of its first period in which it did not exist.
-    let first_event = jobs.iter().map(|job| job.submitted).chain(status.started_at.map(from_wire));
+    let first_event = jobs.iter().map(|job| job.submitted).chain(used.first_seen.map(from_wire));
     let born = first_event.min().filter(|born| born.floor(PERIOD) == first_period);
     let held = used.stretches.iter().filter_map(|stretch| {
         let (start, end) = (from_wire(stretch.start?), stretch.end.map_or(until, from_wire));
@@ -142,8 +141,8 @@ async fn fetch(
     Ok(Record {
         from: born.unwrap_or(first_period),
         until,
-        simulated: nodes.iter().any(v1::Node::has_simulated_devices),
-        gpus: status.gpus,
+        simulated: used.simulated,
+        gpus: used.most_gpus,
         usage,
         jobs,
         held: held.collect(),

@@ -23,7 +23,7 @@ pub struct Args {
 pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
     let job = client::block_on(async {
         let mut control = global.control().await?;
-        let id = args.job.id(&mut control).await?;
+        let id = args.job.id(&mut control.clone().into()).await?;
         let sizes = Some(v1::Sizes { min: args.gpus.min(), max: args.gpus.max() });
         Ok(control.resize_job(ResizeJobRequest { id, sizes }).await?.into_inner())
     })?;

@@ -27,7 +27,7 @@ pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
     client::block_on(async {
         let mut ids = Vec::new();
         for selector in &args.jobs {
-            let find = async || selector.id(&mut global.control().await?).await;
+            let find = async || selector.id(&mut global.control().await?.into()).await;
             ids.push(client::outlast_absence(Duration::MAX, find).await?);
         }
         let mut code = 0;

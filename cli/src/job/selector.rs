@@ -4,7 +4,7 @@ use anyhow::{Context, bail};
 use ebbtide_proto::v1::{Job, ListJobsRequest};
 use itertools::Itertools;
 
-use crate::client::Control;
+use crate::source::Source;
 
 #[derive(Clone, Debug)]
 pub struct Selector(String);
@@ -16,12 +16,14 @@ impl From<String> for Selector {
 }
 
 impl Selector {
-    pub async fn id(&self, control: &mut Control) -> anyhow::Result<u64> {
+    pub async fn id(&self, source: &mut Source) -> anyhow::Result<u64> {
         if let Ok(id) = self.0.parse() {
             return Ok(id);
         }
-        let listed = control.list_jobs(ListJobsRequest { active_only: false }).await?;
-        self.choose(&listed.into_inner().jobs)
+        let name = Some(self.0.clone()).filter(|name| name != "last").unwrap_or_default();
+        self.choose(
+            &source.jobs(ListJobsRequest { active_only: false, last: Some(1), name }).await?,
+        )
     }
 
     /// A name means the one job of that name that has not ended, or else the latest.

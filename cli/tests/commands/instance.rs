@@ -1,5 +1,6 @@
 //! One Ebbtide instance in a temporary folder.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
@@ -32,12 +33,15 @@ pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
 pub struct Instance {
     folder: TempDir,
     supervisor: Option<Child>,
+    /// For each command.
+    pub variables: Vec<(&'static str, OsString)>,
 }
 
 impl Instance {
     /// With a configuration, and nothing running.
     pub fn new() -> Self {
-        let instance = Self { folder: TempDir::new().unwrap(), supervisor: None };
+        let instance =
+            Self { folder: TempDir::new().unwrap(), supervisor: None, variables: Vec::new() };
         instance.write("ebbtide.toml", CONFIG);
         instance
     }
@@ -106,6 +110,7 @@ impl Instance {
             .env("TMPDIR", self.folder())
             .env("EBBTIDE_DIR", self.path("state"))
             .envs([("TZ", "Europe/Berlin"), ("CUDA_VISIBLE_DEVICES", "")])
+            .envs(self.variables.clone())
             .stdin(Stdio::null());
         command
     }

@@ -15,3 +15,4 @@ mod restarts;
 mod setup;
 mod simulating;
 mod stalls;
+mod store;

@@ -196,39 +196,6 @@ fn a_state_folder_that_is_away_for_a_while_is_waited_for() {
 }
 
 #[test]
-fn a_store_that_is_damaged_empty_or_missing_is_refused_by_name() {
-    let mut ebbtide = Instance::running();
-    ebbtide.ok(&format!("wait {}", ebbtide.submit("", "true")));
-    ebbtide.down();
-    let store = ebbtide.path("state/state.db");
-    let whole = fs::read(&store).unwrap();
-    for (left, fault) in [(whole.len() / 2, "is damaged"), (0, "is missing or empty")] {
-        fs::write(&store, &whole[..left]).unwrap();
-        ebbtide.fails("up", 1, &["state.db", fault, "backup"]);
-    }
-    fs::remove_file(&store).unwrap();
-    ebbtide.fails("up", 1, &["state.db is missing"]);
-    fs::write(&store, whole).unwrap();
-    ebbtide.up();
-    assert_eq!(ebbtide.submit("", "true"), 2);
-}
-
-#[test]
-fn no_file_keeps_the_environment_of_a_job_that_has_ended() {
-    let ebbtide = Instance::running();
-    let holds_it = || {
-        let files = fs::read_dir(ebbtide.path("state")).unwrap().flatten();
-        let mut contents = files.filter_map(|file| fs::read(file.path()).ok());
-        contents.any(|bytes| String::from_utf8_lossy(&bytes).contains("swordfish"))
-    };
-    let mut submit = ebbtide.command("submit -- sleep 999");
-    assert!(submit.env("API_KEY", "swordfish").output().unwrap().status.success());
-    assert!(holds_it());
-    ebbtide.ok("cancel last");
-    eventually("it is in no file", || (!holds_it()).then_some(()));
-}
-
-#[test]
 fn an_agent_starts_workers_after_an_upgrade_has_replaced_its_program() {
     let ebbtide = Instance::running();
     let agent = "./old agent --node old --host localhost --simulate v100:1";

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use ebbtide_proto::v1::agents_server::Agents;
-use ebbtide_proto::v1::{NodeReport, Orders};
+use ebbtide_proto::v1::{DeviceKind, NodeReport, Orders};
 use tokio::sync::{mpsc, watch};
 use tonic::{Request, Response, Status, Streaming};
 
 use super::access::{Right, require};
 use super::links::Link;
 use super::{Replies, Reply, Services, stream, wire};
-use crate::engine::State;
+use crate::engine::{Agent, State};
 
 #[tonic::async_trait]
 impl Agents for Services {
@@ -35,11 +35,20 @@ async fn take_reports(
 ) -> Result<(), Status> {
     let stream = Arc::new(());
     while let Some(message) = reports.message().await? {
-        let (report, connection) = (wire::node_report(&message)?, Arc::downgrade(&stream));
+        let report = wire::node_report(&message)?;
+        let agent = Agent {
+            connection: Arc::downgrade(&stream),
+            incarnation: message.incarnation,
+            is_stopping: message.stopping,
+            has_simulated_devices: message
+                .devices
+                .iter()
+                .any(|it| it.kind() == DeviceKind::Simulated),
+        };
         let (links, orders) = (channels.links.clone(), orders.clone());
         let take = move |state: &mut State| {
             let name = report.name.clone();
-            state.take_report(report, message.stopping, connection)?;
+            state.take_report(report, agent)?;
             links.lock().insert(name, Link { orders, devices: message.devices });
             Ok(())
         };

@@ -22,7 +22,7 @@ impl Control for Services {
     }
 
     async fn list_jobs(&self, request: Request<ListJobsRequest>) -> Reply<ListJobsResponse> {
-        let jobs = self.all_jobs(require(SeeJobs, request)?.active_only).await?;
+        let jobs = self.jobs(require(SeeJobs, request)?).await?;
         Ok(Response::new(ListJobsResponse { jobs }))
     }
 
@@ -64,7 +64,7 @@ impl Control for Services {
 
     async fn watch_events(&self, request: Request<WatchEventsRequest>) -> Reply<Replies<Event>> {
         let caller = caller(&request)?.clone();
-        Ok(Response::new(self.events(require(SeeJobs, request)?.follow, caller)))
+        Ok(Response::new(self.events(require(SeeJobs, request)?, caller)))
     }
 
     async fn get_plan(&self, request: Request<GetPlanRequest>) -> Reply<Plan> {

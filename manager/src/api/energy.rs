@@ -3,14 +3,11 @@
 use std::str::FromStr;
 
 use ebbtide_proto::v1;
-use ebbtide_scheduler::energy::PERIOD;
-use ebbtide_scheduler::{Instant, SignalKind};
 use ebbtide_signals::Options;
 use tonic::Status;
 
 use super::{Services, wire};
-use crate::engine::{FileRecord, State, off_the_loop};
-use crate::model::clock;
+use crate::engine::{FileRecord, off_the_loop};
 
 impl Services {
     pub(super) async fn take_signal(
@@ -43,27 +40,15 @@ impl Services {
         &self,
         request: v1::GetUsageRequest,
     ) -> Result<v1::GetUsageResponse, Status> {
-        let from = request.from.map_or(Instant::DAWN, |from| wire::instant(from).floor(PERIOD));
-        let until = request.until.map_or(Instant::NEVER, wire::instant);
-        if until <= from {
-            return Err(wire::invalid("the period ends before it starts"));
-        }
-        self.handle.apply(|state| state.core.save_usage()).await?;
-        let usage = self.store.usage(from, until).await?;
-        let first = usage.first().map_or_else(clock::now, |row| row.period);
-        let usage = usage.into_iter().map(wire::usage).collect();
-        // Run in another order, the same jobs could have ended later.
-        let last = until.min(clock::now()) + self.context.config().day() * 7.0;
-        let charges = self.handle.ask(move |State { core, .. }| {
-            let currency = core.cluster.signals().currency().unwrap_or_default().into();
-            let charges = |kind| wire::charges(core, kind, first, last);
-            (currency, charges(SignalKind::Price), charges(SignalKind::Carbon))
-        });
-        let (currency, price, carbon) = charges.await?;
-        let jobs = self.jobs_alive_in(from, until).await?;
-        let stretches =
-            self.store.segments(from, until).await?.into_iter().map(wire::segment).collect();
-        Ok(v1::GetUsageResponse { currency, usage, jobs, stretches, price, carbon })
+        let live = self.handle.change_then(
+            |state| {
+                state.core.save_usage();
+                Ok(())
+            },
+            |state, ()| (wire::live_jobs(state), state.core.cluster.signals().clone()),
+        );
+        let (live, signals) = live.await?;
+        self.history().usage(request, live, &signals, Some(&self.context.config())).await
     }
 }
 

@@ -1,6 +1,5 @@
 //! The calls about jobs. A live job is in the event loop; a retired one only in the store.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use ebbtide_proto::v1;
@@ -11,9 +10,7 @@ use tonic::Status;
 use super::access::Caller;
 use super::{Replies, Services, stream, wire};
 use crate::engine::{Error, State, off_the_loop};
-use crate::model::clock;
 use crate::state_folder::{StateFolder, Tail};
-use crate::store::StoredJob;
 
 /// Progress and output change without a commit.
 const PROGRESS_POLL: Duration = Duration::from_secs(1);
@@ -77,35 +74,11 @@ impl Services {
         if let Some(job) = self.handle.ask(move |state| wire::explained_job(state, id)).await? {
             return Ok(job);
         }
-        let unknown =
-            || Status::not_found(format!("there is no job {id}; `ebbtide jobs` lists them"));
-        Ok(self.describe(&self.store.job(id).await?.ok_or_else(unknown)?))
+        self.history().job(id).await
     }
 
-    fn describe(&self, stored: &StoredJob) -> v1::Job {
-        wire::job(&stored.job, &stored.program, &self.context.folder, clock::now())
-    }
-
-    pub(super) async fn all_jobs(&self, active_only: bool) -> Result<Vec<v1::Job>, Status> {
-        if !active_only {
-            return self.jobs_alive_in(Instant::DAWN, Instant::NEVER).await;
-        }
-        let mut jobs = self.handle.ask(wire::live_jobs).await?;
-        jobs.retain(|job| job.ended_at.is_none());
-        Ok(jobs)
-    }
-
-    pub(super) async fn jobs_alive_in(
-        &self,
-        from: Instant,
-        until: Instant,
-    ) -> Result<Vec<v1::Job>, Status> {
-        // In this order, a job that retires in between is seen twice rather than never.
-        let mut live = self.handle.ask(wire::live_jobs).await?;
-        live.retain(|job| job.submitted_at.is_none_or(|at| wire::instant(at) < until));
-        let past = self.store.past_jobs(from, until).await?;
-        let jobs = live.into_iter().chain(past.iter().map(|stored| self.describe(stored)));
-        Ok(jobs.map(|job| (job.id, job)).collect::<BTreeMap<_, _>>().into_values().collect())
+    pub(super) async fn jobs(&self, request: v1::ListJobsRequest) -> Result<Vec<v1::Job>, Status> {
+        self.history().jobs(request, self.handle.ask(wire::live_jobs).await?).await
     }
 
     pub(super) async fn explain(&self, id: JobId) -> Result<v1::ExplainJobResponse, Status> {
@@ -115,8 +88,7 @@ impl Services {
             job.map(|job| wire::planned_segments(core, job, Instant::NEVER)).unwrap_or_default()
         });
         let planned = planned.await?;
-        let past = self.store.segments_of(id, Instant::DAWN).await?;
-        let past = past.into_iter().map(wire::segment).collect();
+        let past = self.history().segments_of(id, Instant::DAWN).await?;
         Ok(v1::ExplainJobResponse { job, past, planned })
     }
 

@@ -5,12 +5,14 @@ mod agents;
 mod control;
 mod dashboard;
 mod energy;
+mod history;
 mod jobs;
 mod links;
 mod listener;
 mod operation;
 mod publisher;
 mod rendezvous;
+mod stored;
 mod tokens;
 mod training;
 pub mod wire;
@@ -23,7 +25,7 @@ use ebbtide_proto::v1::agents_server::AgentsServer;
 use ebbtide_proto::v1::control_server::ControlServer;
 use ebbtide_proto::v1::training_server::TrainingServer;
 use ebbtide_proto::{DESCRIPTORS, LARGEST_MESSAGE_BYTES};
-use tokio::sync::{Mutex, mpsc};
+use tokio::sync::{Mutex, Notify, mpsc};
 use tokio_stream::Stream;
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
@@ -37,12 +39,14 @@ use crate::config::Config;
 use crate::engine::{Context, Handle};
 use crate::store::Store;
 pub use access::Gate;
+pub use history::History;
 pub use links::Links;
 pub use listener::{ListenError, listen};
 pub use publisher::{Channels, Publisher};
+pub use stored::StoredState;
 
 type Reply<T> = Result<Response<T>, Status>;
-type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
+pub type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 
 #[derive(Clone)]
 pub struct Services {
@@ -61,6 +65,8 @@ pub struct Services {
     pub stop: CancellationToken,
     /// Held from looking at the stored tokens until a change to them is in force.
     pub token_changes: Arc<Mutex<()>>,
+    /// Asks for a backup ahead of its time.
+    pub backup_wanted: Arc<Notify>,
 }
 
 impl Services {
@@ -86,6 +92,10 @@ impl Services {
             .add_service(InterceptedService::new(control, gate.clone()))
             .add_service(AgentsServer::with_interceptor(self.clone(), gate.clone()))
             .add_service(TrainingServer::with_interceptor(self.clone(), gate.clone())))
+    }
+
+    fn history(&self) -> History<'_> {
+        History { store: &self.store, folder: &self.context.folder }
     }
 
     fn require_disk_space(&self) -> Result<(), Status> {

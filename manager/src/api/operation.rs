@@ -7,15 +7,33 @@ use super::access::Caller;
 use super::{Replies, Services, stream, wire};
 use crate::config::Config;
 use crate::engine::off_the_loop;
+use crate::store::Cursor;
 
 impl Services {
-    pub(super) fn events(&self, follow: bool, caller: Caller) -> Replies<v1::Event> {
-        let (gate, mut reader) = (self.gate.clone(), self.context.journal.reader());
+    pub(super) fn events(
+        &self,
+        request: v1::WatchEventsRequest,
+        caller: Caller,
+    ) -> Replies<v1::Event> {
+        let (Self { gate, store, context, .. }, follow) = (self.clone(), request.follow);
+        let (from, mut reader) = (request.from.map(wire::instant), context.journal.reader());
         stream(|sender| async move {
+            let (mut cursor, mut sent) = (from.map(Cursor::from), 0);
+            while let Some(next) = &mut cursor {
+                gate.recheck(&caller)?;
+                let events = store.events(next).await?;
+                cursor = cursor.filter(|_| !events.is_empty() && !sender.is_closed());
+                for event in events {
+                    sent = if event.at < context.started_at { sent } else { event.sequence };
+                    sender.send(Ok(wire::event(event))).await.ok();
+                }
+            }
             loop {
                 gate.recheck(&caller)?;
                 for event in reader.unread() {
-                    sender.send(Ok(wire::event(event))).await.ok();
+                    if event.sequence > sent && Some(event.at) >= from {
+                        sender.send(Ok(wire::event(event))).await.ok();
+                    }
                 }
                 tokio::select! {
                     true = reader.wait(), if follow => {}

@@ -52,7 +52,10 @@ impl Services {
         })?;
         // If the commit fails, the token had better be useless until a restart than still good.
         self.gate.revoke(&token.digest);
-        Ok(self.handle.apply(|state| state.core.write(Write::RevokeToken { name })).await?)
+        self.handle.apply(|state| state.core.write(Write::RevokeToken { name })).await?;
+        // Restoring the newest backup must not bring the token back.
+        self.backup_wanted.notify_one();
+        Ok(())
     }
 
     pub(super) async fn tokens(&self) -> Result<Vec<v1::Token>, Status> {

@@ -11,7 +11,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 
-use super::history::Sample;
+use super::history::measured_watts;
 use super::observer::Picture;
 
 pub type EventCounts = Family<[(&'static str, String); 1], Counter>;
@@ -31,8 +31,8 @@ pub fn encode(picture: &Picture, events: &EventCounts) -> Result<String, fmt::Er
 struct Metrics(Registry);
 
 impl Metrics {
-    fn add_cluster(&mut self, Picture { at, status, .. }: &Picture) {
-        let measured = Sample::of(*at, status).measured_watts;
+    fn add_cluster(&mut self, Picture { sample, status, .. }: &Picture) {
+        let measured = measured_watts(sample);
         let started = status.started_at.map(|at| at.seconds as f64);
         let gauges = [
             ("gpus", "Usable devices", Some(status.gpus)),

@@ -13,16 +13,16 @@ use tonic::Status;
 use super::history::History;
 use super::metrics::EventCounts;
 use super::timeline::Timeline;
-use crate::api::{Gate, Links, Services, wire};
-use crate::engine::{Context, Core, Handle};
-use crate::model::clock;
+use crate::api::{Gate, History as StoredHistory, Links, Services, wire};
+use crate::engine::{Context, Core, Handle, State};
+use crate::model::{Sample, clock};
 use crate::store::{Spending, Store};
 
 const SAMPLES_A_DAY: f64 = 2880.0;
 const SHORTEST_REST: Span = Span::from_millis(200);
 const LONGEST_REST: Span = Span::from_secs(30);
 const REST_PER_WORK: f64 = 5.0;
-const ENDED_JOBS: u32 = 100;
+const ENDED_JOBS: usize = 100;
 /// Each reason costs a snapshot of the cluster, so one round explains only so many jobs.
 const EXPLAINING: Span = Span::from_millis(100);
 const REASON_LIFETIME: Span = Span::from_mins(2);
@@ -43,6 +43,7 @@ pub struct Observer {
 /// The whole cluster at one moment.
 pub struct Picture {
     pub at: Instant,
+    pub sample: Sample,
     pub status: v1::Status,
     /// Those that live, and the newest of the others.
     pub jobs: Vec<v1::Job>,
@@ -98,11 +99,19 @@ impl Observer {
         }
     }
 
-    async fn sample(&self) -> Result<v1::Status, Status> {
-        let mut history = self.history.lock().await;
-        let (at, status) = self.handle.ask(|state| (state.core.now, wire::status(state))).await?;
-        history.record(at, &status, self.context.config().day());
-        Ok(status)
+    async fn sample(&self) -> Result<Sample, Status> {
+        let (mut history, day) = (self.history.lock().await, self.context.config().day());
+        if history.samples().is_empty() {
+            let stored = self.store.samples_since(clock::now() - day).await?;
+            stored.into_iter().for_each(|sample| history.record(sample, day));
+        }
+        let sample = self.handle.ask(State::sample).await?;
+        history.record(sample, day);
+        Ok(sample)
+    }
+
+    pub fn stored(&self) -> StoredHistory<'_> {
+        StoredHistory { store: &self.store, folder: &self.context.folder }
     }
 
     /// However many ask, they share one picture until the next is due.
@@ -124,7 +133,8 @@ impl Observer {
             // A replayed day may be over before usage would be saved anyway.
             self.handle.apply(|state| state.core.save_usage()).await.ok();
         }
-        let mut status = self.sample().await?;
+        let sample = self.sample().await?;
+        let mut status = self.handle.ask(wire::status).await?;
         status.warnings.extend(self.context.folder.lack_of_space());
         let from = clock::now() - config.day();
         let plan = self.handle.ask(move |state| {
@@ -138,13 +148,12 @@ impl Observer {
         let nodes = self.handle.ask(move |state| wire::nodes(state, &links)).await?;
         let timeline = Timeline::new(&*self.history.lock().await, &plan, config.day());
 
-        let ended = self.store.newest_retired_jobs(ENDED_JOBS).await?;
-        let ended =
-            ended.iter().map(|it| wire::job(&it.job, &it.program, &self.context.folder, at));
-        let jobs = ended.chain(plan.jobs).unique_by(|job| job.id).collect();
+        let ended = self.store.newest_past_jobs(None, ENDED_JOBS, |it| self.stored().describe(it));
+        let jobs = ended.await?.into_iter().chain(plan.jobs).unique_by(|job| job.id).collect();
         let last_day = self.store.spending_since(from).await?;
         Ok(Picture {
             at,
+            sample,
             status,
             jobs,
             planned: plan.stretches,

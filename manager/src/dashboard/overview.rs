@@ -1,10 +1,9 @@
 //! All that the page shows, as one JSON document. Only the page relies on its shape.
 
-use ebbtide_proto::v1;
 use serde_json::{Value, json};
 use tonic::Status;
 
-use super::history::Sample;
+use super::history::{estimated_watts, measured_watts};
 use super::observer::Observer;
 use super::tables::{self, Selection};
 use super::timeline::seconds;
@@ -12,7 +11,7 @@ use super::timeline::seconds;
 pub async fn gather(observer: &Observer, selection: &Selection) -> Result<Value, Status> {
     let picture = observer.picture().await?;
     let (status, config) = (&picture.status, observer.context.config());
-    let present = Sample::of(picture.at, status);
+    let present = &picture.sample;
     let signal = |kind| {
         let signal = status.signals.iter().find(|signal| signal.kind == kind)?;
         Some(json!({ "unit": signal.unit, "value": signal.value_now, "stale": signal.stale }))
@@ -23,20 +22,20 @@ pub async fn gather(observer: &Observer, selection: &Selection) -> Result<Value,
         "started": seconds(observer.context.started_at),
         "day": config.day().secs(),
         "is_replay": config.signals.replay.is_some(),
-        "is_simulated": picture.nodes.iter().any(v1::Node::has_simulated_devices),
+        "is_simulated": present.is_simulated,
         "warnings": status.warnings,
         "price": signal("price"),
         "carbon": signal("carbon"),
         "currency": picture.currency,
         "last_day": picture.last_day,
         "present": {
-            "capacity": present.capacity,
-            "in_use": present.in_use,
-            "budget": present.budget,
+            "capacity": present.gpus,
+            "in_use": present.gpus_in_use,
+            "budget": present.budget_gpus,
             "limit_gpus": present.limit_gpus,
             "limit_watts": present.limit_watts,
-            "measured_watts": present.measured_watts,
-            "estimated_watts": present.estimated_watts,
+            "measured_watts": measured_watts(present),
+            "estimated_watts": estimated_watts(present),
             "running": status.running,
             "queued": status.queued,
             "paused": status.paused,

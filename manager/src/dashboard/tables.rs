@@ -95,8 +95,7 @@ pub async fn jobs(
         let submitted = job.submitted_at.map_or(Instant::DAWN, wire::instant);
         let ended = job.ended_at.map_or(picture.at, wire::instant);
         let spending = observer.store.spending_of(JobId(job.id), submitted, ended).await?;
-        let past = observer.store.segments_of(JobId(job.id), from).await?;
-        let past = past.into_iter().tail(MAX_SEGMENTS).map(wire::segment);
+        let past = observer.stored().segments_of(JobId(job.id), from).await?;
         let planned = picture.planned.iter().filter(|segment| segment.job == job.id);
         rows.push(json!({
             "id": job.id,
@@ -112,7 +111,7 @@ pub async fn jobs(
             "ended": time(job.ended_at),
             "spending": spending,
             "reason": reason,
-            "past": past.map(|it| segment(&it)).collect_vec(),
+            "past": past.iter().tail(MAX_SEGMENTS).map(segment).collect_vec(),
             "planned": planned.take(MAX_SEGMENTS).map(segment).collect_vec(),
         }));
     }

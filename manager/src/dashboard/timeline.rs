@@ -5,8 +5,9 @@ use ebbtide_scheduler::{Instant, Span};
 use itertools::Itertools;
 use serde::Serialize;
 
-use super::history::{History, Sample};
+use super::history::{History, estimated_watts, measured_watts};
 use crate::api::wire;
+use crate::model::Sample;
 
 /// Bounds the lines that come from a plan or a file, as a part of a day.
 const GRAIN: f64 = 1.0 / 5000.0;
@@ -38,8 +39,18 @@ impl Timeline {
         let now = plan.from.map_or(Instant::NEVER, wire::instant);
         let grain = day * GRAIN;
         let joined = |value: fn(&Sample) -> Option<f64>, ahead: &[v1::Interval]| {
-            let past = history.samples().iter().filter(|sample| sample.at < now);
-            let past = past.map(|sample| (sample.at, value(sample))).chain([(now, None)]);
+            let samples = history.samples();
+            let samples = &samples[..samples.partition_point(|sample| sample.at < now)];
+            // Between two managers, nothing is known.
+            let past = samples.chunk_by(|a, b| a.epoch == b.epoch).flat_map(|run| {
+                let last = &run[run.len() - 1];
+                let end = if Some(last.epoch) == samples.last().map(|it| it.epoch) {
+                    now
+                } else {
+                    last.at
+                };
+                run.iter().map(move |sample| (sample.at, value(sample))).chain([(end, None)])
+            });
             Line::new(past.chain(coarse(steps(ahead), grain)))
         };
         let signal = |intervals: &[v1::Interval], estimated: bool| {
@@ -51,14 +62,14 @@ impl Timeline {
             price_estimated: signal(&plan.price, true),
             carbon: signal(&plan.carbon, false),
             carbon_estimated: signal(&plan.carbon, true),
-            capacity: joined(|sample| Some(sample.capacity), &plan.capacity_gpus),
-            budget: joined(|sample| Some(sample.budget), &plan.budget_gpus),
+            capacity: joined(|sample| Some(sample.gpus), &plan.capacity_gpus),
+            budget: joined(|sample| Some(sample.budget_gpus), &plan.budget_gpus),
             limit_gpus: joined(|sample| sample.limit_gpus, &plan.limit_gpus),
-            in_use: joined(|sample| Some(sample.in_use), &[]),
+            in_use: joined(|sample| Some(sample.gpus_in_use), &[]),
             planned: Line::new(coarse(total_gpus(&plan.stretches), grain)),
             limit_watts: joined(|sample| sample.limit_watts, &plan.limit_watts),
-            measured_watts: joined(|sample| sample.measured_watts, &[]),
-            estimated_watts: joined(|sample| sample.estimated_watts, &[]),
+            measured_watts: joined(measured_watts, &[]),
+            estimated_watts: joined(estimated_watts, &[]),
         }
     }
 }

@@ -10,9 +10,6 @@ use super::{Core, Error};
 use crate::model::EventKind;
 use crate::store::{Document, Store, StoreError, Write};
 
-/// One agent's stream, which holds the only strong reference for as long as it is open.
-pub type Connection = Weak<()>;
-
 pub struct Agents {
     by_node: HashMap<NodeName, Agent>,
     /// The nodes that an admin has drained, also while they are away.
@@ -20,10 +17,14 @@ pub struct Agents {
     dismissed: bool,
 }
 
-struct Agent {
-    connection: Connection,
-    incarnation: u64,
-    is_stopping: bool,
+/// As of its last report.
+pub struct Agent {
+    /// Its stream holds the only strong reference, for as long as it is open.
+    pub connection: Weak<()>,
+    pub incarnation: u64,
+    /// Slurm has told it to stop.
+    pub is_stopping: bool,
+    pub has_simulated_devices: bool,
 }
 
 impl Agents {
@@ -44,6 +45,10 @@ impl Agents {
         self.by_node.get(node).is_some_and(|agent| agent.is_stopping)
     }
 
+    pub(super) fn any_is_simulated(&self) -> bool {
+        self.by_node.values().any(|agent| agent.has_simulated_devices)
+    }
+
     pub(super) fn forget(&mut self, node: &NodeName) {
         self.by_node.remove(node);
     }
@@ -51,8 +56,8 @@ impl Agents {
     pub(super) fn admit(
         &self,
         core: &mut Core,
-        NodeReport { name, incarnation, inventory, .. }: &NodeReport,
-        connection: &Connection,
+        NodeReport { name, inventory, .. }: &NodeReport,
+        Agent { connection, incarnation, .. }: &Agent,
     ) -> Result<(), Error> {
         let known = self.by_node.get(name);
         // Taking this one would write off the workers of an agent that is plainly alive.
@@ -70,15 +75,14 @@ impl Agents {
         &mut self,
         core: &mut Core,
         report: NodeReport,
-        is_stopping: bool,
-        connection: Connection,
+        agent: Agent,
     ) -> Result<(), Error> {
-        let (name, incarnation) = (report.name.clone(), report.incarnation);
+        let name = report.name.clone();
         core.handle(Event::Report(report.into()))?;
         if self.drained.contains(&name) && core.cluster.node(&name).is_some_and(|it| !it.drained) {
             core.handle(Event::Drain { node: name.clone(), drained: true })?;
         }
-        self.by_node.insert(name, Agent { connection, incarnation, is_stopping });
+        self.by_node.insert(name, agent);
         Ok(())
     }
 

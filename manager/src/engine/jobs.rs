@@ -1,6 +1,7 @@
 //! The jobs' ids and programs. The rest of a job is the scheduler's.
 
 use std::collections::HashMap;
+use std::mem;
 use std::sync::Arc;
 
 use ebbtide_scheduler::cluster::{Admission, Event, Job, JobSpec, JobState, Quote, Submission};
@@ -10,7 +11,8 @@ use ebbtide_scheduler::{Instant, JobId};
 
 use super::{Core, Error};
 use crate::model::{EventKind, Program, Subject};
-use crate::store::{Store, StoreError, Write};
+use crate::state_folder::StateFolder;
+use crate::store::{Store, StoreError, StoredJob, Write};
 
 /// The id of a job that was taken, and the soonest promise if its deadline could not be one.
 pub type Verdict = (Option<JobId>, Option<Instant>);
@@ -19,15 +21,46 @@ pub struct Jobs {
     /// Of the jobs that are not retired.
     programs: HashMap<JobId, Arc<Program>>,
     last_id: JobId,
+    /// Live in the store, but the state folder shows that they have ended since.
+    outdated: Vec<JobId>,
 }
 
 impl Jobs {
-    /// Also returns the jobs for the scheduler.
-    pub(super) async fn load(store: &Store) -> Result<(Self, Vec<Job>), StoreError> {
-        let (programs, jobs) = (store.live_jobs().await?.into_iter())
-            .map(|stored| ((stored.job.id, Arc::new(stored.program)), stored.job))
-            .unzip();
-        Ok((Self { programs, last_id: store.last_job_id().await? }, jobs))
+    /// Also returns the jobs for the scheduler. [`Self::reconcile`] must follow.
+    pub(super) async fn load(
+        store: &Store,
+        folder: &StateFolder,
+    ) -> Result<(Self, Vec<Job>), StoreError> {
+        let (mut programs, mut jobs, mut outdated) = (HashMap::new(), Vec::new(), Vec::new());
+        for StoredJob { job, program, environment_file } in store.live_jobs().await? {
+            let environment =
+                environment_file.map(|name| folder.environment(&name)).transpose()?.flatten();
+            if environment.is_none() && job.ended.is_none() {
+                outdated.push(job.id);
+            }
+            let environment = environment.unwrap_or_default();
+            programs.insert(job.id, Arc::new(Program { environment, ..program }));
+            jobs.push(job);
+        }
+        // A crash or a failed commit may have left some behind.
+        store.delete_unused_environments(folder.environment_files()?).await?;
+        Ok((Self { programs, last_id: store.last_job_id().await?, outdated }, jobs))
+    }
+
+    /// A store that was put back from a backup must run no job again, and give out no id again.
+    pub(super) fn reconcile(&mut self, core: &mut Core) -> Result<(), StoreError> {
+        for id in mem::take(&mut self.outdated) {
+            let Some(job) = core.cluster.job(id) else { continue };
+            let (subject, message) = self.about(
+                job,
+                "ended after the store's backup was made, and now shows as cancelled; its log is whole",
+            );
+            core.announce_about(subject, EventKind::JobEnded, message);
+            core.notify(Event::Cancel(id));
+        }
+        let folder = &core.context.folder;
+        self.last_id = self.last_id.max(folder.last_job_id()?);
+        Ok(folder.set_last_job_id(self.last_id)?)
     }
 
     pub fn count(&self) -> usize {

@@ -13,12 +13,12 @@ mod restrictions;
 mod signals;
 mod state;
 
-pub use agents::Connection;
+pub use agents::Agent;
 pub use context::Context;
 pub use core::Core;
 pub use error::Error;
 pub use event_loop::{EventLoop, Fatal, Handle, Outlet, off_the_loop};
 pub use jobs::earliest_promise;
 pub use restrictions::{MAX_RESTRICTIONS, RestrictionEntry};
-pub use signals::FileRecord;
+pub use signals::{FileRecord, stored_signals};
 pub use state::State;

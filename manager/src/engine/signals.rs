@@ -7,6 +7,7 @@ use ebbtide_signals::{Reading, Replay};
 use serde::{Deserialize, Serialize};
 
 use super::Core;
+use crate::config::{self, Config};
 use crate::model::{Digest, EventKind};
 use crate::store::{Document, Store, StoreError, Write};
 
@@ -80,7 +81,9 @@ impl SignalFeed {
         for series in &reading.series {
             accepted.add(&series.signal)?;
         }
-        if let Some((tariff, price)) = tariff(core).zip(reading.signal(SignalKind::Price)) {
+        if let Some((tariff, price)) =
+            tariff(&core.config().signals, core.now).zip(reading.signal(SignalKind::Price))
+        {
             tariff.overlaid(price)?;
         }
         core.write(Write::document(Document::Signals, &accepted));
@@ -180,28 +183,59 @@ impl SignalFeed {
     }
 
     fn apply(&self, core: &mut Core) {
-        let mut signals = self.accepted.clone();
-        core.set_trouble("tariff", None);
-        if let Some(tariff) = tariff(core) {
-            let merged = signals.price.as_ref().map(|files| tariff.overlaid(files)).transpose();
-            let trouble = merged.as_ref().err();
-            core.set_trouble(
-                "tariff",
-                trouble.map(|e| format!("the stored prices are ignored: {e}")),
-            );
-            signals.price = merged.ok().flatten().or(Some(tariff));
-        }
-        if let Some((replay, (_, began))) = core.config().signals.replay.zip(self.replay.as_ref()) {
-            for signal in [&mut signals.price, &mut signals.carbon].into_iter().flatten() {
-                *signal = replay.apply(signal, *began);
-            }
-        }
+        let began = self.replay.as_ref().map(|(_, began)| *began);
+        let (signals, trouble) =
+            in_force(self.accepted.clone(), &core.config().signals, core.now, began);
+        core.set_trouble("tariff", trouble);
         core.notify(Event::Signals(signals));
     }
 }
 
-fn tariff(core: &Core) -> Option<Signal> {
-    let config = &core.config().signals;
-    let centre = config.replay.map_or(core.now, |replay| replay.from.into());
+/// The signals that were in force at `now`, when the store was last written.
+pub async fn stored_signals(
+    store: &Store,
+    config: Option<&Config>,
+    now: Instant,
+) -> Result<Signals, StoreError> {
+    let accepted = store.document(Document::Signals).await?;
+    let replay: Option<(String, Instant)> = store.document(Document::Replay).await?;
+    Ok(match config {
+        Some(config) => in_force(accepted, &config.signals, now, replay.map(|(_, began)| began)).0,
+        None => accepted,
+    })
+}
+
+/// Also says why the files' prices are ignored, if they are.
+fn in_force(
+    mut signals: Signals,
+    config: &config::Signals,
+    now: Instant,
+    replay_began: Option<Instant>,
+) -> (Signals, Option<String>) {
+    let mut trouble = None;
+    if let Some(tariff) = tariff(config, now) {
+        let merged = signals.price.as_ref().map(|files| tariff.overlaid(files)).transpose();
+        trouble = merged.as_ref().err().map(|e| format!("the stored prices are ignored: {e}"));
+        signals.price = merged.ok().flatten().or(Some(tariff));
+    }
+    match config.replay.map(|replay| (replay, replay_began)) {
+        Some((replay, Some(began))) => {
+            for signal in [&mut signals.price, &mut signals.carbon].into_iter().flatten() {
+                *signal = replay.apply(signal, began);
+            }
+        }
+        // It has ended, and nothing says any more which time stood for which.
+        Some((_, None)) => {
+            for signal in [&mut signals.price, &mut signals.carbon].into_iter().flatten() {
+                *signal = signal.slice(now, now);
+            }
+        }
+        None => {}
+    }
+    (signals, trouble)
+}
+
+fn tariff(config: &config::Signals, now: Instant) -> Option<Signal> {
+    let centre = config.replay.map_or(now, |replay| replay.from.into());
     Some(config.tariff.as_ref()?.signal(centre - TARIFF_REACH, centre + TARIFF_REACH))
 }

@@ -3,7 +3,7 @@
 use std::mem;
 
 use ebbtide_scheduler::cluster::{Effects, Event, NodeReport, Saved};
-use ebbtide_scheduler::{Instant, Span};
+use ebbtide_scheduler::{Gpus, Instant, Span};
 
 use super::agents::Agents;
 use super::jobs::Jobs;
@@ -11,15 +11,13 @@ use super::leases::Leases;
 use super::monitor::Monitor;
 use super::restrictions::Restrictions;
 use super::signals::SignalFeed;
-use super::{Connection, Context, Core, Error};
+use super::{Agent, Context, Core, Error};
 use crate::config::Config;
-use crate::model::clock;
+use crate::model::{self, Sample, clock};
 use crate::store::{Document, Store, StoreError, Write};
 
 const USAGE_SAVE_INTERVAL: Span = Span::from_secs(30);
-const HOUSEKEEPING_INTERVAL: Span = Span::from_hours(6);
-/// Usage older than this is kept by the day.
-const DETAILED_USAGE: Span = Span::from_hours(90 * 24);
+const TARIFF_INTERVAL: Span = Span::from_hours(6);
 
 pub struct State {
     pub core: Core,
@@ -29,16 +27,17 @@ pub struct State {
     pub signals: SignalFeed,
     pub restrictions: Restrictions,
     pub monitor: Monitor,
-    keep_house_at: Instant,
+    extend_tariff_at: Instant,
 }
 
 impl State {
     pub async fn load(store: &Store, context: Context) -> Result<Self, StoreError> {
-        let (jobs, live_jobs) = Jobs::load(store).await?;
+        let (mut jobs, live_jobs) = Jobs::load(store, &context.folder).await?;
         let nodes = store.document(Document::Nodes).await?;
         let saved = Saved { jobs: live_jobs, nodes, arrivals: store.recent_arrivals().await? };
         let now = clock::now();
         let mut core = Core::new(now, context, saved, now + USAGE_SAVE_INTERVAL);
+        jobs.reconcile(&mut core)?;
         Ok(Self {
             jobs,
             agents: Agents::load(store).await?,
@@ -46,7 +45,7 @@ impl State {
             restrictions: Restrictions::load(store, &mut core).await?,
             leases: Leases::load(store, &mut core).await?,
             monitor: Monitor::default(),
-            keep_house_at: now + USAGE_SAVE_INTERVAL,
+            extend_tariff_at: now + USAGE_SAVE_INTERVAL,
             core,
         })
     }
@@ -79,16 +78,36 @@ impl State {
         self.signals.reconfigure(&mut self.core);
     }
 
-    /// `is_stopping` is whether Slurm has told the agent to stop.
-    pub fn take_report(
-        &mut self,
-        mut report: NodeReport,
-        is_stopping: bool,
-        connection: Connection,
-    ) -> Result<(), Error> {
-        self.agents.admit(&mut self.core, &report, &connection)?;
-        self.leases.take_report(&mut self.core, &mut report, is_stopping);
-        self.agents.take_report(&mut self.core, report, is_stopping, connection)
+    pub fn take_report(&mut self, mut report: NodeReport, agent: Agent) -> Result<(), Error> {
+        self.agents.admit(&mut self.core, &report, &agent)?;
+        self.leases.take_report(&mut self.core, &mut report, agent.is_stopping);
+        self.agents.take_report(&mut self.core, report, agent)
+    }
+
+    pub fn sample(&self) -> Sample {
+        let Core { now, cluster, context, .. } = &self.core;
+        let (mut in_use, mut measured_watts, mut estimated_watts) = (Gpus::ZERO, 0.0, 0.0);
+        for device in
+            cluster.node_views().flat_map(|node| node.devices).filter(|it| it.counts_as_gpu)
+        {
+            in_use += device.booked;
+            match device.measured {
+                Some(watts) => measured_watts += watts.0,
+                None => estimated_watts += device.assumed.0,
+            }
+        }
+        Sample {
+            at: *now,
+            epoch: context.epoch,
+            gpus: cluster.capacity_ahead(*now).at(*now).as_f64(),
+            gpus_in_use: in_use.as_f64(),
+            budget_gpus: cluster.budget(*now).at(*now).as_f64(),
+            limit_gpus: cluster.limits().gpus.at(*now).map(Gpus::as_f64),
+            limit_watts: cluster.limits().power.at(*now).map(|watts| watts.0),
+            measured_watts,
+            estimated_watts,
+            is_simulated: self.agents.any_is_simulated(),
+        }
     }
 
     pub(super) fn wake_at(&self) -> Instant {
@@ -98,9 +117,8 @@ impl State {
     /// Ends the deciding of a turn. Returns all that must be stored before anything is acted on.
     pub(super) fn decide(&mut self) -> Vec<Write> {
         let core = &mut self.core;
-        if core.now >= self.keep_house_at {
-            self.keep_house_at = core.now + HOUSEKEEPING_INTERVAL;
-            core.write(Write::ThinUsage { before: core.now - DETAILED_USAGE });
+        if core.now >= self.extend_tariff_at {
+            self.extend_tariff_at = core.now + TARIFF_INTERVAL;
             self.signals.extend_tariff(core);
         }
         core.tick();
@@ -113,7 +131,13 @@ impl State {
             core.write(Write::document(Document::Nodes, &core.cluster.nodes()));
             core.writes.extend(core.cluster.take_usage().into_iter().map(Write::Usage));
             self.leases.save(core);
+            let sample = self.sample();
+            self.core.write(Write::Sample(sample));
         }
+        let core = &mut self.core;
+        let events = core.events.iter().cloned().zip(core.context.journal.next_sequence()..);
+        core.writes
+            .extend(events.map(|(it, sequence)| Write::Event(model::Event { sequence, ..it })));
         mem::take(&mut core.writes)
     }
 

@@ -88,6 +88,10 @@ pub enum Subject {
 pub struct Journal(watch::Sender<VecDeque<Event>>);
 
 impl Journal {
+    pub fn next_sequence(&self) -> u64 {
+        self.0.borrow().back().map_or(0, |last| last.sequence) + 1
+    }
+
     /// Gives the event its sequence.
     pub fn record(&self, event: Event) {
         let job = if let Subject::Job { id, .. } = event.subject { Some(id.0) } else { None };
@@ -96,8 +100,8 @@ impl Journal {
         } else {
             tracing::info!(event = event.kind.name(), job, "{}", event.message);
         }
+        let sequence = self.next_sequence();
         self.0.send_modify(|events| {
-            let sequence = events.back().map_or(0, |last| last.sequence) + 1;
             events.drain(..events.len().saturating_sub(KEPT - 1));
             events.push_back(Event { sequence, ..event });
         });

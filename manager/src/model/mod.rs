@@ -4,9 +4,11 @@ pub mod clock;
 mod event;
 mod lease;
 mod program;
+mod sample;
 mod token;
 
 pub use event::{Event, EventKind, Journal, Subject};
 pub use lease::{Lease, SUCCESSOR, Stage, host_of};
 pub use program::Program;
+pub use sample::Sample;
 pub use token::{Digest, IssuedToken, Role, digest, new_secret};

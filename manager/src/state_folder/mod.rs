@@ -1,5 +1,6 @@
 //! The files in the state folder, other than the store.
 
+mod environments;
 mod logs;
 mod ownership;
 
@@ -10,14 +11,18 @@ use std::path::{Path, PathBuf};
 
 use ebbtide_proto::{SERVER_NAME, StateDir};
 use ebbtide_scheduler::JobId;
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
 
 use crate::config::Config;
 use crate::model::new_secret;
+pub use environments::Environment;
 pub use logs::Tail;
 pub use ownership::{Ownership, OwnershipError};
 
 /// Kept for recording what becomes of the jobs already taken.
 const RESERVE_BYTES: u64 = 16 << 20;
+const LAST_JOB_ID: &str = "last-job-id";
 const PRIVATE: u32 = 0o600;
 const PUBLIC: u32 = 0o644;
 
@@ -54,12 +59,50 @@ impl StateFolder {
         Ok(Self { dir: StateDir::new(std::path::absolute(path).map_err(at(path))?) })
     }
 
+    /// For a reader, which changes nothing.
+    pub fn existing(dir: &StateDir) -> Self {
+        Self { dir: dir.clone() }
+    }
+
     pub fn path(&self) -> &Path {
         self.dir.path()
     }
 
     pub fn database(&self) -> PathBuf {
         self.path().join("state.db")
+    }
+
+    /// SQLite's write-ahead log, which a manager removes when it stops in order.
+    pub fn database_log(&self) -> PathBuf {
+        self.path().join("state.db-wal")
+    }
+
+    pub fn backups(&self) -> PathBuf {
+        self.path().join("backups")
+    }
+
+    /// It is kept beside the store, so that an older store that is put back gives out no id again.
+    pub fn last_job_id(&self) -> Result<JobId, FileError> {
+        let path = self.path().join(LAST_JOB_ID);
+        let text = match read(&path) {
+            Err(error) if error.cause.kind() == io::ErrorKind::NotFound => String::new(),
+            text => text?,
+        };
+        let unreadable = |_| at(&path)(io::Error::other("it must hold the highest job id so far"));
+        // SQLite's integers are signed, and agents get a job's id in 32 bits.
+        Ok(JobId(if text.is_empty() { 0 } else { text.parse::<u32>().map_err(unreadable)?.into() }))
+    }
+
+    /// Overwrites in place, which works on a full disk too.
+    pub fn set_last_job_id(&self, id: JobId) -> Result<(), FileError> {
+        let path = self.path().join(LAST_JOB_ID);
+        let write = || {
+            let mut file =
+                OpenOptions::new().write(true).create(true).truncate(false).open(&path)?;
+            file.write_all(format!("{:<20}\n", id.0).as_bytes())?;
+            file.sync_data()
+        };
+        write().map_err(at(&path))
     }
 
     /// Whether the folder has had a store and has none now. A new one would give out the old jobs'
@@ -78,6 +121,11 @@ impl StateFolder {
         if let Err(error) = replace(&self.dir.config_in_force(), &config.text, PRIVATE) {
             tracing::warn!("{error}");
         }
+    }
+
+    /// `None` if no manager has kept one that this release can read.
+    pub fn kept_config(&self) -> Option<Config> {
+        Config::parse(&read(&self.dir.config_in_force()).ok()?).ok()
     }
 
     pub fn default_signal_folder(&self) -> PathBuf {
@@ -177,6 +225,23 @@ impl StateFolder {
     }
 }
 
+/// Whether the file system that holds `folder` grants the locks that SQLite asks for. Lustre with
+/// `noflock` does not, and neither does NFS without its lock daemon.
+pub fn has_locks(folder: &Path) -> io::Result<bool> {
+    let (l_type, l_whence) = (libc::F_WRLCK as _, libc::SEEK_SET as _);
+    let lock = libc::flock { l_type, l_whence, l_start: 0, l_len: 0, l_pid: 0 };
+    Ok(fcntl(tempfile::tempfile_in(folder)?, FcntlArg::F_SETLK(&lock)).is_ok())
+}
+
+/// Makes the files that were made or renamed in `folder` outlast a crash.
+pub fn sync_folder(folder: &Path) -> Result<(), FileError> {
+    match fs::File::open(folder).and_then(|folder| folder.sync_all()) {
+        // Some network file systems cannot sync a folder, and have no need to.
+        Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
+        synced => synced.map_err(at(folder)),
+    }
+}
+
 fn read(path: &Path) -> Result<String, FileError> {
     Ok(fs::read_to_string(path).map_err(at(path))?.trim().into())
 }
@@ -191,15 +256,16 @@ fn secret(path: &Path) -> Result<String, FileError> {
 
 /// A reader sees the old content or the new, never a part.
 fn replace(path: &Path, content: &str, mode: u32) -> Result<(), FileError> {
-    let draft = path.with_added_extension("new");
+    let temporary = path.with_added_extension("new");
     let write = || {
         // Whatever is in the way may be a link that someone else put in a published folder.
-        fs::remove_file(&draft).ok();
-        let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(&draft)?;
+        fs::remove_file(&temporary).ok();
+        let mut file =
+            OpenOptions::new().write(true).create_new(true).mode(mode).open(&temporary)?;
         file.set_permissions(Permissions::from_mode(mode))?;
         file.write_all(content.as_bytes())?;
         file.sync_all()?;
-        fs::rename(&draft, path)
+        fs::rename(&temporary, path)
     };
     write().map_err(at(path))
 }

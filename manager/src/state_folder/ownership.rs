@@ -33,6 +33,8 @@ pub struct Ownership {
     epoch: u64,
     /// How long a claim must stand still before it may be taken over.
     timeout: Duration,
+    /// The last owner did not give it up, and may only be frozen.
+    pub was_seized: bool,
     /// The number of the last write, and when it was known to have been in time.
     beat: Mutex<(u64, Instant)>,
     _lock: Option<File>,
@@ -49,7 +51,16 @@ impl Ownership {
         let lock = File::create(&path).map_err(at(&path))?;
         match lock.try_lock() {
             Ok(()) => Self::claim_with(folder, host, timeout, Some(lock)),
-            Err(TryLockError::WouldBlock) => Err(taken(folder)),
+            Err(TryLockError::WouldBlock) if last_host(folder).is_none_or(|last| last == host) => {
+                Err(taken(folder))
+            }
+            // NFSv3 keeps the lock of a host that has died, so the claim decides.
+            Err(TryLockError::WouldBlock) => {
+                let claimed = Self::claim_with(folder, host, timeout, None)?;
+                let lock = fs::remove_file(&path).and_then(|()| File::create(&path));
+                let lock = lock.map_err(at(&path))?;
+                Ok(Self { _lock: lock.try_lock().is_ok().then_some(lock), ..claimed })
+            }
             Err(TryLockError::Error(_)) => Self::claim_with(folder, host, timeout, None),
         }
     }
@@ -65,7 +76,8 @@ impl Ownership {
         let seen = read();
         // Locks do work within one host.
         let is_dead = lock.is_some() && seen.split_whitespace().next() == Some(host);
-        if last > 0 && !is_dead && !seen.contains(RELEASED) {
+        let was_seized = last > 0 && !is_dead && !seen.contains(RELEASED);
+        if was_seized {
             tracing::info!("waiting up to {timeout:?} to see whether the last manager still runs");
             let started = Instant::now();
             while started.elapsed() < timeout {
@@ -89,7 +101,7 @@ impl Ownership {
         }
         fs::remove_file(claim_file(folder, last.saturating_sub(1))).ok();
         let (folder, host, beat) = (folder.into(), host.into(), Mutex::new((0, Instant::now())));
-        Ok(Self { folder, host, epoch: last + 1, timeout, beat, _lock: lock })
+        Ok(Self { folder, host, epoch: last + 1, timeout, was_seized, beat, _lock: lock })
     }
 
     /// Rises with each owner.
@@ -141,11 +153,13 @@ fn last_epoch(folder: &Path) -> Result<u64, FileError> {
     Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).max().unwrap_or(0))
 }
 
+fn last_host(folder: &Path) -> Option<String> {
+    let claim = fs::read_to_string(claim_file(folder, last_epoch(folder).ok()?)).ok()?;
+    claim.split_whitespace().next().map(String::from)
+}
+
 fn taken(folder: &Path) -> OwnershipError {
-    let claim = last_epoch(folder).ok().map(|epoch| claim_file(folder, epoch));
-    let claim = claim.and_then(|path| fs::read_to_string(path).ok());
-    let host = claim.and_then(|line| line.split_whitespace().next().map(String::from));
-    OwnershipError::Taken { folder: folder.into(), host }
+    OwnershipError::Taken { folder: folder.into(), host: last_host(folder) }
 }
 
 #[cfg(test)]
@@ -192,6 +206,14 @@ mod tests {
         let successor = claim_unlocked(dir.path(), "n2", Duration::ZERO).unwrap();
         assert!(matches!(frozen.confirm(), Err(OwnershipError::Taken { .. })));
         successor.confirm().unwrap();
+    }
+
+    #[test]
+    fn a_lock_that_a_dead_host_has_left_stops_nobody() {
+        let dir = tempfile::tempdir().unwrap();
+        let _still_locked = Ownership::claim(dir.path(), "n1", LONG).unwrap();
+        assert!(Ownership::claim(dir.path(), "n2", Duration::ZERO).unwrap().was_seized);
+        assert!(!Ownership::claim(dir.path(), "n2", LONG).unwrap().was_seized);
     }
 
     #[test]

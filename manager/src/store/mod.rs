@@ -1,65 +1,46 @@
 //! The SQLite store. `migrations/` has its tables.
 
+mod backup;
+mod environments;
+mod error;
+mod events;
+mod jobs;
+mod paging;
 mod read;
-mod summaries;
+mod restore;
+mod snapshot;
+#[cfg(test)]
+mod tests;
+mod usage;
 mod write;
 
-use std::path::{Path, PathBuf};
+use std::fs::{self, File};
+use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use sqlx::SqlitePool;
-use sqlx::migrate::MigrateError;
+use sqlx::migrate::{MigrateError, Migrator};
 use sqlx::sqlite::{
     SqliteConnectOptions, SqliteJournalMode, SqliteLockingMode, SqlitePoolOptions,
     SqliteSynchronous,
 };
+use tokio::sync::Mutex;
 
-pub use read::{Segment, StoredJob};
-pub use summaries::Spending;
+use crate::state_folder::{FileError, StateFolder, at, has_locks, sync_folder};
+pub use backup::{Backup, backups};
+pub use error::StoreError;
+pub use events::Cursor;
+pub use jobs::{Segment, StoredJob};
+pub use restore::{RestoreError, Restored, restore};
+pub use snapshot::Snapshot;
+pub use usage::Spending;
 pub use write::Write;
+
+static MIGRATIONS: Migrator = sqlx::migrate!("../migrations");
 
 /// The `job` of usage that belongs to none.
 const IDLE: i64 = 0;
-const SQLITE_CORRUPT: i32 = 11;
-const SQLITE_NOTADB: i32 = 26;
-
-#[derive(Debug, thiserror::Error)]
-pub enum StoreError {
-    #[error("the store failed: {0}")]
-    Sql(#[from] sqlx::Error),
-    #[error("the store holds a record that cannot be read: {0}")]
-    Record(#[from] serde_json::Error),
-    #[error("{} was written by a newer Ebbtide; use that release, or another folder", .0.display())]
-    Newer(PathBuf),
-    #[error(
-        "{} {fault}. Restore it, and any state.db-wal beside it, from a backup; or move the whole \
-         folder away to begin again",
-        path.display()
-    )]
-    Unusable { path: PathBuf, fault: String },
-    #[error("the store cannot be brought up to date: {0}")]
-    Migration(MigrateError),
-}
-
-impl StoreError {
-    /// Names the file and the remedy if trying again cannot help.
-    pub fn in_file(self, path: &Path) -> Self {
-        let is_damaged = match &self {
-            Self::Sql(error)
-            | Self::Migration(
-                MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _),
-            ) => {
-                let code = error.as_database_error().and_then(|it| it.code()?.parse::<i32>().ok());
-                code.is_some_and(|code| [SQLITE_CORRUPT, SQLITE_NOTADB].contains(&(code & 0xff)))
-            }
-            other => matches!(other, Self::Record(_)),
-        };
-        if is_damaged {
-            return Self::Unusable { path: path.into(), fault: format!("is damaged ({self})") };
-        }
-        self
-    }
-}
 
 /// State that is read and written whole.
 #[derive(Clone, Copy, Debug)]
@@ -92,19 +73,33 @@ impl Document {
 #[derive(Clone)]
 pub struct Store {
     pool: SqlitePool,
+    folder: StateFolder,
+    /// Readers queue here, so that a commit waits for one of them at most.
+    reading: Arc<Mutex<()>>,
+    /// For backups. Closing any other descriptor of the file would drop SQLite's lock.
+    file: Arc<Mutex<File>>,
 }
 
 impl Store {
-    pub async fn open(path: &Path) -> Result<Self, StoreError> {
-        // Under an exclusive lock the log's index stays in this process's memory. Ordinarily it is
-        // a shared mapping, which is what does not work on a network file system.
-        let options = SqliteConnectOptions::new()
-            .filename(path)
-            .create_if_missing(true)
-            .locking_mode(SqliteLockingMode::Exclusive)
-            .journal_mode(SqliteJournalMode::Wal)
-            .synchronous(SqliteSynchronous::Full)
-            .pragma("secure_delete", "ON");
+    /// For the folder's owner.
+    pub async fn open(folder: &StateFolder) -> Result<Self, StoreError> {
+        let path = folder.database();
+        if folder.has_lost_its_store() {
+            return Err(StoreError::lost(folder));
+        }
+        let open = async {
+            let store = Self::connect(folder, writable(&path)).await?.migrate().await?;
+            store.move_environments_out().await?;
+            Ok(store)
+        };
+        open.await.map_err(|error: StoreError| error.in_folder(folder))
+    }
+
+    async fn connect(
+        folder: &StateFolder,
+        options: SqliteConnectOptions,
+    ) -> Result<Self, StoreError> {
+        let path = options.get_filename().to_owned();
         let pool = SqlitePoolOptions::new()
             .max_connections(1)
             .idle_timeout(None)
@@ -113,21 +108,17 @@ impl Store {
             .acquire_timeout(Duration::from_secs(600))
             .connect_with(options)
             .await?;
-        let store = Self { pool };
-        let Err(error) = sqlx::migrate!("../migrations").run(&store.pool).await else {
-            return Ok(store);
-        };
-        store.close().await;
-        Err(match error {
-            MigrateError::VersionMissing(_) => StoreError::Newer(path.into()),
-            other => StoreError::Migration(other),
-        })
+        let file = Mutex::new(File::open(&path).map_err(at(&path))?).into();
+        Ok(Self { pool, folder: folder.clone(), reading: Arc::default(), file })
     }
 
-    /// What has been deleted stays in the write-ahead log until that is emptied.
-    pub async fn scrub(&self) -> Result<(), StoreError> {
-        sqlx::query("PRAGMA wal_checkpoint(TRUNCATE)").execute(&self.pool).await?;
-        Ok(())
+    async fn migrate(self) -> Result<Self, StoreError> {
+        let Err(error) = MIGRATIONS.run(&self.pool).await else { return Ok(self) };
+        self.close().await;
+        Err(match error {
+            MigrateError::VersionMissing(_) => StoreError::Newer(self.folder.database()),
+            other => StoreError::Migration(other),
+        })
     }
 
     pub async fn close(&self) {
@@ -135,48 +126,36 @@ impl Store {
     }
 }
 
+fn writable(path: &Path) -> SqliteConnectOptions {
+    let folder = path.parent().unwrap_or(path);
+    // Without locks, the folder's ownership alone keeps other managers out.
+    let vfs = if has_locks(folder).unwrap_or(true) { "unix" } else { "unix-none" };
+    // Under an exclusive lock the log's index stays in this process's memory. Ordinarily it is
+    // a shared mapping, which is what does not work on a network file system.
+    SqliteConnectOptions::new()
+        .filename(path)
+        .vfs(vfs)
+        .create_if_missing(true)
+        .locking_mode(SqliteLockingMode::Exclusive)
+        .journal_mode(SqliteJournalMode::Wal)
+        .synchronous(SqliteSynchronous::Full)
+        .pragma("secure_delete", "ON")
+}
+
+/// Replaces the store's files with copies. A manager that was only frozen then writes to files
+/// that nobody reads, and a lock that its host has left holds nothing up.
+pub fn fence(folder: &StateFolder) -> Result<(), FileError> {
+    for path in [folder.database(), folder.database_log()].iter().filter(|path| path.exists()) {
+        let copy = path.with_added_extension("new");
+        let replaced = fs::copy(path, &copy)
+            .and_then(|_| File::open(&copy)?.sync_all())
+            .and_then(|()| fs::rename(&copy, path));
+        replaced.inspect_err(|_| drop(fs::remove_file(&copy))).map_err(at(&copy))?;
+    }
+    sync_folder(folder.path())
+}
+
 /// SQLite's integers are signed. An id beyond them matches no row.
 fn sql_id(id: ebbtide_scheduler::JobId) -> i64 {
     i64::try_from(id.0).unwrap_or(-1)
-}
-
-#[cfg(test)]
-mod tests {
-    use ebbtide_scheduler::energy::{Account, PERIOD, Usage, UsageRow};
-    use ebbtide_scheduler::{Instant, JobId, Span};
-
-    use super::*;
-
-    #[tokio::test]
-    async fn state_from_a_newer_release_is_refused_by_name() {
-        let dir = tempfile::tempdir().unwrap();
-        let path = dir.path().join("state.db");
-        let store = Store::open(&path).await.unwrap();
-        let future = "INSERT INTO _sqlx_migrations (version, description, success, checksum, \
-                      execution_time) VALUES (9999, 'future', 1, x'00', 0)";
-        sqlx::query(future).execute(&store.pool).await.unwrap();
-        store.close().await;
-        assert!(matches!(Store::open(&path).await, Err(StoreError::Newer(_))));
-    }
-
-    #[tokio::test]
-    async fn thinning_old_usage_keeps_its_sums() {
-        let dir = tempfile::tempdir().unwrap();
-        let store = Store::open(&dir.path().join("state.db")).await.unwrap();
-        let row = |quarter: u32| UsageRow {
-            period: Instant::EPOCH + PERIOD * f64::from(quarter),
-            account: Account::Job(JobId(3)),
-            usage: Usage { measured_kwh: 0.5, cost: 0.25, ..Usage::default() },
-        };
-        let two_days = || (0..192).map(row).map(Write::Usage);
-        store.commit(two_days().chain(two_days()).collect()).await.unwrap();
-        let before = Instant::EPOCH + Span::from_hours(30);
-        for _ in 0..2 {
-            store.commit(vec![Write::ThinUsage { before }]).await.unwrap();
-        }
-        let rows = store.usage(Instant::DAWN, Instant::NEVER).await.unwrap();
-        assert_eq!(rows.len(), 1 + 96);
-        assert_eq!(rows.iter().map(|row| row.usage.measured_kwh).sum::<f64>(), 192.0);
-        assert_eq!(rows.iter().map(|row| row.usage.cost).sum::<f64>(), 96.0);
-    }
 }

@@ -1,5 +1,6 @@
 //! What runs beside the event loop, and does its slow I/O.
 
+pub mod backups;
 mod folder;
 pub mod hook;
 pub mod intake;

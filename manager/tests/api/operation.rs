@@ -10,7 +10,7 @@ use crate::rig::{Manager, eventually, spec, write_config};
 async fn a_job_s_life_is_told_in_order() {
     let folder = tempfile::tempdir().unwrap();
     let mut manager = Manager::start(folder.path(), "").await;
-    let watch = manager.admin.watch_events(v1::WatchEventsRequest { follow: true });
+    let watch = manager.admin.watch_events(v1::WatchEventsRequest { follow: true, from: None });
     let mut events = watch.await.unwrap().into_inner();
     let mut next = async || events.message().await.unwrap().unwrap().kind;
     let id = manager.submit(spec()).await.unwrap().id;
@@ -70,7 +70,7 @@ async fn a_provisional_promise_names_its_doubt_and_a_restart_raises_no_alarm() {
 
     let mut manager = Manager::start(folder.path(), "").await;
     let last = manager.submit(spec()).await.unwrap().id;
-    let watch = manager.admin.watch_events(v1::WatchEventsRequest { follow: true });
+    let watch = manager.admin.watch_events(v1::WatchEventsRequest { follow: true, from: None });
     let mut events = watch.await.unwrap().into_inner();
     while let Some(event) = events.message().await.unwrap().filter(|it| it.job != Some(last)) {
         assert_ne!(event.kind, "promise_at_risk");

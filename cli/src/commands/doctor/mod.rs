@@ -108,6 +108,7 @@ async fn examine(args: Args, global: &Global) -> anyhow::Result<Vec<Finding>> {
     let is_owner = global.token_file.is_none();
     if is_owner {
         findings.extend(state_folder::examine(dir.path()));
+        findings.extend(state_folder::examine_store(&dir).await);
     }
     let (seen, leases) = cluster::examine(global, has_pools).await?;
     findings.extend(seen);

@@ -1,11 +1,14 @@
-//! The state folder, and the file system that it is on.
+//! The state folder, its file system and its store.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use ebbtide_manager::{StoreError, StoredState};
+use ebbtide_proto::StateDir;
 use nix::sys::statfs::{self, Statfs};
 
 use super::{Check, Finding};
+use crate::time;
 
 const LEAST_FREE_MIB: u64 = 1024;
 
@@ -32,7 +35,35 @@ pub fn examine(path: &Path) -> Vec<Finding> {
     } else {
         check.ok(format!("{shown} is private"))
     };
-    vec![access, storage(&file_system)]
+    let mut findings = vec![access, storage(&file_system)];
+    if ebbtide_manager::has_locks(existing).is_ok_and(|has_locks| !has_locks) {
+        findings.push(Check("Locks").warning(
+            "the file system has none, so a manager that follows a crashed one waits 15 s",
+            "never open state.db with another program while a manager runs",
+        ));
+    }
+    findings
+}
+
+/// `None` if there is no store yet.
+pub async fn examine_store(dir: &StateDir) -> Option<Finding> {
+    let check = Check("Store");
+    let checked =
+        async { StoredState::open(dir).await.transpose().map(async |it| it?.check().await) };
+    Some(match checked.await?.await {
+        Ok(Some(backup)) => {
+            check.ok(format!("it is sound, and was backed up {}", time::from_now(backup.made_at)))
+        }
+        Ok(None) => check.warning("it is sound, but has no backup", "the next manager makes one"),
+        Err(StoreError::Unusable { path, fault, remedy }) => {
+            check.fault(format!("{} {fault}", path.display()), remedy)
+        }
+        Err(error @ (StoreError::Changed | StoreError::File(_))) => check.warning(
+            format!("it was not checked: {error}"),
+            "run `doctor` again, with room for a copy in TMPDIR",
+        ),
+        Err(error) => check.fault(error, "no manager of this release can start on it"),
+    })
 }
 
 fn storage(file_system: &Statfs) -> Finding {

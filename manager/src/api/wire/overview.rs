@@ -16,36 +16,26 @@ use crate::engine::State;
 const NAMED: usize = 5;
 
 pub fn status(state: &State) -> v1::Status {
-    let core = &state.core;
+    let (core, sample) = (&state.core, state.sample());
     let count = |state| core.cluster.jobs().filter(|job| job.state() == state).count() as u32;
-    let limits = core.cluster.limits();
-    let mut status = v1::Status {
+    v1::Status {
         version: env!("CARGO_PKG_VERSION").into(),
         started_at: timestamp(core.context.started_at),
         nodes: core.cluster.nodes().iter().filter(|n| n.state == NodeState::Up).count() as u32,
-        gpus: core.cluster.capacity_ahead(core.now).at(core.now).as_f64(),
-        limit_gpus: limits.gpus.at(core.now).map(Gpus::as_f64),
-        limit_watts: limits.power.at(core.now).map(|watts| watts.0),
+        gpus: sample.gpus,
+        gpus_in_use: sample.gpus_in_use,
+        budget_gpus: sample.budget_gpus,
+        limit_gpus: sample.limit_gpus,
+        limit_watts: sample.limit_watts,
+        measured_watts: sample.measured_watts,
+        estimated_watts: sample.estimated_watts,
         queued: count(JobState::Queued),
         running: count(JobState::Running),
         paused: count(JobState::Paused),
         signals: signal_statuses(core),
         warnings: warnings(state),
         leases: leases(state),
-        ..v1::Status::default()
-    };
-    let mut in_use = Gpus::ZERO;
-    let devices = core.cluster.node_views().flat_map(|node| node.devices);
-    for device in devices.filter(|device| device.counts_as_gpu) {
-        in_use += device.booked;
-        match device.measured {
-            Some(watts) => status.measured_watts += watts.0,
-            None => status.estimated_watts += device.assumed.0,
-        }
     }
-    status.gpus_in_use = in_use.as_f64();
-    status.budget_gpus = core.cluster.budget(core.now).at(core.now).as_f64();
-    status
 }
 
 fn warnings(State { core, leases, signals, restrictions, .. }: &State) -> Vec<String> {

@@ -1,7 +1,7 @@
 //! The signals and their files, as people see them.
 
 use ebbtide_proto::v1;
-use ebbtide_scheduler::energy::Status as Freshness;
+use ebbtide_scheduler::energy::{Settings, Signals, Status as Freshness};
 use ebbtide_scheduler::{Instant, SignalKind};
 
 use super::{interval, timestamp};
@@ -24,13 +24,18 @@ pub fn signal_statuses(core: &Core) -> Vec<v1::SignalStatus> {
 }
 
 /// What a MWh at the GPUs cost, and what a kWh emitted in grams, as usage is charged.
-pub fn charges(core: &Core, kind: SignalKind, from: Instant, until: Instant) -> Vec<v1::Interval> {
-    let budget = &core.config().budget;
+pub fn charges(
+    signals: &Signals,
+    budget: &Settings,
+    kind: SignalKind,
+    from: Instant,
+    until: Instant,
+) -> Vec<v1::Interval> {
     let charged = |value| match kind {
         SignalKind::Price => budget.cost_per_kwh(value) * 1000.0,
         SignalKind::Carbon => budget.kg_per_kwh(value) * 1000.0,
     };
-    let known = core.cluster.signals().get(kind).into_iter().flat_map(|s| s.within(from, until));
+    let known = signals.get(kind).into_iter().flat_map(|s| s.within(from, until));
     known.map(|known| interval(known.start, known.end, charged(known.value))).collect()
 }
 

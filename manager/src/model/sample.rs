@@ -1,0 +1,20 @@
+//! The whole instance at one moment.
+
+use ebbtide_scheduler::Instant;
+
+#[derive(Clone, Copy, Default)]
+pub struct Sample {
+    pub at: Instant,
+    /// Of the manager that took it.
+    pub epoch: u64,
+    pub gpus: f64,
+    pub gpus_in_use: f64,
+    pub budget_gpus: f64,
+    pub limit_gpus: Option<f64>,
+    pub limit_watts: Option<f64>,
+    /// The draw of the devices that have a reading, and an estimate for the others.
+    pub measured_watts: f64,
+    pub estimated_watts: f64,
+    /// Whether any device is.
+    pub is_simulated: bool,
+}

@@ -1,0 +1,84 @@
+//! Putting a backup in the store's place.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use super::backup::{check_file, copy, stamp};
+use super::{Backup, Snapshot, StoreError, backups};
+use crate::model::clock;
+use crate::state_folder::{FileError, StateFolder, at, sync_folder};
+
+/// What [`restore`] has done.
+pub struct Restored {
+    pub backup: Backup,
+    /// Where the store that was there now is.
+    pub set_aside: Option<PathBuf>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum RestoreError {
+    #[error(
+        "{} is sound, so nothing was restored; to go back all the same, name a file in {}",
+        .0.display(), .1.display()
+    )]
+    Sound(PathBuf, PathBuf),
+    #[error("{} holds no sound backup; name a copy of your own", .0.display())]
+    NoBackup(PathBuf),
+    #[error("{} is not a sound copy of a store: {}", .0.display(), .1)]
+    Unsound(PathBuf, StoreError),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error(transparent)]
+    File(#[from] FileError),
+}
+
+/// For the folder's owner. Without `file`, it mends a damaged store with the newest sound backup.
+pub async fn restore(folder: &StateFolder, file: Option<&Path>) -> Result<Restored, RestoreError> {
+    let backup = match file {
+        Some(path) => given_backup(folder, path).await?,
+        None => newest_sound_backup(folder).await?,
+    };
+    let (database, new) = (folder.database(), folder.database().with_added_extension("new"));
+    copy(&File::open(&backup.path).map_err(at(&backup.path))?, &new)?;
+    let aside = folder.backups().join(stamp(clock::now(), "replaced-%Y%m%dT%H%M%S%.3f"));
+    // A copy of a store that was in use has its last commits in a log beside it.
+    let log = PathBuf::from(format!("{}-wal", backup.path.display()));
+    let new_log = folder.database_log().with_added_extension("new");
+    let has_log = File::open(log).ok().map(|log| copy(&log, &new_log)).transpose()?.is_some();
+    for old in [&database, &folder.database_log()].into_iter().filter(|it| it.exists()) {
+        let path = aside.join(old.file_name().unwrap_or_default());
+        fs::create_dir_all(&aside).and_then(|()| fs::rename(old, &path)).map_err(at(&path))?;
+    }
+    if has_log {
+        fs::rename(&new_log, folder.database_log()).map_err(at(&new_log))?;
+    }
+    fs::rename(&new, &database).map_err(at(&database))?;
+    sync_folder(folder.path())?;
+    Ok(Restored { backup, set_aside: aside.exists().then_some(aside) })
+}
+
+async fn given_backup(folder: &StateFolder, path: &Path) -> Result<Backup, RestoreError> {
+    let modified = path.metadata().and_then(|it| it.modified()).map_err(at(path))?;
+    check_file(folder, path).await.map_err(|error| RestoreError::Unsound(path.into(), error))?;
+    Ok(Backup { path: path.into(), made_at: clock::instant(modified) })
+}
+
+async fn newest_sound_backup(folder: &StateFolder) -> Result<Backup, RestoreError> {
+    if folder.database().exists() {
+        let checked = async {
+            let store = Snapshot::open(folder).await?.store;
+            store.check().await.and(store.live_jobs().await)
+        };
+        match checked.await {
+            Ok(_) => return Err(RestoreError::Sound(folder.database(), folder.backups())),
+            Err(error) if error.is_damage() => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    for backup in backups(folder) {
+        if check_file(folder, &backup.path).await.is_ok() {
+            return Ok(backup);
+        }
+    }
+    Err(RestoreError::NoBackup(folder.backups()))
+}

@@ -1,0 +1,216 @@
+//! The record of energy: each job's by the quarter of an hour, and samples of the whole.
+
+use ebbtide_scheduler::energy::{Account, PERIOD, Usage, UsageRow};
+use ebbtide_scheduler::{Instant, JobId, Span};
+use serde::Serialize;
+use sqlx::{FromRow, SqliteConnection, query, query_as};
+
+use super::{IDLE, Store, StoreError, sql_id};
+use crate::model::Sample;
+
+/// The sum of some rows of usage.
+#[derive(Default, FromRow, Serialize)]
+pub struct Spending {
+    kwh: f64,
+    estimated_kwh: f64,
+    priced_kwh: f64,
+    cost: f64,
+}
+
+/// What the samples of some time show.
+#[derive(FromRow)]
+pub struct Extent {
+    pub first_at: i64,
+    last_at: i64,
+    pub most_gpus: f64,
+    pub is_simulated: bool,
+}
+
+#[derive(FromRow)]
+struct UsageColumns {
+    period: i64,
+    job: i64,
+    measured_kwh: f64,
+    estimated_kwh: f64,
+    gpu_seconds: f64,
+    cost: f64,
+    co2_kg: f64,
+    kwh_without_price: f64,
+    kwh_without_carbon: f64,
+}
+
+#[derive(FromRow)]
+struct SampleRow {
+    at: i64,
+    epoch: u64,
+    gpus: f64,
+    gpus_in_use: f64,
+    budget_gpus: f64,
+    limit_gpus: Option<f64>,
+    limit_watts: Option<f64>,
+    measured_watts: f64,
+    estimated_watts: f64,
+    is_simulated: bool,
+}
+
+macro_rules! select_spending {
+    () => {
+        "SELECT total(measured_kwh + estimated_kwh) AS kwh, total(estimated_kwh) AS estimated_kwh,
+             total(measured_kwh + estimated_kwh - kwh_without_price) AS priced_kwh,
+             total(cost) AS cost "
+    };
+}
+
+impl Store {
+    /// The rows whose period starts in `from..until`.
+    pub async fn usage(&self, from: Instant, until: Instant) -> Result<Vec<UsageRow>, StoreError> {
+        let page = |last: Option<&UsageColumns>| {
+            let (period, job) = last.map_or((from.millis(), -1), |last| (last.period, last.job));
+            query_as(
+                "SELECT * FROM usage WHERE (period, job) > (?, ?) AND period < ?
+                 ORDER BY period, job LIMIT 1000",
+            )
+            .bind(period)
+            .bind(job)
+            .bind(until.millis())
+        };
+        let rows = self.fetch_pages(page).await?.into_iter().map(|row| UsageRow {
+            period: Instant::from_millis(row.period),
+            account: if row.job == IDLE {
+                Account::Idle
+            } else {
+                Account::Job(JobId(row.job as u64))
+            },
+            usage: Usage {
+                measured_kwh: row.measured_kwh,
+                estimated_kwh: row.estimated_kwh,
+                gpu_seconds: row.gpu_seconds,
+                cost: row.cost,
+                co2_kg: row.co2_kg,
+                kwh_without_price: row.kwh_without_price,
+                kwh_without_carbon: row.kwh_without_carbon,
+            },
+        });
+        Ok(rows.collect())
+    }
+
+    /// Of all devices, idle ones too.
+    pub async fn spending_since(&self, from: Instant) -> Result<Spending, StoreError> {
+        let sums = query_as(concat!(select_spending!(), "FROM usage WHERE period >= ?"));
+        Ok(self.fetch(sums.bind(from.floor(PERIOD).millis())).await?.pop().unwrap_or_default())
+    }
+
+    pub async fn spending_of(
+        &self,
+        job: JobId,
+        submitted: Instant,
+        ended: Instant,
+    ) -> Result<Spending, StoreError> {
+        // The key begins with the period, so hopping from one to the next skips other jobs' rows.
+        let sums = query_as(concat!(
+            "WITH RECURSIVE periods(start) AS (
+                 SELECT min(period) FROM usage WHERE period >= ?1
+                 UNION ALL
+                 SELECT (SELECT min(period) FROM usage WHERE period > start)
+                 FROM periods WHERE start <= ?2
+             ) ",
+            select_spending!(),
+            "FROM periods CROSS JOIN usage ON period = start AND job = ?3"
+        ));
+        // The first release kept old usage by the day.
+        let from = submitted.floor(Span::from_hours(24));
+        let sums = sums.bind(from.millis()).bind(ended.millis()).bind(sql_id(job));
+        Ok(self.fetch(sums).await?.pop().unwrap_or_default())
+    }
+
+    /// Oldest first.
+    pub async fn samples_since(&self, from: Instant) -> Result<Vec<Sample>, StoreError> {
+        let page = |last: Option<&SampleRow>| {
+            query_as("SELECT * FROM samples WHERE at > ? ORDER BY at LIMIT 1000")
+                .bind(last.map_or(from.millis(), |last| last.at))
+        };
+        let samples = self.fetch_pages(page).await?.into_iter().map(|row| Sample {
+            at: Instant::from_millis(row.at),
+            epoch: row.epoch,
+            gpus: row.gpus,
+            gpus_in_use: row.gpus_in_use,
+            budget_gpus: row.budget_gpus,
+            limit_gpus: row.limit_gpus,
+            limit_watts: row.limit_watts,
+            measured_watts: row.measured_watts,
+            estimated_watts: row.estimated_watts,
+            is_simulated: row.is_simulated,
+        });
+        Ok(samples.collect())
+    }
+
+    /// `None` if there is no sample in `from..until`.
+    pub async fn extent(
+        &self,
+        from: Instant,
+        until: Instant,
+    ) -> Result<Option<Extent>, StoreError> {
+        let page = |last: Option<&Extent>| {
+            query_as(
+                "SELECT min(at) AS first_at, max(at) AS last_at, max(gpus) AS most_gpus,
+                     max(is_simulated) AS is_simulated
+                 FROM (SELECT * FROM samples WHERE at >= ? AND at < ? ORDER BY at LIMIT 10000)
+                 HAVING count(*) > 0",
+            )
+            .bind(last.map_or(from.millis(), |last| last.last_at + 1))
+            .bind(until.millis())
+        };
+        Ok(self.fetch_pages(page).await?.into_iter().reduce(|earlier, later| Extent {
+            first_at: earlier.first_at,
+            last_at: later.last_at,
+            most_gpus: earlier.most_gpus.max(later.most_gpus),
+            is_simulated: earlier.is_simulated || later.is_simulated,
+        }))
+    }
+}
+
+pub(super) async fn add_usage(row: UsageRow, db: &mut SqliteConnection) -> Result<(), StoreError> {
+    let UsageRow { period, account, usage } = row;
+    query(
+        "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
+             measured_kwh = measured_kwh + excluded.measured_kwh,
+             estimated_kwh = estimated_kwh + excluded.estimated_kwh,
+             gpu_seconds = gpu_seconds + excluded.gpu_seconds,
+             cost = cost + excluded.cost,
+             co2_kg = co2_kg + excluded.co2_kg,
+             kwh_without_price = kwh_without_price + excluded.kwh_without_price,
+             kwh_without_carbon = kwh_without_carbon + excluded.kwh_without_carbon",
+    )
+    .bind(period.millis())
+    .bind(if let Account::Job(job) = account { sql_id(job) } else { IDLE })
+    .bind(usage.measured_kwh)
+    .bind(usage.estimated_kwh)
+    .bind(usage.gpu_seconds)
+    .bind(usage.cost)
+    .bind(usage.co2_kg)
+    .bind(usage.kwh_without_price)
+    .bind(usage.kwh_without_carbon)
+    .execute(db)
+    .await?;
+    Ok(())
+}
+
+pub(super) async fn add_sample(
+    sample: Sample,
+    db: &mut SqliteConnection,
+) -> Result<(), StoreError> {
+    query("REPLACE INTO samples VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")
+        .bind(sample.at.millis())
+        .bind(sample.epoch.cast_signed())
+        .bind(sample.gpus)
+        .bind(sample.gpus_in_use)
+        .bind(sample.budget_gpus)
+        .bind(sample.limit_gpus)
+        .bind(sample.limit_watts)
+        .bind(sample.measured_watts)
+        .bind(sample.estimated_watts)
+        .bind(sample.is_simulated)
+        .execute(db)
+        .await?;
+    Ok(())
+}
