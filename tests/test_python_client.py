@@ -48,6 +48,8 @@ def test_jobs_can_be_listed_resized_cancelled_and_awaited(client):
     next(job for job in client.watch(job.id) if job.size == 2)
     client.cancel(job.id)
     assert client.wait(job.id).state == client.job(job.id).state == "cancelled"
+    with pytest.raises(ebbtide.RefusedError, match="ended"):
+        client.cancel(job.id)
 
     failed = client.wait(client.submit(["sh", "-c", "exit 3"], retries=0).id)
     assert (failed.state, failed.exit_code) == ("failed", 3)
@@ -63,6 +65,8 @@ def test_a_refusal_carries_its_reason(client, local, tmp_path):
         client.submit("python train.py")
     with pytest.raises(TypeError, match="pair"):
         client.submit(["true"], gpus="1..2")
+    with pytest.raises(TypeError, match="stop_grace=30 must be a timedelta"):
+        client.submit(["true"], stop_grace=30)
     with pytest.raises(TypeError, match="number"):
         client.job("last")
     (tmp_path / "wrong").write_text("not a token")
@@ -72,6 +76,9 @@ def test_a_refusal_carries_its_reason(client, local, tmp_path):
     ):
         stranger.jobs()
     assert client.jobs() == []
+    client.close()
+    with pytest.raises(ebbtide.ManagerAwayError, match="closed"):
+        client.jobs()
 
 
 def test_a_missing_manager_is_named_with_the_remedy(tmp_path):

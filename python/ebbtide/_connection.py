@@ -1,20 +1,16 @@
-"""Calls to the manager, wherever it now is.
-
-A request is given as keywords, and a message inside it as a dict. The .proto files name the fields.
-"""
+"""Calls to the manager, wherever it now is. `_api` has a subclass for each service."""
 
 from __future__ import annotations
 
 import atexit
 import os
 import threading
-from collections.abc import Callable, Generator
-from functools import cache
-from importlib import resources
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import Message
 
 from ebbtide.errors import EbbtideError, ManagerAwayError, RefusedError
 
@@ -47,39 +43,26 @@ _LOST = {
     grpc.StatusCode.UNKNOWN,
 }
 
+Response = TypeVar("Response", bound=Message)
+
 
 class ReplacedError(RefusedError):
     """The call named a generation that has been replaced."""
 
 
 class Connection:
-    """One service of the manager that owns `state_dir`. Threads may share it."""
+    """One service of the manager that owns `state_dir`. Threads may share it.
 
-    def __init__(self, state_dir: Path, token: str, service: str) -> None:
+    A call raises `ManagerAwayError` if no answer comes, and `RefusedError` for any other failure.
+    """
+
+    def __init__(self, state_dir: Path, token: str) -> None:
         self._state_dir = state_dir
         self._metadata = (("authorization", f"Bearer {token}"),)
-        self._service = _api().FindServiceByName(f"ebbtide.v1.{service}")
         self._lock = threading.Lock()
         self._channel: grpc.Channel | None = None
         self._closed = False
         atexit.register(self.close)
-
-    def call(self, method: str, /, *, timeout: float = 10, **request: object) -> Any:
-        channel = self._open()
-        try:
-            return self._start(channel.unary_unary, method, request, timeout)
-        except grpc.RpcError as error:
-            raise self._explain(error, channel) from None
-
-    def stream(self, method: str, /, **request: object) -> Generator[Any]:
-        channel = self._open()
-        answers = self._start(channel.unary_stream, method, request, None)
-        try:
-            yield from answers
-        except grpc.RpcError as error:
-            raise self._explain(error, channel) from None
-        finally:
-            answers.cancel()
 
     def close(self) -> None:
         """Ends the calls in flight, and fails all later ones."""
@@ -89,17 +72,31 @@ class Connection:
         if channel:
             channel.close()
 
-    def _start(
-        self, kind: Callable[..., Any], name: str, fields: dict[str, object], timeout: float | None
-    ) -> Any:
-        method = self._service.methods_by_name[name]
-        request = message_factory.GetMessageClass(method.input_type)(**fields)
-        response = message_factory.GetMessageClass(method.output_type)
-        path = f"/{self._service.full_name}/{name}"
+    def _call(
+        self, path: str, response: type[Response], request: Message, *, timeout: float = 10
+    ) -> Response:
+        with self._connected() as channel:
+            call = channel.unary_unary(path, type(request).SerializeToString, response.FromString)
+            return call(request, timeout=timeout, metadata=self._metadata)
+
+    def _stream(self, path: str, response: type[Response], request: Message) -> Generator[Response]:
+        with self._connected() as channel:
+            call = channel.unary_stream(path, type(request).SerializeToString, response.FromString)
+            answers = call(request, metadata=self._metadata)
+            try:
+                yield from answers
+            finally:
+                answers.cancel()
+
+    @contextmanager
+    def _connected(self) -> Iterator[grpc.Channel]:
+        channel = self._open()
         try:
-            invoke = kind(path, response_deserializer=response.FromString)
-            return invoke(request.SerializeToString(), timeout=timeout, metadata=self._metadata)
+            yield channel
+        except grpc.RpcError as error:
+            raise self._explain(error, channel) from None
         except ValueError as error:
+            # How gRPC says that another thread has closed the channel.
             raise ManagerAwayError(f"the connection to the manager is closed: {error}") from None
 
     def _open(self) -> grpc.Channel:
@@ -135,12 +132,3 @@ class Connection:
             f"the manager of {self._state_dir} does not answer ({error.details()}); check with "
             "`squeue` that its allocation still runs, or start it again with `ebbtide up`"
         )
-
-
-@cache
-def _api() -> Any:
-    pool: Any = descriptor_pool.DescriptorPool()
-    described = resources.files("ebbtide").joinpath("api.binpb").read_bytes()
-    for file in descriptor_pb2.FileDescriptorSet.FromString(described).file:
-        pool.Add(file)
-    return pool

@@ -2,19 +2,22 @@
 
 import operator
 
-_MAX_RANKS = 2**32 - 1
+from ebbtide import _api
+
+MAX_UINT32 = 2**32 - 1
+MAX_UINT64 = 2**64 - 1
 
 
-def duration(seconds: float) -> dict[str, int]:
+def duration(seconds: float) -> _api.Duration:
     whole, nanos = divmod(round(seconds * 1e9), 10**9)
-    return {"seconds": whole, "nanos": nanos}
+    return _api.Duration(seconds=whole, nanos=nanos)
 
 
-def sizes(least: int, most: int) -> dict[str, int]:
-    least, most = operator.index(least), operator.index(most)
-    if not 1 <= least <= most <= _MAX_RANKS:
-        raise ValueError(f"{least}..{most} is no range of sizes: it needs 1 <= min <= max")
-    return {"min": least, "max": most}
+def sizes(min: int, max: int) -> _api.Sizes:
+    min, max = operator.index(min), operator.index(max)
+    if not 1 <= min <= max <= MAX_UINT32:
+        raise ValueError(f"{min}..{max} is no range of sizes: it needs 1 <= min <= max")
+    return _api.Sizes(min=min, max=max)
 
 
 def counts(**named: int) -> list[int]:

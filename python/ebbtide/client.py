@@ -9,27 +9,35 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from ebbtide import _fields
-from ebbtide._connection import Connection
+from ebbtide import _api, _fields
 from ebbtide.errors import DeclinedError, EbbtideError, ManagerAwayError
 
 StrPath = str | os.PathLike[str]
 
 _RESIZE_MODES = {
-    None: "RESIZE_MODE_UNSPECIFIED",
-    "in-place": "RESIZE_MODE_IN_PLACE",
-    "restart": "RESIZE_MODE_RESTART",
+    None: _api.ResizeMode.RESIZE_MODE_UNSPECIFIED,
+    "in-place": _api.ResizeMode.RESIZE_MODE_IN_PLACE,
+    "restart": _api.ResizeMode.RESIZE_MODE_RESTART,
 }
+_STATES = {state.value: state.name.removeprefix("JOB_STATE_").lower() for state in _api.JobState}
 _RETRY_S = 0.5
 
 
 @dataclass(frozen=True)
 class JobStatus:
+    """A job at one moment.
+
+    `state` is queued, running, paused, succeeded, failed or cancelled, and `size` counts the ranks
+    that work now. `step` and `total_steps` are None until the script reports them.
+    `expected_finish` is in UTC, and None while the job's length or the capacity for it is unknown.
+    `reason` says why the job has this size, or how it ended. `exit_code` is that of the worker that
+    failed the job, or 128 plus the signal that ended it.
+    """
+
     id: int
     name: str
-    # queued, running, paused, succeeded, failed or cancelled
     state: str
     size: int
     step: int | None
@@ -42,13 +50,21 @@ class JobStatus:
 
     @property
     def ended(self) -> bool:
+        """Whether the state is final."""
         return self.state in ("succeeded", "failed", "cancelled")
 
 
 class Client:
-    """It finds the manager and the token where the command line does.
+    """Calls the manager of one state folder. Threads may share it. Use it in `with`, or `close` it.
 
-    `submit` and `watch` wait `patience` seconds for a manager that is away, as during a restart.
+    `dir` defaults to EBBTIDE_DIR or ~/.ebbtide, and `token_file` to EBBTIDE_TOKEN_FILE or the
+    folder's admin.token. Making a client only reads the token, and raises `EbbtideError` if it
+    cannot.
+
+    Every call raises `RefusedError` if the manager says no, as for an unknown job or a token of the
+    wrong role, and `ManagerAwayError` if it does not answer. `submit`, `watch` and `wait` first
+    retry for `patience` seconds, which outlasts a restart. A job's `id` is its number: a name
+    raises `TypeError`.
     """
 
     def __init__(
@@ -63,7 +79,7 @@ class Client:
                 f"cannot read a token from {path} ({error}); start a manager with `ebbtide up`, or "
                 "name its state folder with EBBTIDE_DIR"
             ) from None
-        self._manager = Connection(state_dir.absolute(), token, "Control")
+        self._manager = _api.Control(state_dir.absolute(), token)
         self._patience = patience
 
     def __enter__(self) -> Client:
@@ -73,6 +89,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
+        """Makes calls in flight and all later ones raise `ManagerAwayError`. Jobs run on."""
         self._manager.close()
 
     def submit(
@@ -103,7 +120,16 @@ class Client:
         directory: StrPath = ".",
         environment: Mapping[str, str] | None = None,
     ) -> JobStatus:
-        """The options are those of `ebbtide submit`. No shell reads `command`."""
+        """Returns the new job once the manager has stored it, without waiting for it to start.
+
+        The options are those of `ebbtide submit`, and `gpus` is a size or a pair (min, max). No
+        shell reads `command`. It runs in `directory` with `environment`, by default this process's.
+        A `deadline` without a time zone is in local time, and a `timedelta` counts from now.
+
+        Raises `DeclinedError` if the deadline cannot be promised, unless `run_if_late` is set, and
+        `TypeError` or `ValueError` for a wrong argument. Its own retries never make a second job,
+        but after `ManagerAwayError` the job may exist.
+        """
         if isinstance(command, str) or isinstance(gpu_types, str):
             raise TypeError('command and gpu_types are lists, such as ["python", "train.py"]')
         if not isinstance(gpus, int) and (isinstance(gpus, str) or len(gpus) != 2):
@@ -112,60 +138,69 @@ class Client:
             raise ValueError(f'resize={resize!r} is neither "in-place" nor "restart"')
         if gpu_share is not None and gpu_memory_mib is not None:
             raise ValueError("gpu_share and gpu_memory_mib exclude each other; give one")
-        spec = {
-            "name": name,
-            "command": {
-                "argv": [os.fspath(word) for word in command],
-                "directory": str(Path(directory).absolute()),
-                "environment": dict(os.environ if environment is None else environment),
-                "umask": _umask(),
-            },
-            "sizes": _fields.sizes(gpus, gpus) if isinstance(gpus, int) else _fields.sizes(*gpus),
-            "resize": _RESIZE_MODES[resize],
-            "demand": {
-                "gpu_share": gpu_share,
-                "gpu_memory_mib": gpu_memory_mib,
-                "gpu_types": list(gpu_types),
-                "cpus": cpus,
-                "memory_mib": memory_mib,
-            },
-            "watts_per_gpu": watts,
-            "profile": profile,
-            "per_node": per_node,
-            "deadline": _moment(deadline),
-            "run_if_late": run_if_late,
-            "duration": _length(duration),
-            "priority": priority,
-            "retries": retries,
-            "stop_signal": stop_signal,
-            "stop_grace": _length(stop_grace),
-            "checkpoint_dir": checkpoint_dir and str(Path(checkpoint_dir).absolute()),
-            "checkpoint_interval": _length(checkpoint_interval),
-            "checkpoints_kept": checkpoints_kept,
-        }
-        key, since = uuid.uuid4().hex, time.monotonic()
+        spec = _api.JobSpec(
+            name=name,
+            command=_api.Command(
+                argv=[os.fspath(word) for word in command],
+                directory=str(Path(directory).absolute()),
+                environment=dict(os.environ if environment is None else environment),
+                umask=_umask(),
+            ),
+            sizes=_fields.sizes(gpus, gpus) if isinstance(gpus, int) else _fields.sizes(*gpus),
+            resize=_RESIZE_MODES[resize],
+            demand=_api.Demand(
+                gpu_share=gpu_share,
+                gpu_memory_mib=gpu_memory_mib,
+                gpu_types=list(gpu_types),
+                cpus=cpus,
+                memory_mib=memory_mib,
+            ),
+            watts_per_gpu=watts,
+            profile=profile,
+            per_node=per_node,
+            deadline=_deadline(deadline),
+            run_if_late=run_if_late,
+            duration=_duration("duration", duration),
+            priority=priority,
+            retries=retries,
+            stop_signal=stop_signal,
+            stop_grace=_duration("stop_grace", stop_grace),
+            checkpoint_dir=str(Path(checkpoint_dir).absolute()) if checkpoint_dir else None,
+            checkpoint_interval=_duration("checkpoint_interval", checkpoint_interval),
+            checkpoints_kept=checkpoints_kept,
+        )
+        request = _api.SubmitRequest(spec=spec, idempotency_key=uuid.uuid4().hex)
+        since = time.monotonic()
         while True:
             try:
-                answer = self._manager.call("Submit", timeout=120, spec=spec, idempotency_key=key)
+                answer = self._manager.Submit(request, timeout=120)
                 break
             except ManagerAwayError as error:
                 self._wait_or_raise(error, since)
         if not answer.HasField("job"):
-            raise DeclinedError(_time(answer, "earliest_promise"))
+            possible = answer.HasField("earliest_promise")
+            raise DeclinedError(_datetime(answer.earliest_promise) if possible else None)
         return _status(answer.job)
 
     def jobs(self) -> list[JobStatus]:
-        return [_status(job) for job in self._manager.call("ListJobs").jobs]
+        """All jobs, oldest first. Only those that have ended have a `reason` here."""
+        return [_status(job) for job in self._manager.ListJobs(_api.ListJobsRequest()).jobs]
 
     def job(self, id: int) -> JobStatus:
-        return _status(self._manager.call("ExplainJob", id=_job_id(id)).job)
+        """The job now, with its `reason`."""
+        return _status(self._manager.ExplainJob(_api.ExplainJobRequest(id=_job_id(id))).job)
 
     def watch(self, id: int) -> Iterator[JobStatus]:
-        """The job now and after each change, until it has ended."""
+        """Yields the job now and after each change. The last one has `ended`.
+
+        A slow reader may miss changes, and a restart of the manager may repeat one. Errors are
+        raised by the iteration, not by this call.
+        """
+        request = _api.WatchJobRequest(id=_job_id(id))
         away_since = None
         while True:
             try:
-                for job in map(_status, self._manager.stream("WatchJob", id=_job_id(id))):
+                for job in map(_status, self._manager.WatchJob(request)):
                     away_since = None
                     yield job
                     if job.ended:
@@ -176,19 +211,28 @@ class Client:
                 self._wait_or_raise(error, away_since)
 
     def wait(self, id: int) -> JobStatus:
+        """Returns the job once it has ended, however long that takes. A failure raises nothing."""
         return next(job for job in self.watch(id) if job.ended)
 
     def resize(self, id: int, min: int, max: int) -> JobStatus:
-        return _status(
-            self._manager.call("ResizeJob", id=_job_id(id), sizes=_fields.sizes(min, max))
-        )
+        """Sets the range of sizes that the scheduler chooses from. The job's `size` follows later.
+
+        Raises `ValueError` unless 1 <= `min` <= `max`, and `RefusedError` if the job has ended or
+        cannot take the range.
+        """
+        request = _api.ResizeJobRequest(id=_job_id(id), sizes=_fields.sizes(min, max))
+        return _status(self._manager.ResizeJob(request))
 
     def cancel(self, id: int) -> JobStatus:
-        return _status(self._manager.call("CancelJob", id=_job_id(id)))
+        """Tells the job to stop for good, and returns it at once. Its workers may still be saving.
+
+        Raises `RefusedError` if it has already ended.
+        """
+        return _status(self._manager.CancelJob(_api.CancelJobRequest(id=_job_id(id))))
 
     def logs(self, id: int) -> str:
-        """What all the job's workers have written so far."""
-        chunks = self._manager.stream("ReadLogs", id=_job_id(id))
+        """What all the job's workers have written so far. Bytes that are no UTF-8 become U+FFFD."""
+        chunks = self._manager.ReadLogs(_api.ReadLogsRequest(id=_job_id(id)))
         return b"".join(chunk.text for chunk in chunks).decode(errors="replace")
 
     def _wait_or_raise(self, error: ManagerAwayError, away_since: float) -> None:
@@ -203,41 +247,41 @@ def _job_id(id: int) -> int:
     return id
 
 
-def _length(length: timedelta | None) -> dict[str, int] | None:
-    return None if length is None else _fields.duration(length.total_seconds())
+def _duration(name: str, length: timedelta | None) -> _api.Duration | None:
+    if length is None:
+        return None
+    if not isinstance(length, timedelta):
+        raise TypeError(f"{name}={length!r} must be a timedelta")
+    return _fields.duration(length.total_seconds())
 
 
-def _moment(when: datetime | timedelta | None) -> dict[str, int] | None:
+def _deadline(when: datetime | timedelta | None) -> _api.Timestamp | None:
     if when is None:
         return None
     if isinstance(when, timedelta):
-        return _fields.duration(time.time() + when.total_seconds())
-    if not isinstance(when, datetime):
+        since_epoch = _fields.duration(time.time() + when.total_seconds())
+    elif isinstance(when, datetime):
+        since_epoch = _fields.duration(when.timestamp())
+    else:
         raise TypeError(f"the deadline {when!r} must be a datetime, or a timedelta from now")
-    return _fields.duration(when.timestamp())
+    return _api.Timestamp(seconds=since_epoch.seconds, nanos=since_epoch.nanos)
 
 
-def _time(message: Any, field: str) -> datetime | None:
-    stamp = _optional(message, field)
-    return None if stamp is None else datetime.fromtimestamp(stamp.seconds, timezone.utc)
+def _datetime(stamp: _api.Timestamp) -> datetime:
+    return datetime.fromtimestamp(stamp.seconds, timezone.utc)
 
 
-def _optional(message: Any, field: str) -> Any:
-    return getattr(message, field) if message.HasField(field) else None
-
-
-def _status(job: Any) -> JobStatus:
-    state = job.DESCRIPTOR.fields_by_name["state"].enum_type.values_by_number.get(job.state)
+def _status(job: _api.Job) -> JobStatus:
     return JobStatus(
         id=job.id,
         name=job.name,
-        state=state.name.removeprefix("JOB_STATE_").lower() if state else "unknown",
+        state=_STATES.get(job.state, "unknown"),
         size=job.size,
-        step=_optional(job, "step"),
-        total_steps=_optional(job, "total_steps"),
-        expected_finish=_time(job, "expected_finish"),
+        step=job.step if job.HasField("step") else None,
+        total_steps=job.total_steps if job.HasField("total_steps") else None,
+        expected_finish=_datetime(job.expected_finish) if job.HasField("expected_finish") else None,
         reason=job.reason,
-        exit_code=_optional(job, "exit_code"),
+        exit_code=job.exit_code if job.HasField("exit_code") else None,
         failures=job.failures,
         checkpoint_dir=Path(job.checkpoint_dir),
     )

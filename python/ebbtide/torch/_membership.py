@@ -9,8 +9,7 @@ from datetime import timedelta
 
 import torch
 
-from ebbtide import _fields
-from ebbtide._connection import Connection
+from ebbtide import _api, _fields
 from ebbtide._log import log
 from ebbtide._stop import StopNotice
 from ebbtide.errors import EbbtideError, ManagerAwayError, RefusedError
@@ -32,7 +31,7 @@ class Generation:
 class Membership:
     def __init__(
         self,
-        manager: Connection,
+        manager: _api.Training,
         worker: int,
         stop: StopNotice,
         timeout: timedelta,
@@ -126,13 +125,11 @@ class Membership:
     def give_up(self, generation: int, timeout: float) -> bool:
         """Asks for a successor without the members that do not ask too. False if unheard."""
         self._note_broken(generation)
+        request = _api.RegroupRequest(
+            worker=self.worker, generation=generation, patience=_fields.duration(timeout)
+        )
         try:
-            self._manager.call(
-                "Regroup",
-                worker=self.worker,
-                generation=generation,
-                patience=_fields.duration(timeout),
-            )
+            self._manager.Regroup(request)
         except (ManagerAwayError, RefusedError):
             return False
         return True
@@ -153,7 +150,8 @@ class Membership:
             try:
                 # Once training is under way, its reports tell the limit.
                 limit = 0 if self.current else max_ranks
-                for update in self._manager.stream("Join", worker=self.worker, most_ranks=limit):
+                request = _api.JoinRequest(worker=self.worker, most_ranks=limit)
+                for update in self._manager.Join(request):
                     with self._changed:
                         self._connected, self._refusal = True, None
                         if update.number > self._newest_number():

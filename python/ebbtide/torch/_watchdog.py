@@ -10,7 +10,7 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from ebbtide._connection import Connection
+from ebbtide import _api
 from ebbtide._log import log
 from ebbtide.errors import ManagerAwayError, RefusedError
 
@@ -22,7 +22,7 @@ _BEATS = 10
 
 class Watchdog:
     def __init__(
-        self, manager: Connection, membership: Membership, frozen_after: float, timeout: float
+        self, manager: _api.Training, membership: Membership, frozen_after: float, timeout: float
     ) -> None:
         self._manager = manager
         self._membership = membership
@@ -67,15 +67,20 @@ class Watchdog:
         # Only the newest generation has a store, though its predecessor may still be training.
         store, alarm = newest.number, f"alarm/{mine.number}"
         worker = self._membership.worker
-        self._manager.call("StoreAdd", generation=store, key=f"pulse/{worker}", amount=1)
+        self._manager.StoreAdd(
+            _api.StoreAddRequest(generation=store, key=f"pulse/{worker}", amount=1)
+        )
         if self._next_is_frozen(mine, store):
-            self._manager.call("StoreSet", generation=store, key=alarm, value=b"frozen")
-        if self._manager.call("StoreGet", generation=store, key=alarm).HasField("value"):
+            self._manager.StoreSet(
+                _api.StoreSetRequest(generation=store, key=alarm, value=b"frozen")
+            )
+        raised = self._manager.StoreGet(_api.StoreGetRequest(generation=store, key=alarm))
+        if raised.HasField("value"):
             self._membership.give_up(mine.number, timeout=self._frozen_after / 2)
 
     def _next_is_frozen(self, mine: Generation, store: int) -> bool:
         peer = mine.members[(mine.members.index(self._membership.worker) + 1) % len(mine.members)]
-        answer = self._manager.call("StoreGet", generation=store, key=f"pulse/{peer}")
+        answer = self._manager.StoreGet(_api.StoreGetRequest(generation=store, key=f"pulse/{peer}"))
         heartbeat = (store, peer, answer.value)
         self._missed = self._missed + 1 if heartbeat == self._last_heartbeat else 0
         self._last_heartbeat = heartbeat

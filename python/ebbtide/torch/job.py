@@ -19,8 +19,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ebbtide import _fields
-from ebbtide._connection import Connection
+from ebbtide import _api, _fields
 from ebbtide._launch import Launch
 from ebbtide._reporter import Reporter
 from ebbtide._stop import StopNotice
@@ -93,10 +92,10 @@ class Job:
         self._replicas: list[Replica] = []
         self._loop: Loop | None = None
         self._reporter: Reporter | None = None
-        self._opening_sizes: dict[str, int] | None = None
+        self._opening_sizes: _api.Sizes | None = None
         self._workers: FixedWorkerGroup | ElasticWorkerGroup
         if me := launch.enrolment:
-            manager = Connection(me.state_dir, me.token, "Training")
+            manager = _api.Training(me.state_dir, me.token)
             self._reporter = Reporter(manager, me.worker)
         if me and launch.in_place:
             if dist.is_initialized():
