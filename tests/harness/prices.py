@@ -3,11 +3,11 @@
 from datetime import UTC, datetime, timedelta
 
 
-def hourly(start, prices):
+def hourly(start, prices, column="price_eur_per_mwh"):
     rows = (
         f"{start + timedelta(hours=hour):%FT%TZ},{price}\n" for hour, price in enumerate(prices)
     )
-    return "start_utc,price_eur_per_mwh\n" + "".join(rows)
+    return f"start_utc,{column}\n" + "".join(rows)
 
 
 def flat(price):

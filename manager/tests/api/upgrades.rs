@@ -1,4 +1,4 @@
-//! The stores of earlier releases, which `scripts/freeze-state` made. Never change one.
+//! A bare store of the first release. Never change it. tests/frozen holds whole state folders.
 
 use std::fs;
 
