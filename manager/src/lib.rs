@@ -15,6 +15,8 @@ mod engine;
 
 mod store;
 
+mod records;
+
 mod provisioning;
 
 mod state_folder;

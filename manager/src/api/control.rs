@@ -175,9 +175,8 @@ impl Control for Services {
 
     async fn shutdown(&self, request: Request<ShutdownRequest>) -> Reply<ShutdownResponse> {
         require(Administer, request)?;
-        let count = |state: &State| {
-            state.core.cluster.jobs().filter(|job| job.ended.is_none()).count() as u32
-        };
+        let count =
+            |state: &State| state.core.cluster.jobs().filter(|job| job.is_live()).count() as u32;
         let unfinished = self.handle.ask(count).await?;
         self.stop.cancel();
         self.handle.wait_until(|state| state.agents.are_quiet(&state.core)).await?;

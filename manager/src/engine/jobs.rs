@@ -35,7 +35,7 @@ impl Jobs {
         for StoredJob { job, program, environment_file } in store.live_jobs().await? {
             let environment =
                 environment_file.map(|name| folder.environment(&name)).transpose()?.flatten();
-            if environment.is_none() && job.ended.is_none() {
+            if environment.is_none() && job.is_live() {
                 outdated.push(job.id);
             }
             let environment = environment.unwrap_or_default();

@@ -113,7 +113,7 @@ impl Leases {
             .any(|it| !it.gpu_type.is_cpu_slot());
         let is_idle = own_nodes().all(|node| node.workers().next().is_none());
         if let Some(agent) = agent {
-            let has_work = core.cluster.jobs().any(|job| job.ended.is_none());
+            let has_work = core.cluster.jobs().any(|job| job.is_live());
             let overlaps = !config.pools.is_empty() && !holds_gpus;
             let successor = config.successor.as_ref();
             calls.extend(self.tracker.submissions(core.now, &needs, &agent));

@@ -37,7 +37,7 @@ impl Monitor {
         let mut events = Vec::new();
         let mut tell =
             |job: &Job, kind, predicate: &str| events.push((kind, jobs.about(job, predicate)));
-        let live = |id| core.cluster.job(id).filter(|job| job.ended.is_none());
+        let live = |id| core.cluster.job(id).filter(|job| job.is_live());
         for change in &core.effects.size_changes {
             let Some(job) = live(change.job) else { continue };
             let size =
@@ -56,7 +56,7 @@ impl Monitor {
         for job in &core.effects.retired {
             self.promised.remove(&job.id);
             self.at_risk.remove(&job.id);
-            if let Some((_, outcome)) = &job.ended {
+            if let Some((_, outcome)) = job.ended() {
                 tell(
                     job,
                     EventKind::JobEnded,

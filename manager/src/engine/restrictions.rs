@@ -20,6 +20,7 @@ pub struct Restrictions {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RestrictionEntry {
     pub id: u64,
+    #[serde(with = "crate::records")]
     pub restriction: Restriction,
     /// Its name in the watched folder.
     pub file: Option<String>,

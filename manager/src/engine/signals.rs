@@ -43,6 +43,7 @@ pub struct FileRecord {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SeriesRecord {
     pub name: String,
+    #[serde(with = "crate::records")]
     pub unit: SignalUnit,
     pub coverage: Option<(Instant, Instant)>,
     pub intervals: usize,
@@ -57,7 +58,7 @@ impl FileRecord {
 impl SignalFeed {
     pub(super) async fn load(store: &Store, core: &mut Core) -> Result<Self, StoreError> {
         let mut feed = Self {
-            accepted: store.document(Document::Signals).await?,
+            accepted: store.record(Document::Signals).await?,
             files: store.document(Document::SignalFiles).await?,
             replay: store.document(Document::Replay).await?,
         };
@@ -86,7 +87,7 @@ impl SignalFeed {
         {
             tariff.overlaid(price)?;
         }
-        core.write(Write::document(Document::Signals, &accepted));
+        core.write(Write::record(Document::Signals, &accepted));
         self.accepted = accepted;
         self.apply(core);
         let series = reading.series.into_iter().map(|series| SeriesRecord {
@@ -197,7 +198,7 @@ pub async fn stored_signals(
     config: Option<&Config>,
     now: Instant,
 ) -> Result<Signals, StoreError> {
-    let accepted = store.document(Document::Signals).await?;
+    let accepted = store.record(Document::Signals).await?;
     let replay: Option<(String, Instant)> = store.document(Document::Replay).await?;
     Ok(match config {
         Some(config) => in_force(accepted, &config.signals, now, replay.map(|(_, began)| began)).0,

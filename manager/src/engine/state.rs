@@ -33,7 +33,7 @@ pub struct State {
 impl State {
     pub async fn load(store: &Store, context: Context) -> Result<Self, StoreError> {
         let (mut jobs, live_jobs) = Jobs::load(store, &context.folder).await?;
-        let nodes = store.document(Document::Nodes).await?;
+        let nodes = store.record(Document::Nodes).await?;
         let saved = Saved { jobs: live_jobs, nodes, arrivals: store.recent_arrivals().await? };
         let now = clock::now();
         let mut core = Core::new(now, context, saved, now + USAGE_SAVE_INTERVAL);
@@ -128,7 +128,7 @@ impl State {
         // The nodes' last readings and the usage up to them must be of one instant.
         if core.effects.nodes_changed || self.leases.must_save() || core.now >= core.save_usage_at {
             core.save_usage_at = core.now + USAGE_SAVE_INTERVAL;
-            core.write(Write::document(Document::Nodes, &core.cluster.nodes()));
+            core.write(Write::record(Document::Nodes, &core.cluster.nodes().to_vec()));
             core.writes.extend(core.cluster.take_usage().into_iter().map(Write::Usage));
             self.leases.save(core);
             let sample = self.sample();

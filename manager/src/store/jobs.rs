@@ -8,6 +8,7 @@ use sqlx::{FromRow, query_as};
 
 use super::{Store, StoreError, sql_id};
 use crate::model::Program;
+use crate::records::from_json;
 
 const JOBS_A_PAGE: u32 = 200;
 
@@ -130,7 +131,7 @@ impl Store {
     pub async fn recent_arrivals(&self) -> Result<Vec<Arrival>, StoreError> {
         let rows = query_as("SELECT record -> 'arrival' FROM jobs ORDER BY id DESC LIMIT 2000");
         let rows: Vec<(String,)> = self.fetch(rows).await?;
-        let arrivals = rows.iter().rev().filter_map(|(row,)| from_str(row).transpose());
+        let arrivals = rows.iter().rev().filter_map(|(row,)| from_json(row).transpose());
         Ok(arrivals.collect::<Result<_, _>>()?)
     }
 
@@ -169,7 +170,7 @@ impl Store {
 
 fn stored_jobs(rows: Vec<JobRow>) -> Result<Vec<StoredJob>, StoreError> {
     let stored = |JobRow { record, program, environment_file, .. }| {
-        Ok(StoredJob { job: from_str(&record)?, program: from_str(&program)?, environment_file })
+        Ok(StoredJob { job: from_json(&record)?, program: from_str(&program)?, environment_file })
     };
     rows.into_iter().map(stored).collect()
 }

@@ -8,6 +8,7 @@ use sqlx::{FromRow, query_as};
 
 use super::{Document, Store, StoreError};
 use crate::model::{Digest, IssuedToken};
+use crate::records::{Stored, from_json};
 
 #[derive(FromRow)]
 struct TokenRow {
@@ -21,7 +22,7 @@ impl Store {
     pub async fn profile(&self, name: &str) -> Result<Option<Profile>, StoreError> {
         let row = query_as("SELECT profile FROM profiles WHERE name = ?").bind(name);
         let row: Option<(String,)> = self.fetch(row).await?.pop();
-        Ok(row.map(|(profile,)| from_str(&profile)).transpose()?)
+        Ok(row.map(|(profile,)| from_json(&profile)).transpose()?)
     }
 
     pub async fn tokens(&self) -> Result<Vec<IssuedToken>, StoreError> {
@@ -33,12 +34,20 @@ impl Store {
         self.fetch(rows).await?.into_iter().map(token).collect()
     }
 
+    /// For the scheduler's types.
+    pub async fn record<T: Stored + Default>(&self, document: Document) -> Result<T, StoreError> {
+        Ok(self.content(document).await?.as_deref().map(from_json).transpose()?.unwrap_or_default())
+    }
+
     pub async fn document<T: DeserializeOwned + Default>(
         &self,
         document: Document,
     ) -> Result<T, StoreError> {
+        Ok(self.content(document).await?.as_deref().map(from_str).transpose()?.unwrap_or_default())
+    }
+
+    async fn content(&self, document: Document) -> Result<Option<String>, StoreError> {
         let row = query_as("SELECT content FROM documents WHERE name = ?").bind(document.name());
-        let row: Option<(String,)> = self.fetch(row).await?.pop();
-        Ok(row.map(|(content,)| from_str(&content)).transpose()?.unwrap_or_default())
+        Ok(self.fetch(row).await?.pop().map(|(content,)| content))
     }
 }

@@ -15,6 +15,7 @@ use super::events::add_event;
 use super::usage::{add_sample, add_usage};
 use super::{Document, Store, StoreError, sql_id};
 use crate::model::{Event, IssuedToken, Program, Sample};
+use crate::records::{Stored, to_json};
 
 pub enum Write {
     NewJob(Box<Job>, Arc<Program>),
@@ -33,6 +34,10 @@ pub enum Write {
 impl Write {
     pub fn document(document: Document, content: &impl Serialize) -> Self {
         Self::Document(document, json(content))
+    }
+
+    pub fn record(document: Document, content: &impl Stored) -> Self {
+        Self::Document(document, to_json(content))
     }
 }
 
@@ -78,16 +83,16 @@ async fn apply(
         .bind(job.submitted.millis())
         .bind(json(&program)?)
         .bind(environment_files.get(&job.id))
-        .bind(json(&job)?),
+        .bind(to_json(&*job)?),
         Write::Job(job) => query("UPDATE jobs SET record = ?, ended_at = ? WHERE id = ?")
-            .bind(json(&job)?)
+            .bind(to_json(&*job)?)
             .bind(ended_at(&job))
             .bind(sql_id(job.id)),
         Write::Retire(job) => query(
             "UPDATE jobs SET record = ?, ended_at = ?, retired = 1, environment_file = NULL
              WHERE id = ?",
         )
-        .bind(json(&job)?)
+        .bind(to_json(&*job)?)
         .bind(ended_at(&job))
         .bind(sql_id(job.id)),
         Write::SizeChange(change) => return change_size(change, db).await,
@@ -95,7 +100,7 @@ async fn apply(
 Write::Sample(sample) => return add_sample(sample, db).await,
 Write::Event(event) => return add_event(event, db).await,
         Write::Profile { name, profile } => {
-            query("REPLACE INTO profiles VALUES (?, ?)").bind(name).bind(json(&profile)?)
+            query("REPLACE INTO profiles VALUES (?, ?)").bind(name).bind(to_json(&profile)?)
         }
         Write::IssueToken(token) => query("INSERT INTO tokens VALUES (?, ?, ?, ?)")
             .bind(token.name)
@@ -112,7 +117,7 @@ Write::Event(event) => return add_event(event, db).await,
 }
 
 fn ended_at(job: &Job) -> Option<i64> {
-    job.ended.as_ref().map(|(at, _)| at.millis())
+    job.ended().map(|(at, _)| at.millis())
 }
 
 async fn change_size(change: SizeChange, db: &mut SqliteConnection) -> Result<(), StoreError> {

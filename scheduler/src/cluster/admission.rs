@@ -87,7 +87,7 @@ impl Cluster {
         if !has_ways(&forecast) && !self.fleet.is_unknown() {
             return Err(Refusal::NoUsableSize);
         }
-        job.forecast = Some(forecast);
+        job.transient.forecast = Some(forecast);
         Ok(job)
     }
 
@@ -154,11 +154,11 @@ impl Cluster {
     /// Returns whether there were any.
     pub(super) fn retry_admissions(&mut self, now: Instant, capacity_changed: bool) -> bool {
         let open = |job: &&Job| match job.promise {
-            Some(Promise::Pending) => job.forecast.as_deref().is_some_and(can_be_judged),
+            Some(Promise::Pending) => job.transient.forecast.as_deref().is_some_and(can_be_judged),
             Some(Promise::NotMade) => capacity_changed && job.spec.deadline > Some(now),
             _ => false,
         };
-        let live = self.jobs.values().filter(|job| job.ended.is_none());
+        let live = self.jobs.values().filter(|job| job.is_live());
         let ids: Vec<_> =
             live.filter(open).map(|job| job.id).take(MAX_RETRIED_ADMISSIONS).collect();
         for &id in &ids {
@@ -181,13 +181,13 @@ impl Cluster {
         let job = self.live_job(id)?;
         if job.spec.sizes == sizes {
             return Ok(());
-        } else if job.spec.resize == Resize::Never && job.held.is_some() {
+        } else if job.spec.resize == Resize::Never && job.allotment().is_some() {
             return Err(Refusal::AlreadyRunsRigid(id));
         }
         let spec = job.spec.clone();
         self.check_shape(&spec, sizes)?;
         let job = self.live_job(id)?;
-        (job.spec.sizes, job.forecast) = (sizes, None);
+        (job.spec.sizes, job.transient.forecast) = (sizes, None);
         // The new range must not be paid for with another job's promise.
         job.promise = job.promise.map(|_| Promise::Pending);
         self.effects.jobs.insert(id);
@@ -208,7 +208,7 @@ fn has_ways(forecast: &Forecast) -> bool {
 }
 
 fn awaits_verdict(job: &Job) -> bool {
-    job.promise.is_some() && job.forecast.as_deref().is_some_and(can_be_judged)
+    job.promise.is_some() && job.transient.forecast.as_deref().is_some_and(can_be_judged)
 }
 
 fn can_be_judged(forecast: &Forecast) -> bool {

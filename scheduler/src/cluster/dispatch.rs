@@ -19,9 +19,9 @@ impl Cluster {
     pub(super) fn dispatch(&mut self, now: Instant) {
         let has_begun = |stretches: &[Segment]| stretches.first().is_some_and(|s| s.start <= now);
         let mut targets = (self.planned_jobs())
-            .filter(|(job, plan)| job.ended.is_none() && (job.held.is_some() || has_begun(plan)))
+            .filter(|(job, plan)| job.is_live() && (job.allotment().is_some() || has_begun(plan)))
             .map(|(job, _)| (job, self.target(now, job)))
-            .filter(|(job, target)| job.held.is_some() || target.is_some())
+            .filter(|(job, target)| job.allotment().is_some() || target.is_some())
             .map(|(job, target)| (job.id, target.cloned()))
             .collect_vec();
         if self.replanning.is_unsound {
@@ -35,9 +35,9 @@ impl Cluster {
 
     fn target<'a>(&'a self, now: Instant, job: &'a Job) -> Option<&'a Allotment> {
         if self.closing.is_some() {
-            job.held.as_ref().filter(|_| self.outlasts_manager(job))
+            job.allotment().filter(|_| self.outlasts_manager(job))
         } else if outlives(job.id, &self.plan, now) {
-            job.held.as_ref()
+            job.allotment()
         } else {
             self.plan.allotment_at(job.id, now)
         }
@@ -45,7 +45,7 @@ impl Cluster {
 
     fn outlasts_manager(&self, job: &Job) -> bool {
         let is_leased = |worker: &Worker| self.fleet.get(&worker.node).is_some_and(|n| n.is_leased);
-        self.closing == Some(Closing::Handover) && job.crew.wanted().all(is_leased)
+        self.closing == Some(Closing::Handover) && job.group.wanted().all(is_leased)
     }
 
     pub(super) fn is_restricted(&self, now: Instant) -> bool {
@@ -75,23 +75,23 @@ impl Cluster {
 
     /// Lets go of the workers that `target` has no use for.
     fn shed(&mut self, now: Instant, id: JobId, target: Option<&Allotment>) {
-        let Some((job, held)) = self.jobs.get(&id).and_then(|j| Some((j, j.held.as_ref()?))) else {
+        let Some((job, held)) = self.jobs.get(&id).and_then(|j| Some((j, j.allotment()?))) else {
             return;
         };
         let moves = |worker: &&Worker| match job.keeps_its_size() {
             true => self.fleet.must_vacate(worker),
             false => self.fleet.should_vacate(worker),
         };
-        let (moving, staying): (Vec<_>, Vec<_>) = job.crew.wanted().partition(moves);
+        let (moving, staying): (Vec<_>, Vec<_>) = job.group.wanted().partition(moves);
         let can_wait =
             job.join_deadline().is_some() && self.closing.is_none() && !self.is_restricted(now)
                 || job.finish_deadline().is_some_and(|deadline| now < deadline);
         if moving.is_empty() && (target == Some(held) || can_wait) {
             return;
         }
-        let keeps_state = staying.iter().any(|worker| job.crew.is_member(worker.id.serial))
+        let keeps_state = staying.iter().any(|worker| job.group.is_member(worker.id.serial))
             || !staying.is_empty() && job.generation().members.is_empty();
-        let in_place = job.crew.has_joined && !job.crew.finishing && keeps_state;
+        let in_place = job.group.has_joined && !job.group.finishing && keeps_state;
         let leaving = target.filter(|t| in_place && t.gpu_type == held.gpu_type).map(|target| {
             let surplus = self.surplus(job, &staying, target.size);
             moving.iter().map(|worker| worker.id.serial).chain(surplus).collect_vec()
@@ -102,13 +102,13 @@ impl Cluster {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let was_pinned = job.is_pinned();
         // It starts from nothing, so a job that is longer than any lease would do so for ever.
-        if let Some(cause) = timed_out.filter(|_| was_pinned && !job.crew.finishing) {
+        if let Some(cause) = timed_out.filter(|_| was_pinned && !job.group.finishing) {
             job.fail(now, format!("{cause}, and the job cannot pause"), None);
         }
         match leaving {
             Some(leaving) if leaving.is_empty() => return,
-            Some(leaving) => leaving.into_iter().for_each(|serial| job.crew.dismiss(now, serial)),
-            None => job.crew.dismiss_all(now),
+            Some(leaving) => leaving.into_iter().for_each(|serial| job.group.preempt(now, serial)),
+            None => job.group.preempt_all(now),
         }
         self.settle(now, id);
         if was_pinned {
@@ -120,7 +120,7 @@ impl Cluster {
     fn surplus(&self, job: &Job, workers: &[&Worker], size: u32) -> Vec<u32> {
         let excess = workers.len().saturating_sub(size as usize);
         let (members, newcomers): (Vec<&Worker>, Vec<&Worker>) =
-            workers.iter().partition(|worker| job.crew.is_member(worker.id.serial));
+            workers.iter().partition(|worker| job.group.is_member(worker.id.serial));
         let mut surplus = newcomers.into_iter().rev().take(excess).collect_vec();
         let seats = members.iter().flat_map(|member| self.fleet.seats(member)).collect_vec();
         let chosen = placement::surplus(self.fleet.hosts(), &seats, excess - surplus.len());
@@ -137,7 +137,7 @@ impl Cluster {
         if requests.is_empty() {
             return;
         }
-        let is_draining = self.jobs.values().any(|job| job.crew.is_winding_down());
+        let is_draining = self.jobs.values().any(|job| job.group.is_winding_down());
         let room_is_coming = is_draining || self.has_overstayers(now);
         // Workers that have yet to make room still count against a limit.
         if room_is_coming && self.is_restricted(now) {
@@ -200,7 +200,7 @@ impl Cluster {
     /// Whether a job holds more than the plan gives it, which does not last.
     fn has_overstayers(&self, now: Instant) -> bool {
         self.jobs.values().any(|job| {
-            job.held.as_ref().is_some_and(|held| {
+            job.allotment().is_some_and(|held| {
                 let planned = self.plan.allotment_at(job.id, now);
                 planned.is_none_or(|to| to.gpu_type != held.gpu_type || to.size < held.size)
             })
@@ -208,9 +208,9 @@ impl Cluster {
     }
 
     fn request(&self, now: Instant, job: &Job, target: &Allotment) -> Option<Request> {
-        let held = match &job.held {
-            None if !job.crew.is_winding_down() => 0,
-            Some(held) if job.crew.has_joined && !job.is_pinned() => {
+        let held = match job.allotment() {
+            None if !job.group.is_winding_down() => 0,
+            Some(held) if job.group.has_joined && !job.is_pinned() => {
                 Some(held.size).filter(|_| held.gpu_type == target.gpu_type)?
             }
             _ => return None,
@@ -220,7 +220,7 @@ impl Cluster {
             gpu_type: Some(target.gpu_type.clone())
                 .filter(|_| job.spec.demand.gpu != GpuNeed::None),
             priority: job.spec.priority,
-            held: job.crew.wanted().flat_map(|worker| self.fleet.seats(worker)).collect(),
+            held: job.group.wanted().flat_map(|worker| self.fleet.seats(worker)).collect(),
             ..Request::new(job.spec.demand.clone(), target.size - held)
         })
     }
@@ -228,8 +228,8 @@ impl Cluster {
     fn seat(&mut self, now: Instant, id: JobId, target: &Allotment, seats: &[Slot]) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let spots = seats.iter().map(|&seat| self.fleet.spot(seat)).collect();
-        for worker in job.crew.hire(id, &target.gpu_type, spots, job.spec.per_node) {
-            self.fleet.lodge(now, worker, &job.spec.demand);
+        for worker in job.group.launch(id, &target.gpu_type, spots, job.spec.per_node) {
+            self.fleet.bind(now, worker, &job.spec.demand);
         }
         self.unseated.remove(&id);
         // Dispatching ends with seating, so another tick would find nothing to do.

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::crew::Spot;
-use super::node::{Node, NodeState, Tenant};
+use super::group::Spot;
+use super::node::{Binding, Node, NodeState};
 use super::{Device, Settings, Supply, Worker};
 use crate::placement::{self, Host, Request, Slot};
 use crate::planning::Allotment;
@@ -34,7 +34,8 @@ impl Fleet {
             fleet.ensure(now, &saved.name);
             fleet.update(&saved.name.clone(), |node| {
                 *node = Node { last_heard: now, state: NodeState::Awaited, ..saved };
-                node.tenants.clear();
+                (node.ending, node.has_strays) = (false, false);
+                (node.bindings, node.vacant_since) = Default::default();
             });
         }
         fleet
@@ -102,15 +103,15 @@ impl Fleet {
         }
     }
 
-    pub fn lodge(&mut self, now: Instant, worker: &Worker, demand: &Demand) {
+    pub fn bind(&mut self, now: Instant, worker: &Worker, demand: &Demand) {
         self.ensure(now, &worker.node);
-        let tenant = Tenant { demand: demand.clone(), seats: worker.seats.clone() };
-        self.update(&worker.node, |node| drop(node.tenants.insert(worker.id, tenant)));
+        let binding = Binding { demand: demand.clone(), slots: worker.slots.clone() };
+        self.update(&worker.node, |node| drop(node.bindings.insert(worker.id, binding)));
     }
 
     pub fn seats<'a>(&'a self, worker: &'a Worker) -> impl Iterator<Item = Slot> + 'a {
         self.index.get(&worker.node).into_iter().flat_map(move |&host| {
-            worker.seats.iter().map(move |seat| Slot {
+            worker.slots.iter().map(move |seat| Slot {
                 host,
                 device: seat.as_ref().and_then(|id| self.nodes[host].device_index(id)),
             })

@@ -1,17 +1,16 @@
-//! A job's record. It is stored as JSON, so a new field needs a default.
+//! One job, from its submission to its end.
 
+use std::mem;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
-use super::crew::{Crew, Generation};
+use super::group::{Generation, WorkerGroup};
 use super::{Submission, Worker};
 use crate::planning::{Allotment, Arrival, Forecast};
 use crate::profile::{Declared, Workload};
 use crate::{Demand, Instant, JobId, Resize, Sizes, Span, Watts};
 
 /// What the scheduler needs to know of a job.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct JobSpec {
     pub sizes: Sizes,
     pub resize: Resize,
@@ -59,8 +58,7 @@ pub enum JobState {
     Cancelled,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Outcome {
     Succeeded,
     Failed { cause: String, exit_code: Option<i32> },
@@ -68,8 +66,7 @@ pub enum Outcome {
 }
 
 /// Where a job with a deadline stands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Promise {
     /// Admission waits to learn the job's length, or for nodes. Until then it counts as promised.
     Pending,
@@ -79,13 +76,47 @@ pub enum Promise {
     NotMade,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// Where a job is in its life. It follows the job's workers: see `Job::advance`.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Lifecycle {
+    /// It has not started, or must start from nothing.
+    Queued,
+    Running(Run),
+    /// Its work was found to be done at `since`, and its workers have yet to exit.
+    Finishing {
+        run: Run,
+        since: Instant,
+    },
+    /// All of its workers are preempted, and train on until they have agreed on a last step.
+    Stopping {
+        working: Allotment,
+    },
+    Paused,
+    Ended {
+        at: Instant,
+        outcome: Outcome,
+    },
+}
+
+/// A job's time on one allotment.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Run {
+    /// What the wanted workers add up to.
+    pub allotment: Allotment,
+    pub since: Instant,
+    /// What trains now. While a resize in place is under way, it lags behind `allotment`.
+    pub working: Allotment,
+    /// The size that trained on while this one was got ready.
+    pub size_before: u32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
 pub struct Job {
     pub id: JobId,
     pub spec: JobSpec,
     pub submitted: Instant,
     pub started: Option<Instant>,
-    pub ended: Option<(Instant, Outcome)>,
+    pub lifecycle: Lifecycle,
     /// `None` without a deadline.
     pub promise: Option<Promise>,
     pub workload: Workload,
@@ -93,29 +124,26 @@ pub struct Job {
     pub step: Option<u64>,
     pub total_steps: Option<u64>,
     pub arrival: Option<Arrival>,
-    /// What trains now. While a resize in place is under way, it lags behind `held`.
-    pub working: Option<Allotment>,
-    pub(super) failures: Failures,
-    pub(super) crew: Crew,
-    /// What the wanted workers add up to, and since when.
-    pub(super) held: Option<Allotment>,
-    pub(super) held_since: Instant,
-    /// The size that trained on while `held` was got ready.
-    pub(super) size_before: u32,
-    /// When its work was found to be done, while its workers still run.
-    pub(super) finishing_since: Option<Instant>,
+    pub failures: Failures,
+    pub group: WorkerGroup,
     /// The script cannot use more, whatever its range says.
-    pub(super) most_ranks: Option<u32>,
+    pub max_ranks: Option<u32>,
     /// It was to resize in place, but has had its time to join.
-    pub(super) never_joined: bool,
-    #[serde(skip)]
-    pub(super) forecast: Option<Arc<Forecast>>,
-    #[serde(skip)]
-    pub(super) progress_saved_at: Instant,
+    pub never_joined: bool,
+    pub transient: Transient,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Failures {
+/// What a job does not keep across a restart of the manager.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Transient {
+    pub(super) forecast: Option<Arc<Forecast>>,
+    pub(super) progress_saved_at: Instant,
+    /// As of the last [`super::SizeChange`].
+    announced: Option<Allotment>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Failures {
     pub total: u32,
     /// Since the job last got further than ever before.
     pub in_a_row: u32,
@@ -125,7 +153,7 @@ pub(super) struct Failures {
 }
 
 /// How long a script may take to join before it is planned as one that never will.
-pub(super) const JOIN_TIMEOUT: Span = Span::from_mins(2);
+const JOIN_TIMEOUT: Span = Span::from_mins(2);
 /// How long a job whose work is done may take to exit before a limit or a shutdown stops it.
 const FINISH_TIMEOUT: Span = Span::from_secs(10);
 
@@ -135,7 +163,7 @@ impl Job {
             id,
             submitted: now,
             started: None,
-            ended: None,
+            lifecycle: Lifecycle::Queued,
             promise: spec.deadline.map(|_| Promise::Pending),
             workload: Workload::new(spec.declared.clone(), profile)
                 .with_watts_per_gpu(spec.watts_per_gpu),
@@ -143,38 +171,66 @@ impl Job {
             step: None,
             total_steps: None,
             arrival: None,
-            working: None,
             failures: Failures::default(),
-            crew: Crew::default(),
-            held: None,
-            held_since: now,
-            size_before: 0,
-            finishing_since: None,
-            most_ranks: None,
+            group: WorkerGroup::default(),
+            max_ranks: None,
             never_joined: false,
-            forecast: None,
-            progress_saved_at: now,
+            transient: Transient { progress_saved_at: now, ..Transient::default() },
         }
     }
 
+    /// Drops what an earlier manager knew and did not store.
+    pub(super) fn restore(&mut self) {
+        self.transient = Transient { announced: self.working().cloned(), ..Transient::default() };
+        self.group.forget_rendezvous();
+    }
+
     pub fn state(&self) -> JobState {
-        match &self.ended {
-            Some((_, Outcome::Succeeded)) => JobState::Succeeded,
-            Some((_, Outcome::Failed { .. })) => JobState::Failed,
-            Some((_, Outcome::Cancelled)) => JobState::Cancelled,
-            None if self.working.is_some() => JobState::Running,
-            None if self.started.is_some() && self.spec.resize != Resize::Never => JobState::Paused,
-            None => JobState::Queued,
+        match &self.lifecycle {
+            Lifecycle::Queued => JobState::Queued,
+            Lifecycle::Paused => JobState::Paused,
+            Lifecycle::Ended { outcome: Outcome::Succeeded, .. } => JobState::Succeeded,
+            Lifecycle::Ended { outcome: Outcome::Failed { .. }, .. } => JobState::Failed,
+            Lifecycle::Ended { outcome: Outcome::Cancelled, .. } => JobState::Cancelled,
+            _ => JobState::Running,
         }
+    }
+
+    pub fn ended(&self) -> Option<(Instant, &Outcome)> {
+        let Lifecycle::Ended { at, outcome } = &self.lifecycle else { return None };
+        Some((*at, outcome))
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.ended().is_none()
+    }
+
+    /// What trains now.
+    pub fn working(&self) -> Option<&Allotment> {
+        match &self.lifecycle {
+            Lifecycle::Stopping { working } => Some(working),
+            _ => self.run().map(|run| &run.working),
+        }
+    }
+
+    pub(super) fn run(&self) -> Option<&Run> {
+        match &self.lifecycle {
+            Lifecycle::Running(run) | Lifecycle::Finishing { run, .. } => Some(run),
+            _ => None,
+        }
+    }
+
+    pub(super) fn allotment(&self) -> Option<&Allotment> {
+        self.run().map(|run| &run.allotment)
     }
 
     /// All that may be alive.
     pub fn workers(&self) -> &[Worker] {
-        &self.crew.workers
+        &self.group.workers
     }
 
     pub fn generation(&self) -> &Generation {
-        &self.crew.generation
+        &self.group.generation
     }
 
     pub fn failures(&self) -> u32 {
@@ -182,13 +238,13 @@ impl Job {
     }
 
     pub(super) fn usable_sizes(&self) -> Sizes {
-        self.spec.sizes.capped(self.most_ranks.unwrap_or(u32::MAX))
+        self.spec.sizes.capped(self.max_ranks.unwrap_or(u32::MAX))
     }
 
     /// Whether it runs, and cannot change its size without losing work.
     pub(super) fn is_pinned(&self) -> bool {
-        self.held.is_some()
-            && (self.spec.resize == Resize::Never || self.never_joined || self.crew.finishing)
+        self.allotment().is_some()
+            && (self.spec.resize == Resize::Never || self.never_joined || self.group.finishing)
     }
 
     /// A script that may yet join would lose its work if it were stopped now.
@@ -198,18 +254,18 @@ impl Job {
 
     /// When a script that was started to resize in place, and has yet to join, runs out of time.
     pub(super) fn join_deadline(&self) -> Option<Instant> {
-        let awaited = self.spec.resize == Resize::InPlace && !self.crew.has_joined;
-        (awaited && self.held.is_some() && !self.never_joined)
-            .then(|| self.held_since + JOIN_TIMEOUT)
+        let awaited = self.spec.resize == Resize::InPlace && !self.group.has_joined;
+        self.run().filter(|_| awaited && !self.never_joined).map(|run| run.since + JOIN_TIMEOUT)
     }
 
     pub(super) fn finish_deadline(&self) -> Option<Instant> {
-        self.finishing_since.map(|since| since + FINISH_TIMEOUT)
+        let Lifecycle::Finishing { since, .. } = self.lifecycle else { return None };
+        Some(since + FINISH_TIMEOUT)
     }
 
-    /// Whether what runs is what is held, so that measurements say something about `held`.
-    pub(super) fn is_steady(&self) -> bool {
-        self.held.is_some() && self.held == self.working && !self.crew.finishing
+    /// The run, if all of it is at work, so that measurements say something about it.
+    pub(super) fn steady_run(&self) -> Option<&Run> {
+        self.run().filter(|run| run.allotment == run.working && !self.group.finishing)
     }
 
     pub(super) fn end(&mut self, now: Instant, outcome: Outcome) {
@@ -220,15 +276,18 @@ impl Job {
             _ if outcome == Outcome::Succeeded => Promise::Made,
             other => other,
         });
-        self.ended = Some((now, outcome));
-        self.crew.stop_all();
+        if self.run().is_some() {
+            self.workload.stopped(now);
+        }
+        self.lifecycle = Lifecycle::Ended { at: now, outcome };
+        self.group.stop_all();
     }
 
     /// Counts a failure, and ends the job if it was one too many.
     pub(super) fn fail(&mut self, now: Instant, cause: String, exit_code: Option<i32>) {
         self.failures.total += 1;
         self.failures.in_a_row += 1;
-        self.failures.counted_serial = self.crew.hired;
+        self.failures.counted_serial = self.group.last_serial;
         if self.failures.in_a_row > self.spec.retries {
             self.end(now, Outcome::Failed { cause, exit_code });
         }
@@ -236,51 +295,63 @@ impl Job {
 
     /// A wanted worker is gone. The others carry on if they can, and otherwise all start again.
     pub(super) fn close_ranks(&mut self) {
-        if self.crew.finishing || self.crew.survivors().next().is_none() {
-            self.crew.stop_all();
+        if self.group.finishing || self.group.survivors().next().is_none() {
+            self.group.stop_all();
         }
     }
 
-    /// Brings all that follows from the crew up to date. Returns `working` if that has changed.
-    pub(super) fn catch_up(&mut self, now: Instant, restart: Span) -> Option<Option<Allotment>> {
-        if self.crew.finishing && self.crew.wanted().next().is_none() {
+    /// Brings the lifecycle up to date with the workers. Returns whether what trains has changed.
+    pub(super) fn advance(&mut self, now: Instant, restart: Span) -> bool {
+        if self.group.finishing && self.group.wanted().next().is_none() {
             self.end(now, Outcome::Succeeded);
         }
-        self.finishing_since = self.finishing_since.or(Some(now)).filter(|_| self.crew.finishing);
-        self.crew.advance();
-        let wanted = self.crew.wanted_allotment();
-        if wanted != self.held && !(self.crew.finishing && self.held.is_some()) {
-            self.hold(now, wanted, restart);
+        self.group.advance();
+        if self.is_live() {
+            self.lifecycle = self.next_lifecycle(now, restart);
         }
-        let working = match self.crew.survivors().next() {
-            _ if self.crew.finishing => self.held.clone(),
-            Some(first) => Some(Allotment {
-                gpu_type: first.gpu_type.clone(),
-                size: self.crew.generation.members.len() as u32,
-            }),
-            None => self.held.clone(),
-        };
-        (working != self.working).then(|| {
-            self.working.clone_from(&working);
-            working
-        })
+        let working = self.working().cloned();
+        mem::replace(&mut self.transient.announced, working) != self.transient.announced
     }
 
-    fn hold(&mut self, now: Instant, allotment: Option<Allotment>, restart: Span) {
-        match &allotment {
-            Some(allotment) => {
-                self.started.get_or_insert(now);
-                self.workload.started(now, allotment, restart);
-            }
-            None => {
-                self.workload.stopped(now);
-                let keeps_its_work = self.spec.resize == Resize::Restart || self.crew.has_joined;
-                if self.ended.is_none() && !keeps_its_work {
-                    self.workload.start_over();
-                }
-            }
+    fn next_lifecycle(&mut self, now: Instant, restart: Span) -> Lifecycle {
+        let (wanted, finishing) = (self.group.wanted_allotment(), self.group.finishing);
+        let run = match self.run() {
+            Some(run) if finishing || wanted.as_ref() == Some(&run.allotment) => Some(run.clone()),
+            None if wanted.is_none() => None,
+            _ => self.begin_run(now, wanted, restart),
+        };
+        let members = self.group.members_allotment().filter(|_| !finishing);
+        let Some(mut run) = run else {
+            let keeps_work = self.started.is_some() && self.spec.resize != Resize::Never;
+            let waiting = if keeps_work { Lifecycle::Paused } else { Lifecycle::Queued };
+            return members.map_or(waiting, |working| Lifecycle::Stopping { working });
+        };
+        run.working = members.unwrap_or_else(|| run.allotment.clone());
+        match self.lifecycle {
+            _ if !finishing => Lifecycle::Running(run),
+            Lifecycle::Finishing { since, .. } => Lifecycle::Finishing { run, since },
+            _ => Lifecycle::Finishing { run, since: now },
         }
-        self.size_before = self.crew.survivors().count() as u32;
-        (self.held, self.held_since, self.forecast) = (allotment, now, None);
+    }
+
+    /// Ends the current run, and begins one on `allotment` if there is any.
+    fn begin_run(
+        &mut self,
+        now: Instant,
+        allotment: Option<Allotment>,
+        restart: Span,
+    ) -> Option<Run> {
+        self.transient.forecast = None;
+        let Some(allotment) = allotment else {
+            self.workload.stopped(now);
+            if self.spec.resize != Resize::Restart && !self.group.has_joined {
+                self.workload.start_over();
+            }
+            return None;
+        };
+        self.started.get_or_insert(now);
+        self.workload.started(now, &allotment, restart);
+        let size_before = self.group.survivors().count() as u32;
+        Some(Run { working: allotment.clone(), allotment, since: now, size_before })
     }
 }

@@ -77,7 +77,7 @@ impl Cluster {
         let Some(node) = self.fleet.get(name).filter(|node| !node.readings.is_empty()) else {
             return;
         };
-        let ids = node.tenants.keys().map(|worker| worker.job).dedup().collect_vec();
+        let ids = node.bindings.keys().map(|worker| worker.job).dedup().collect_vec();
         // Idle devices may draw more than was assumed, too.
         let has_idle_excess = node.inventory.devices.iter().enumerate().any(|(index, device)| {
             node.idle_draw(index).is_some_and(|draw| draw > self.settings.idle_watts(device))
@@ -91,7 +91,7 @@ impl Cluster {
             if let Some((job, draw)) = self.jobs.get_mut(&id).zip(draw)
                 && job.workload.record_draw(draw)
             {
-                job.forecast = None;
+                job.transient.forecast = None;
                 self.unsettle(now, Staleness::Disturbed);
             }
         }
@@ -99,12 +99,10 @@ impl Cluster {
 
     /// `None` unless all of the job's devices have been read while it worked, unthrottled.
     fn measured_draw(&self, job: &Job) -> Option<Watts> {
-        let is_loading = job.crew.has_joined && !job.crew.formed || job.join_deadline().is_some();
-        if !job.is_steady() || is_loading || self.caps.contains_key(&job.id) {
-            return None;
-        }
-        let since = job.workload.working_from()?.max(job.held_since + SETTLING);
-        let seats = job.crew.wanted().flat_map(|worker| self.fleet.seats(worker));
+        let is_loading = job.group.has_joined && !job.group.formed || job.join_deadline().is_some();
+        let run = job.steady_run().filter(|_| !is_loading && !self.caps.contains_key(&job.id))?;
+        let since = job.workload.working_from()?.max(run.since + SETTLING);
+        let seats = job.group.wanted().flat_map(|worker| self.fleet.seats(worker));
         let draws = seats.map(|seat| {
             let node = Some(&self.fleet.nodes()[seat.host]).filter(|node| node.read_at >= since)?;
             let device = &node.inventory.devices[seat.device?];
@@ -132,7 +130,8 @@ impl Node {
     pub(super) fn take_readings(&mut self, now: Instant, mut readings: Vec<Reading>) {
         readings.truncate(self.inventory.devices.len());
         for device in &self.inventory.devices[..readings.len()] {
-            let mut taken = self.tenants.values().flat_map(|tenant| tenant.seats.iter().flatten());
+            let mut taken =
+                self.bindings.values().flat_map(|binding| binding.slots.iter().flatten());
             if taken.any(|id| *id == device.id) {
                 self.vacant_since.remove(&device.id);
             } else {

@@ -6,10 +6,10 @@
 //! come, so that all that happens at one instant is decided together.
 
 mod admission;
-mod crew;
 mod dispatch;
 mod event;
 mod fleet;
+mod group;
 mod job;
 mod leasing;
 mod metering;
@@ -31,15 +31,15 @@ use std::mem;
 use std::sync::Arc;
 
 pub use admission::{Admission, Quote};
-pub use crew::Generation;
 pub use event::{Closing, Effects, Event, Refusal, SizeChange, Submission, TrainingReport};
-pub use job::{Job, JobSpec, JobState, Outcome, Promise};
+pub use group::{Generation, WorkerGroup};
+pub use job::{Failures, Job, JobSpec, JobState, Lifecycle, Outcome, Promise, Run};
 pub use leasing::{LeaseMove, LeaseNeed};
 pub use node::{Device, Exit, Inventory, Node, NodeReport, NodeState, Reading, WorkerReport};
 pub use settings::{Liveness, Rating, Settings};
 pub use supply::{Lease, LeaseParameters, LeasePool, LeaseStage, Resources, Supply};
 pub use view::{DeviceView, Doubt, NodeView, Why};
-pub use worker::{Position, Worker, WorkerId};
+pub use worker::{Position, Worker, WorkerId, WorkerState};
 
 use crate::energy::{Ledger, Outlook, Restriction, Signals};
 use crate::placement::{self, Placer};
@@ -97,9 +97,9 @@ impl Cluster {
         let mut jobs = BTreeMap::new();
         let mut fleet = Fleet::restore(now, saved.nodes);
         for mut job in saved.jobs {
-            job.crew.forget_rendezvous();
+            job.restore();
             for worker in job.workers() {
-                fleet.lodge(now, worker, &job.spec.demand);
+                fleet.bind(now, worker, &job.spec.demand);
             }
             jobs.insert(job.id, job);
         }
@@ -186,21 +186,22 @@ impl Cluster {
     }
 
     fn live_job(&mut self, id: JobId) -> Result<&mut Job, Refusal> {
-        self.jobs.get_mut(&id).filter(|job| job.ended.is_none()).ok_or(Refusal::NotLive(id))
+        self.jobs.get_mut(&id).filter(|job| job.is_live()).ok_or(Refusal::NotLive(id))
     }
 
     /// Draws the consequences of any change to a job, and names them in the effects.
     fn settle(&mut self, now: Instant, id: JobId) {
         let Some(job) = self.jobs.get_mut(&id) else { return };
         let restart = self.settings.restart_cost(job.spec.resize);
-        if let Some(working) = job.catch_up(now, restart) {
+        if job.advance(now, restart) {
+            let working = job.working().cloned();
             let gpus = working.as_ref().map(|held| self.fleet.gpus_taken(&job.spec.demand, held));
             let gpus = gpus.unwrap_or_default();
             self.effects.size_changes.push(SizeChange { job: id, at: now, working, gpus });
         }
         self.effects.orders.extend(job.workers().iter().map(|worker| worker.node.clone()));
         self.effects.jobs.insert(id);
-        if job.ended.is_some() && job.workers().is_empty() {
+        if !job.is_live() && job.workers().is_empty() {
             self.effects.jobs.remove(&id);
             self.effects.retired.extend(self.jobs.remove(&id));
             self.unseated.remove(&id);

@@ -2,8 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::{Deserialize, Serialize};
-
 use super::WorkerId;
 use crate::placement::{self, Host};
 use crate::{Cpus, Demand, DeviceId, GpuType, Gpus, Instant, JobId, Mib, NodeName, Span, Watts};
@@ -24,7 +22,7 @@ pub struct NodeReport {
 }
 
 /// What a node has. It seldom changes.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Inventory {
     /// The name under which other nodes reach it.
     pub host: String,
@@ -36,7 +34,7 @@ pub struct Inventory {
     pub ends_at: Option<Instant>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Device {
     pub id: DeviceId,
     pub gpu_type: GpuType,
@@ -58,7 +56,7 @@ impl Device {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Reading {
     pub watts: Option<Watts>,
     /// Never falls within an incarnation.
@@ -96,7 +94,7 @@ pub enum NodeState {
     Silent,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Node {
     pub name: NodeName,
     pub inventory: Inventory,
@@ -104,39 +102,33 @@ pub struct Node {
     /// Stored with the usage that they led to, so that a counter also covers a manager's absence.
     pub readings: Vec<Reading>,
     pub read_at: Instant,
-    pub(super) incarnation: u64,
+    pub incarnation: u64,
     /// The last few, whose reports may yet arrive.
-    pub(super) past_incarnations: Vec<u64>,
+    pub past_incarnations: Vec<u64>,
     /// Of the latest report.
     pub sequence: u64,
     /// The longest that this agent has been granted, which it may still go by.
-    pub(super) grace: Span,
+    pub grace: Span,
     /// The workers that ran at that report.
-    pub(super) launched: BTreeSet<WorkerId>,
-    #[serde(skip)]
+    pub launched: BTreeSet<WorkerId>,
+    /// From here on, nothing outlasts the manager.
     pub state: NodeState,
-    #[serde(skip)]
     pub last_heard: Instant,
     /// Its allocation is about to end.
-    #[serde(skip)]
     pub ending: bool,
     /// It belongs to a lease, not to the manager's own allocation.
-    #[serde(skip)]
     pub is_leased: bool,
     /// It still runs workers that the cluster has written off.
-    #[serde(skip)]
-    pub(super) has_strays: bool,
-    #[serde(skip)]
-    pub(super) tenants: BTreeMap<WorkerId, Tenant>,
+    pub has_strays: bool,
+    pub bindings: BTreeMap<WorkerId, Binding>,
     /// Devices without a worker, and the reading at which each was first seen so.
-    #[serde(skip)]
-    pub(super) vacant_since: BTreeMap<DeviceId, Instant>,
+    pub vacant_since: BTreeMap<DeviceId, Instant>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Tenant {
+pub struct Binding {
     pub demand: Demand,
-    pub seats: Vec<Option<DeviceId>>,
+    pub slots: Vec<Option<DeviceId>>,
 }
 
 /// A display or an ECC reserve takes less than this; a process that has not let go takes more.
@@ -160,7 +152,7 @@ impl Node {
             ending: false,
             is_leased: false,
             has_strays: false,
-            tenants: BTreeMap::new(),
+            bindings: BTreeMap::new(),
             vacant_since: BTreeMap::new(),
         }
     }
@@ -177,7 +169,7 @@ impl Node {
 
     /// Its workers, and whether the agent has yet reported each.
     pub fn workers(&self) -> impl Iterator<Item = (WorkerId, bool)> {
-        self.tenants.keys().map(|id| (*id, self.launched.contains(id)))
+        self.bindings.keys().map(|id| (*id, self.launched.contains(id)))
     }
 
     pub(super) fn device_index(&self, id: &DeviceId) -> Option<usize> {
@@ -190,9 +182,9 @@ impl Node {
 
     /// The jobs that run on `device`, with their shares.
     pub(super) fn occupants(&self, device: &Device) -> Vec<(JobId, Gpus)> {
-        let on_it = |tenant: &Tenant| tenant.seats.iter().flatten().any(|id| *id == device.id);
-        (self.tenants.iter().filter(|(id, tenant)| self.launched.contains(id) && on_it(tenant)))
-            .map(|(id, tenant)| (id.job, tenant.demand.gpu.share_of(device.memory)))
+        let on_it = |binding: &Binding| binding.slots.iter().flatten().any(|id| *id == device.id);
+        (self.bindings.iter().filter(|(id, binding)| self.launched.contains(id) && on_it(binding)))
+            .map(|(id, binding)| (id.job, binding.demand.gpu.share_of(device.memory)))
             .map(|(job, share)| (job, share.unwrap_or(Gpus::ONE)))
             .collect()
     }
@@ -224,9 +216,9 @@ impl Node {
             let faulty = self.inventory.devices[index].faulty;
             device.usable = !faulty && self.unclean_since(index).is_none();
         }
-        for tenant in self.tenants.values() {
-            for seat in &tenant.seats {
-                host.book(&tenant.demand, seat.as_ref().and_then(|id| self.device_index(id)));
+        for binding in self.bindings.values() {
+            for seat in &binding.slots {
+                host.book(&binding.demand, seat.as_ref().and_then(|id| self.device_index(id)));
             }
         }
         host

@@ -63,7 +63,7 @@ impl Cluster {
     pub(super) fn capacity_changed(&mut self, now: Instant) {
         self.fleet.take_stock(self.reserve(), &self.supply);
         for job in self.jobs.values_mut() {
-            job.forecast = None;
+            job.transient.forecast = None;
         }
         self.unseated.clear();
         self.replanning.capacity_changed = true;

@@ -47,8 +47,8 @@ impl Cluster {
             (node.incarnation, node.sequence, node.inventory) = (incarnation, sequence, inventory);
             let running = workers.iter().filter(|worker| worker.exit.is_none());
             node.launched.extend(running.clone().map(|worker| worker.id));
-            node.launched.retain(|id| node.tenants.contains_key(id));
-            node.has_strays = running.clone().any(|worker| !node.tenants.contains_key(&worker.id));
+            node.launched.retain(|id| node.bindings.contains_key(id));
+            node.has_strays = running.clone().any(|worker| !node.bindings.contains_key(&worker.id));
             (node.state, node.last_heard) = (NodeState::Up, now);
             node.take_readings(now, readings);
         });
@@ -82,28 +82,29 @@ impl Cluster {
 
     fn take_exit(&mut self, now: Instant, node: &NodeName, id: WorkerId, exit: &Exit) {
         let Some(job) = self.jobs.get_mut(&id.job) else { return };
-        if job.crew.get(id.serial).is_none_or(|worker| worker.node != *node) {
+        if job.group.get(id.serial).is_none_or(|worker| worker.node != *node) {
             return;
         }
         let generation = job.generation().clone();
-        let Some(worker) = job.crew.remove(id.serial) else { return };
+        let Some(worker) = job.group.remove(id.serial) else { return };
         let was_training = generation.members.contains(&id.serial);
-        let was_finishing = job.crew.finishing;
+        let was_finishing = job.group.finishing;
         let failure = match exit {
             _ if !worker.is_wanted() => {
                 if *exit != Exit::Success && worker.member_since.is_some() && !worker.must_stop() {
-                    job.crew.break_last_generation();
+                    job.group.break_last_generation();
                 }
                 None
             }
             Exit::Success
-                if job.crew.finishing || !job.crew.wanted().any(|w| w.joined) && !worker.joined =>
+                if job.group.finishing
+                    || !job.group.wanted().any(|w| w.joined) && !worker.joined =>
             {
-                job.crew.finishing = true;
+                job.group.finishing = true;
                 None
             }
             Exit::Success if was_training => {
-                job.crew.finish(generation.number);
+                job.group.finish(generation.number);
                 None
             }
             Exit::Success => Some(("exited without joining the others", None)),
@@ -111,11 +112,11 @@ impl Cluster {
             Exit::Interrupted => None,
         };
         // The order to stop may have come too late for all of them.
-        job.crew.was_cut_short |= *exit != Exit::Success;
-        job.crew.finishing |= job.ended.is_none()
+        job.group.was_cut_short |= *exit != Exit::Success;
+        job.group.finishing |= job.is_live()
             && job.workers().is_empty()
-            && !job.crew.has_joined
-            && !job.crew.was_cut_short;
+            && !job.group.has_joined
+            && !job.group.was_cut_short;
         let is_loss = worker.is_wanted() && (failure.is_some() || *exit == Exit::Interrupted);
         if is_loss {
             job.close_ranks();
@@ -124,24 +125,24 @@ impl Cluster {
             job.fail(now, format!("worker {} on {node} {cause}", id.serial), code);
         }
         let on_time = |finish| now - ON_TIME <= finish && finish <= now + ON_TIME;
-        let finishes_off_plan = job.crew.finishing
-            && (!was_finishing || job.crew.wanted().next().is_none())
+        let finishes_off_plan = job.group.finishing
+            && (!was_finishing || job.group.wanted().next().is_none())
             && !self.plan.finish(id.job).is_some_and(on_time);
         if is_loss || finishes_off_plan {
-            job.forecast = None;
+            job.transient.forecast = None;
         }
         if is_loss || finishes_off_plan || !self.unseated.is_empty() {
             self.unseated.clear();
             self.unsettle(now, Staleness::Disturbed);
         }
-        self.fleet.update(node, |node| drop(node.tenants.remove(&id)));
+        self.fleet.update(node, |node| drop(node.bindings.remove(&id)));
         self.settle(now, id.job);
     }
 
     /// Writes off all of a node's workers.
     fn evict(&mut self, now: Instant, name: &NodeName) {
-        let tenants = self.fleet.get(name).into_iter().flat_map(|node| node.tenants.keys());
-        for id in tenants.copied().collect_vec() {
+        let bindings = self.fleet.get(name).into_iter().flat_map(|node| node.bindings.keys());
+        for id in bindings.copied().collect_vec() {
             self.take_exit(now, name, id, &Exit::Interrupted);
         }
     }
@@ -187,17 +188,17 @@ impl Cluster {
 
     /// Jobs that resize in place carry on at once, if they have members elsewhere.
     fn regroup_without(&mut self, now: Instant, name: &NodeName) {
-        let tenants = self.fleet.get(name).into_iter().flat_map(|node| node.tenants.keys());
-        for id in tenants.copied().collect_vec() {
+        let bindings = self.fleet.get(name).into_iter().flat_map(|node| node.bindings.keys());
+        for id in bindings.copied().collect_vec() {
             let Some(job) = self.jobs.get_mut(&id.job) else { continue };
             // Until a generation has formed, its older members may train on without the newer.
-            let since = job.crew.get(id.serial).and_then(|worker| worker.member_since);
-            let since = since.filter(|_| !job.crew.formed).unwrap_or(u64::MAX);
-            let has_peer = (job.crew.survivors())
+            let since = job.group.get(id.serial).and_then(|worker| worker.member_since);
+            let since = since.filter(|_| !job.group.formed).unwrap_or(u64::MAX);
+            let has_peer = (job.group.survivors())
                 .any(|peer| peer.member_since <= Some(since) && !self.fleet.is_silent(&peer.node));
-            let carries_on = job.spec.resize == Resize::InPlace && !job.crew.finishing && has_peer;
+            let carries_on = job.spec.resize == Resize::InPlace && !job.group.finishing && has_peer;
             if carries_on {
-                job.crew.fence(id.serial);
+                job.group.fence(id.serial);
                 self.settle(now, id.job);
             }
         }
@@ -217,7 +218,7 @@ impl Cluster {
     /// When its agent, if it lives, must have killed the last worker. It gets no orders once it is
     /// silent, so its grace begins by then. At a handover it may go on, and the next manager decides.
     pub(super) fn lost_at(&self, node: &Node) -> Option<Instant> {
-        let jobs = node.tenants.keys().filter_map(|id| self.jobs.get(&id.job));
+        let jobs = node.bindings.keys().filter_map(|id| self.jobs.get(&id.job));
         let stop_grace = jobs.map(|job| job.spec.stop_grace).max().unwrap_or_default();
         let liveness = self.settings.liveness.filter(|_| self.closing != Some(Closing::Handover));
         let grace = liveness?.grace.max(node.grace);

@@ -28,9 +28,9 @@ impl Cluster {
             (self.outlook, self.replanning.outlook_is_current) = (outlook, true);
             self.unsettle(now, super::replan::Staleness::Disturbed);
         }
-        for job in self.jobs.values_mut().filter(|job| job.forecast.is_none()) {
+        for job in self.jobs.values_mut().filter(|job| job.transient.forecast.is_none()) {
             self.fleet.cache_offers(&job.spec.demand, &self.settings);
-            job.forecast = Some(draw_forecast(job, &self.fleet, &self.settings));
+            job.transient.forecast = Some(draw_forecast(job, &self.fleet, &self.settings));
         }
         let (snapshot, caps) = self.snapshot(now, None);
         self.limits = snapshot.restrictions.clone();
@@ -44,7 +44,7 @@ impl Cluster {
         let horizon = horizon.clamp(LEAST_RESTRICTION_HORIZON, MAX_RESTRICTION_HORIZON);
         let (outlook, lead) = (self.outlook_at(now), self.settings.restriction_lead);
         let has_silent = self.fleet.nodes().iter().any(|node| node.state == NodeState::Silent);
-        let live = self.jobs.values().filter(|job| job.ended.is_none());
+        let live = self.jobs.values().filter(|job| job.is_live());
         let mut snapshot = Snapshot {
             now,
             gpu_groups: self.pools(now),
@@ -67,7 +67,10 @@ impl Cluster {
     }
 
     pub(super) fn forecast(&self, job: &Job) -> Arc<Forecast> {
-        job.forecast.clone().unwrap_or_else(|| draw_forecast(job, &self.fleet, &self.settings))
+        job.transient
+            .forecast
+            .clone()
+            .unwrap_or_else(|| draw_forecast(job, &self.fleet, &self.settings))
     }
 
     fn outlook_at(&self, now: Instant) -> Cow<'_, Outlook> {
@@ -87,7 +90,7 @@ impl Cluster {
     fn task(&self, now: Instant, job: &Job, has_silent: bool) -> Task {
         let out_of_touch = |worker: &&Worker| self.fleet.is_silent(&worker.node);
         let mut not_before = self.unseated.get(&job.id).map_or(now, |&(retry, _)| retry.max(now));
-        if has_silent && job.held.is_none() && job.crew.is_winding_down() {
+        if has_silent && job.allotment().is_none() && job.group.is_winding_down() {
             let nodes = job.workers().iter().filter(out_of_touch);
             let nodes = nodes.filter_map(|worker| self.fleet.get(&worker.node));
             not_before = nodes.filter_map(|node| self.lost_at(node)).fold(not_before, Instant::max);
@@ -112,7 +115,7 @@ impl Cluster {
             steps_done: job.workload.steps_done(now),
             not_before,
             slack: self.slack(job, job.spec.deadline),
-            running: job.held.clone().map(|allotment| Running {
+            running: job.allotment().cloned().map(|allotment| Running {
                 allotment,
                 working_from: job.workload.working_from().unwrap_or(now),
             }),
@@ -188,9 +191,9 @@ impl Cluster {
         } else if node.is_available() {
             return Gpus::ONE;
         }
-        let stays = node.tenants.keys().filter_map(|id| {
+        let stays = node.bindings.keys().filter_map(|id| {
             let job = self.jobs.get(&id.job)?;
-            let worker = job.crew.get(id.serial).filter(|worker| worker.is_wanted())?;
+            let worker = job.group.get(id.serial).filter(|worker| worker.is_wanted())?;
             let is_here = worker.devices().any(|id| *id == device.id);
             (is_here && (job.is_pinned() || is_stranded(job, &self.fleet)))
                 .then(|| job.spec.demand.gpu.share_of(device.memory).unwrap_or(Gpus::ONE))
@@ -220,11 +223,11 @@ impl Tally {
 
 /// Whether the job has a worker on a silent node, and so must be left as it is for now.
 pub(super) fn is_stranded(job: &Job, fleet: &Fleet) -> bool {
-    job.crew.wanted().any(|worker| fleet.is_silent(&worker.node))
+    job.group.wanted().any(|worker| fleet.is_silent(&worker.node))
 }
 
 fn draw_forecast(job: &Job, fleet: &Fleet, settings: &Settings) -> Arc<Forecast> {
-    let fixed = job.held.as_ref().filter(|_| job.is_pinned() || is_stranded(job, fleet));
+    let fixed = job.allotment().filter(|_| job.is_pinned() || is_stranded(job, fleet));
     let fixed = fixed.and_then(|held| Sizes::new(held.size, held.size).ok());
     let offers = fleet.offers(&job.spec.demand, settings);
     let restart = settings.restart_cost(job.spec.resize);

@@ -254,11 +254,12 @@ impl Cluster {
     /// What the plan uses of a type, less what is held. It is negative where there is some to spare.
     pub(super) fn shortfall(&self, now: Instant, gpu_type: &GpuType) -> Steps<Gpus> {
         let mut shortfall = Steps::constant(Gpus::ZERO);
-        for job in self.jobs.values().filter(|job| job.ended.is_none()) {
+        for job in self.jobs.values().filter(|job| job.is_live()) {
             let stretches = self.plan.segments(job.id).iter();
             for stretch in stretches.filter(|stretch| stretch.allotment.gpu_type == *gpu_type) {
                 let gpus = self.gpus_taken(job, &stretch.allotment);
-                let overstays = job.held.is_some() && self.plan.finish(job.id) == Some(stretch.end);
+                let overstays =
+                    job.allotment().is_some() && self.plan.finish(job.id) == Some(stretch.end);
                 let end = if overstays { stretch.end.max(now + ON_TIME) } else { stretch.end };
                 shortfall.update(stretch.start.max(now), end, |sum| sum + gpus);
             }

@@ -19,8 +19,8 @@ impl Cluster {
         &'a self,
         node: &'a Node,
     ) -> impl Iterator<Item = (&'a DeviceId, Watts)> {
-        let capped = node.tenants.iter().filter_map(|(id, t)| Some((t, *self.caps.get(&id.job)?)));
-        capped.flat_map(|(tenant, cap)| tenant.seats.iter().flatten().map(move |id| (id, cap)))
+        let capped = node.bindings.iter().filter_map(|(id, t)| Some((t, *self.caps.get(&id.job)?)));
+        capped.flat_map(|(binding, cap)| binding.slots.iter().flatten().map(move |id| (id, cap)))
     }
 
     /// Chooses the caps, and shows the planner the jobs as they run under them.
@@ -69,7 +69,7 @@ impl Cluster {
 
     /// The lowest limit that all of the job's devices take. A shared device is never throttled.
     fn least_settable(&self, job: &Job) -> Option<Watts> {
-        let mut seats = job.crew.wanted().flat_map(|worker| self.fleet.seats(worker));
+        let mut seats = job.group.wanted().flat_map(|worker| self.fleet.seats(worker));
         let least = seats.try_fold(0.0, |most: f64, seat| {
             let device = &self.fleet.nodes()[seat.host].inventory.devices[seat.device?];
             Some(most.max(device.least_settable?.0))

@@ -29,10 +29,10 @@ impl Cluster {
     fn watch_jobs(&mut self, now: Instant) {
         let (mut changed, mut staleness) = (Vec::new(), Staleness::Fresh);
         for job in self.jobs.values_mut().filter(|job| !job.workers().is_empty()) {
-            let mut is_changed = job.crew.stop_stragglers(now, job.spec.stop_grace);
-            let absentees = job.crew.take_absentees(now);
+            let mut is_changed = job.group.stop_stragglers(now, job.spec.stop_grace);
+            let absentees = job.group.take_absentees(now);
             if let Some(first) = absentees.first() {
-                absentees.iter().for_each(|&serial| job.crew.fence(serial));
+                absentees.iter().for_each(|&serial| job.group.fence(serial));
                 job.fail(now, format!("worker {first} stopped responding"), None);
                 is_changed = true;
             }
@@ -44,8 +44,8 @@ impl Cluster {
             }
             let overruns = job.workload.overruns_at().is_some_and(|end| end + ON_TIME <= now);
             if is_changed || overruns && job.workload.extend(now) {
-                (job.forecast, staleness) = (None, Staleness::Disturbed);
-            } else if job.held.is_some() && outlives(job.id, &self.plan, now - ON_TIME) {
+                (job.transient.forecast, staleness) = (None, Staleness::Disturbed);
+            } else if job.allotment().is_some() && outlives(job.id, &self.plan, now - ON_TIME) {
                 staleness = staleness.max(Staleness::Slipped);
             }
         }
@@ -89,15 +89,15 @@ impl Cluster {
 
     fn next_job_timeout(&self, now: Instant, job: &Job, stretches: &[Segment]) -> Instant {
         let mut turns = stretches.iter().flat_map(|stretch| [stretch.start, stretch.end]);
-        let next_turn = turns.find(|&when| when > now).filter(|_| job.ended.is_none());
+        let next_turn = turns.find(|&when| when > now).filter(|_| job.is_live());
         if job.workers().is_empty() {
             return next_turn.unwrap_or(Instant::NEVER);
         }
         let ends = [job.workload.overruns_at(), self.plan.finish(job.id)];
         let overruns = ends.into_iter().flatten().map(|end| end + ON_TIME).filter(|&end| end > now);
         let finish_deadline = job.finish_deadline().filter(|&deadline| deadline > now);
-        let crew = job.crew.next_timeout(job.spec.stop_grace);
-        let timeouts = [next_turn, crew, job.join_deadline(), finish_deadline];
+        let group = job.group.next_timeout(job.spec.stop_grace);
+        let timeouts = [next_turn, group, job.join_deadline(), finish_deadline];
         timeouts.into_iter().flatten().chain(overruns).fold(Instant::NEVER, Instant::min)
     }
 }

@@ -37,12 +37,12 @@ impl Cluster {
         for way in forecast.phases.iter().take(1).flat_map(|phase| &phase.configurations) {
             let length = length(&forecast, &way.allotment, 0.0);
             let sure = length * job.workload.certain_fraction();
-            let scale = if job.held.is_some() {
-                let nodes = job.crew.wanted().filter_map(|worker| self.fleet.get(&worker.node));
+            let scale = if let Some(run) = job.run() {
+                let nodes = job.group.wanted().filter_map(|worker| self.fleet.get(&worker.node));
                 let until = nodes.map(|node| self.usable_until(node)).min().unwrap_or(now);
                 let left = self::length(&forecast, &way.allotment, job.workload.steps_done(now));
                 let room = until - now.max(job.workload.working_from().unwrap_or(now));
-                let fits = job.held_since + sure <= until && room > Span::ZERO;
+                let fits = run.since + sure <= until && room > Span::ZERO;
                 if fits { room.secs() * 0.99 / left.secs() } else { 1.0 }
             } else if let Some(room) = self.room(now, job, &way.allotment) {
                 let usable = room.usable - way.restart;

@@ -11,7 +11,7 @@ const PROGRESS_SAVE_INTERVAL: Span = Span::from_secs(30);
 impl Cluster {
     fn job_of(&mut self, worker: WorkerId) -> Result<&mut Job, Refusal> {
         let job = self.live_job(worker.job)?;
-        job.crew.get(worker.serial).ok_or(Refusal::UnknownWorker(worker))?;
+        job.group.get(worker.serial).ok_or(Refusal::UnknownWorker(worker))?;
         Ok(job)
     }
 
@@ -25,22 +25,22 @@ impl Cluster {
         if job.spec.resize != Resize::InPlace {
             return Err(Refusal::NotInPlace(id.job));
         }
-        let mut is_news = !job.crew.has_joined;
+        let mut is_news = !job.group.has_joined;
         if is_news {
-            (job.crew.has_joined, job.never_joined, job.forecast) = (true, false, None);
+            (job.group.has_joined, job.never_joined, job.transient.forecast) = (true, false, None);
         }
         // A later worker has yet to learn how the batch has grown.
-        if job.most_ranks.is_none() {
+        if job.max_ranks.is_none() {
             is_news |= job.limit_ranks(most_ranks);
         }
-        let is_over = job.crew.finishing;
-        if let Some(worker) = job.crew.get_mut(id.serial) {
+        let is_over = job.group.finishing;
+        if let Some(worker) = job.group.get_mut(id.serial) {
             worker.joined = true;
             if is_over && worker.member_since.is_none() {
                 worker.stop();
             }
         }
-        job.dismiss_useless_newcomers(now);
+        job.preempt_useless_newcomers(now);
         self.settle(now, id.job);
         if is_news {
             self.unsettle(now, Staleness::Disturbed);
@@ -55,29 +55,30 @@ impl Cluster {
     ) -> Result<(), Refusal> {
         let TrainingReport { worker, generation, progress, pause, most_ranks, finished } = report;
         let job = self.job_of(worker)?;
-        if job.crew.finishing || job.crew.get(worker.serial).is_some_and(|w| w.must_stop()) {
+        if job.group.finishing || job.group.get(worker.serial).is_some_and(|w| w.must_stop()) {
             return Ok(());
         }
-        let is_current = !job.crew.has_joined || generation == job.generation().number;
-        let has_formed = is_current && job.crew.is_member(worker.serial) && !job.crew.formed;
-        let is_first_of_start = !job.crew.has_joined && job.progress_saved_at <= job.held_since;
+        let is_current = !job.group.has_joined || generation == job.generation().number;
+        let has_formed = is_current && job.group.is_member(worker.serial) && !job.group.formed;
+        let is_first_of_start = !job.group.has_joined
+            && job.run().is_some_and(|run| job.transient.progress_saved_at <= run.since);
         let mut is_news = job.limit_ranks(most_ranks);
-        if (has_formed || is_first_of_start) && job.is_steady() {
+        if has_formed || is_first_of_start {
             is_news |= job.learn_restart(now, pause);
         }
-        job.crew.formed |= has_formed;
+        job.group.formed |= has_formed;
         is_news |= job.learn_progress(now, progress, is_current);
-        if finished && job.crew.has_joined {
-            job.crew.finish(generation);
+        if finished && job.group.has_joined {
+            job.group.finish(generation);
         }
-        job.crew.finishing |= finished;
+        job.group.finishing |= finished;
         let due_sizes = job.workload.take_due_sizes();
         if is_news || finished {
-            job.forecast = None;
+            job.transient.forecast = None;
         }
-        let is_unsaved = now - job.progress_saved_at >= PROGRESS_SAVE_INTERVAL;
+        let is_unsaved = now - job.transient.progress_saved_at >= PROGRESS_SAVE_INTERVAL;
         if has_formed || finished || is_first_of_start || is_unsaved {
-            job.progress_saved_at = now;
+            job.transient.progress_saved_at = now;
             self.settle(now, worker.job);
         }
         if is_news || finished {
@@ -98,10 +99,12 @@ impl Cluster {
         patience: Span,
     ) -> Result<(), Refusal> {
         let job = self.job_of(id)?;
-        let is_current = generation == job.generation().number && job.crew.is_member(id.serial);
-        if is_current && !job.crew.finishing && job.crew.answer_roll_call(id.serial, now + patience)
+        let is_current = generation == job.generation().number && job.group.is_member(id.serial);
+        if is_current
+            && !job.group.finishing
+            && job.group.answer_roll_call(id.serial, now + patience)
         {
-            job.crew.reform();
+            job.group.reform();
             job.fail(now, "its workers cannot reach each other".into(), None);
             self.settle(now, id.job);
             self.unsettle(now, Staleness::Disturbed);
@@ -115,28 +118,28 @@ impl Job {
     /// Returns whether the limit has changed.
     fn limit_ranks(&mut self, most_ranks: Option<u32>) -> bool {
         let before = self.usable_sizes();
-        self.most_ranks = most_ranks.or(self.most_ranks);
+        self.max_ranks = most_ranks.or(self.max_ranks);
         let changed = self.usable_sizes() != before;
         if changed {
-            self.forecast = None;
+            self.transient.forecast = None;
         }
         changed
     }
 
     /// The first workers start before the script has said how many it can use.
-    fn dismiss_useless_newcomers(&mut self, now: Instant) {
-        let most = self.most_ranks.map_or(usize::MAX, |most| most as usize);
-        let beyond = self.crew.wanted().skip(most).map(|worker| worker.id.serial);
+    fn preempt_useless_newcomers(&mut self, now: Instant) {
+        let most = self.max_ranks.map_or(usize::MAX, |most| most as usize);
+        let beyond = self.group.wanted().skip(most).map(|worker| worker.id.serial);
         for serial in beyond.collect::<Vec<_>>() {
-            self.crew.dismiss(now, serial);
+            self.group.preempt(now, serial);
         }
     }
 
     /// While newcomers load, the others train on, so only the newcomers' part of that time is lost.
     fn learn_restart(&mut self, now: Instant, pause: Option<Span>) -> bool {
-        let (elapsed, pause) = (now - self.held_since, pause.unwrap_or_default());
-        let size = self.held.as_ref().map_or(1, |held| held.size);
-        let idle_part = 1.0 - (f64::from(self.size_before) / f64::from(size)).min(1.0);
+        let Some(run) = self.steady_run() else { return false };
+        let (elapsed, pause) = (now - run.since, pause.unwrap_or_default());
+        let idle_part = 1.0 - (f64::from(run.size_before) / f64::from(run.allotment.size)).min(1.0);
         self.workload.record_restart(pause + (elapsed - pause).max(Span::ZERO) * idle_part)
     }
 
@@ -147,6 +150,6 @@ impl Job {
             (self.failures.furthest_step, self.failures.in_a_row) = (progress.step, 0);
         }
         // Steps at the old size say nothing about the speed of the new one.
-        is_current && self.is_steady() && self.workload.report(now, progress)
+        is_current && self.steady_run().is_some() && self.workload.report(now, progress)
     }
 }

@@ -145,14 +145,14 @@ impl Cluster {
     }
 
     pub fn expected_finish(&self, job: &Job) -> Option<Instant> {
-        let is_known = job.ended.is_none() && job.workload.fraction_done(job.submitted).is_some();
+        let is_known = job.is_live() && job.workload.fraction_done(job.submitted).is_some();
         self.plan.finish(job.id).filter(|_| is_known)
     }
 
     /// What keeps the job's promise provisional, if anything.
     pub fn doubt(&self, job: &Job) -> Option<Doubt> {
         let Demand { gpu, cpus, memory, .. } = job.spec.demand;
-        if job.ended.is_some() {
+        if !job.is_live() {
             None
         } else if job.workload.fraction_done(job.submitted).is_none() {
             Some(Doubt::UnknownLength)
@@ -169,7 +169,7 @@ impl Cluster {
 
     /// The start of the next restriction for which the plan takes something from this job.
     pub fn must_yield_at(&self, now: Instant, job: &Job) -> Option<Instant> {
-        let (held, mut when) = (job.held.as_ref()?, now);
+        let (held, mut when) = (job.allotment()?, now);
         loop {
             let changes = [self.limits.gpus.next_change(when), self.limits.power.next_change(when)];
             when = changes.into_iter().flatten().min()?;
@@ -182,22 +182,22 @@ impl Cluster {
     pub fn why(&self, now: Instant, id: JobId) -> Option<Why> {
         let unfit = self.unfit(now, id);
         let job = self.jobs.get(&id)?;
-        let (lease, running) = (self.awaited_lease(job), job.held.is_some());
-        let size = |allotment: &Option<Allotment>| allotment.as_ref().map_or(0, |a| a.size);
+        let (lease, running) = (self.awaited_lease(job), job.allotment().is_some());
+        let size = |allotment: Option<&Allotment>| allotment.map_or(0, |a| a.size);
         let is_due = self.plan.allotment_at(id, now).is_some();
-        Some(if let Some((_, outcome)) = &job.ended {
+        Some(if let Some((_, outcome)) = job.ended() {
             Why::Ended(outcome.clone())
         } else if self.closing.is_some() {
             Why::Closing
         } else if self.fleet.is_unknown() {
             Why::NoNodes
-        } else if job.crew.finishing {
+        } else if job.group.finishing {
             Why::Finishing
         } else if is_stranded(job, &self.fleet) {
             Why::Stranded
         } else if let Some(&cap) = self.caps.get(&id) {
             Why::Throttled(cap)
-        } else if job.never_joined && job.held.is_some() {
+        } else if job.never_joined && job.allotment().is_some() {
             Why::NeverJoined
         } else if job.join_deadline().is_some() {
             Why::AwaitingJoin
@@ -206,9 +206,9 @@ impl Cluster {
         } else if let Some((_, refusal)) = self.unseated.get(&id) {
             let awaiting = |(status, _)| Why::AwaitingLease { status, running };
             lease.map_or_else(|| Why::Unseated(refusal.clone()), awaiting)
-        } else if size(&job.held) > size(&job.working) {
-            Why::AwaitingNewcomers { size: size(&job.held) }
-        } else if is_due && job.held.is_none() && job.crew.is_winding_down() {
+        } else if size(job.allotment()) > size(job.working()) {
+            Why::AwaitingNewcomers { size: size(job.allotment()) }
+        } else if is_due && job.allotment().is_none() && job.group.is_winding_down() {
             Why::WindingDown
         } else {
             let reason = planning::reason(&self.snapshot(now, None).0, id);
@@ -230,7 +230,7 @@ impl Cluster {
 
     /// Why a waiting job would be refused if it were submitted now to a cluster with pools.
     fn unfit(&self, now: Instant, id: JobId) -> Option<Refusal> {
-        let job = self.jobs.get(&id).filter(|job| job.held.is_none())?;
+        let job = self.jobs.get(&id).filter(|job| job.allotment().is_none())?;
         self.supply.pools.first()?;
         let too_long = self.within_time_limits(now, job, self.forecast(job)).err();
         too_long.or_else(|| self.check_shape(&job.spec, job.spec.sizes).err())

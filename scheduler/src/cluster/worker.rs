@@ -1,34 +1,31 @@
 //! One start of a job's command on one node.
 
-use serde::{Deserialize, Serialize};
-
 use crate::{DeviceId, GpuType, Instant, JobId, NodeName};
 
 /// Never reused: `serial` counts a job's workers from 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct WorkerId {
     pub job: JobId,
     pub serial: u32,
 }
 
 /// It exists, and holds its seats, from the order to start it until it is known to have ended.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Worker {
     pub id: WorkerId,
     pub node: NodeName,
     pub gpu_type: GpuType,
     /// One for each rank: several for a job started once on each node, `None` without a GPU.
-    pub seats: Vec<Option<DeviceId>>,
+    pub slots: Vec<Option<DeviceId>>,
     pub position: Position,
-    pub(super) standing: Standing,
-    pub(super) joined: bool,
+    pub state: WorkerState,
+    pub joined: bool,
     /// The first generation that it belonged to.
-    pub(super) member_since: Option<u64>,
+    pub member_since: Option<u64>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum Standing {
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum WorkerState {
     Wanted,
     /// It will leave by itself once a generation without it is published.
     Leaving {
@@ -42,7 +39,7 @@ pub(super) enum Standing {
 }
 
 /// Where a worker stood among its peers when it was started, in torchrun's terms.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Position {
     pub rank: u32,
     pub world_size: u32,
@@ -61,24 +58,24 @@ pub struct Position {
 impl Worker {
     /// Whether its agent should send it the stop signal.
     pub fn must_stop(&self) -> bool {
-        matches!(self.standing, Standing::Stopping | Standing::Fenced)
+        matches!(self.state, WorkerState::Stopping | WorkerState::Fenced)
     }
 
     pub fn devices(&self) -> impl Iterator<Item = &DeviceId> {
-        self.seats.iter().flatten()
+        self.slots.iter().flatten()
     }
 
     pub(super) fn is_wanted(&self) -> bool {
-        self.standing == Standing::Wanted
+        self.state == WorkerState::Wanted
     }
 
     pub(super) fn ranks(&self) -> u32 {
-        self.seats.len() as u32
+        self.slots.len() as u32
     }
 
     pub(super) fn stop(&mut self) {
         if !self.must_stop() {
-            self.standing = Standing::Stopping;
+            self.state = WorkerState::Stopping;
         }
     }
 }

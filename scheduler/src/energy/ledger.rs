@@ -4,22 +4,20 @@ use std::collections::BTreeMap;
 use std::iter::Sum;
 use std::ops::AddAssign;
 
-use serde::{Deserialize, Serialize};
-
 use super::{Settings, Signals};
 use crate::{Gpus, Instant, JobId, Signal, Span, Watts};
 
 /// The length of a row. Every time zone's day is a whole number of these.
 pub const PERIOD: Span = Span::from_mins(15);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Account {
     Job(JobId),
     Idle,
 }
 
 /// Amounts that add up. Energy is at the GPUs; cost and CO2 include the fees and the PUE.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Usage {
     pub measured_kwh: f64,
     pub estimated_kwh: f64,
@@ -59,7 +57,7 @@ impl Sum for Usage {
 }
 
 /// One account's usage in the [`PERIOD`] that starts at `period`.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct UsageRow {
     pub period: Instant,
     pub account: Account,

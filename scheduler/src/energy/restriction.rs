@@ -3,15 +3,12 @@
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
-
 use super::Recurrence;
 use super::rules::lower;
 use crate::planning::Limits;
 use crate::{Gpus, Instant, Span, Watts};
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Limit {
     /// For all devices, idle ones too.
     Power(Watts),
@@ -28,7 +25,7 @@ impl fmt::Display for Limit {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Restriction {
     pub limit: Limit,
     /// `None` is at once.

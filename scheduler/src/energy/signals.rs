@@ -1,10 +1,8 @@
 //! The signals in force.
 
-use serde::{Deserialize, Serialize};
-
 use crate::{Signal, SignalError, SignalKind, SignalUnit};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Signals {
     pub price: Option<Signal>,
     pub carbon: Option<Signal>,

@@ -18,7 +18,7 @@ impl fmt::Display for JobId {
 }
 
 /// The sizes that a job can run at. A job's size is its number of ranks, each on its own device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sizes {
     min: u32,
     max: u32,
@@ -83,8 +83,7 @@ impl fmt::Display for Sizes {
 }
 
 /// How a job goes from one size to another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Resize {
     /// Rigid: it runs once, unbroken, unless a restriction or a failure stops it.
     Never,
@@ -95,8 +94,7 @@ pub enum Resize {
 }
 
 /// What one rank needs of a device.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum GpuNeed {
     #[default]
     Whole,
@@ -122,7 +120,7 @@ impl GpuNeed {
 }
 
 /// What each rank of a job needs.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Demand {
     pub gpu: GpuNeed,
     pub cpus: Cpus,

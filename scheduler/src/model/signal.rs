@@ -23,8 +23,7 @@ impl fmt::Display for SignalKind {
 }
 
 /// Readers convert to these two, so nothing after them knows cents or pounds of CO2.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum SignalUnit {
     /// Holds the currency's ISO 4217 code.
     PerMwh(String),
@@ -50,7 +49,7 @@ impl fmt::Display for SignalUnit {
 }
 
 /// `value` holds from `start` up to, but not including, `end`.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Interval {
     pub start: Instant,
     pub end: Instant,
@@ -58,7 +57,7 @@ pub struct Interval {
 }
 
 /// Intervals in order, without overlap. A gap between two is a time whose value is unknown.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Signal {
     unit: SignalUnit,
     intervals: Vec<Interval>,

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 use super::Plan;
 use crate::{GpuType, Gpus, Instant, JobId, Span, Steps, Watts};
 
@@ -76,7 +74,7 @@ pub struct Running {
 }
 
 /// A number of ranks on one type of device.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Allotment {
     pub gpu_type: GpuType,
     pub size: u32,
@@ -113,7 +111,7 @@ pub struct Configuration {
 }
 
 /// A past submission.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Arrival {
     pub at: Instant,
     /// Its work, in the configuration that takes the least GPU time.

@@ -1,13 +1,10 @@
 //! What the user said about a job before it ran.
 
-use serde::{Deserialize, Serialize};
-
 use crate::planning::Allotment;
 use crate::{Span, Watts};
 
 /// The user's account of a job's length and speed.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub enum Declared {
     #[default]
     Unknown,
@@ -18,14 +15,14 @@ pub enum Declared {
     Table { phases: Vec<TablePhase>, error: f64 },
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct TablePhase {
     pub steps: f64,
     pub rows: Vec<Row>,
 }
 
 /// One configuration of a phase.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Row {
     pub allotment: Allotment,
     pub step_s: f64,

@@ -1,24 +1,20 @@
 //! What is kept from one job for the next of the same name.
 
-use serde::{Deserialize, Serialize};
-
 use super::power::Draws;
 use super::speed::Speeds;
 use crate::Span;
 
 /// What running a job has shown about it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Profile {
-    pub(super) speeds: Speeds,
-    pub(super) draws: Draws,
-    pub(super) restart: Option<Span>,
-    pub(super) length: Option<Length>,
+    pub speeds: Speeds,
+    pub draws: Draws,
+    pub restart: Option<Span>,
+    pub length: Option<Length>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum Length {
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Length {
     Steps(f64),
     /// For a script that does not count its steps.
     Time {

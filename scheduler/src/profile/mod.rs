@@ -15,3 +15,11 @@ pub use forecast::Offer;
 pub use learned::Profile;
 pub use progress::{AnnouncedPhase, Progress};
 pub use workload::Workload;
+
+/// What a [`Workload`] and a [`Profile`] are made of, for a driver that stores them.
+pub mod parts {
+    pub use super::learned::Length;
+    pub use super::power::{Draws, PeakDraw};
+    pub use super::speed::{Regime, Speeds, Timing};
+    pub use super::workload::{CurrentSegment, PhaseEstimate};
+}

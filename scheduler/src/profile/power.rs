@@ -1,7 +1,5 @@
 //! Measured draw. Hard limits are planned with it, so it rises at once and falls slowly.
 
-use serde::{Deserialize, Serialize};
-
 use crate::Watts;
 use crate::planning::Allotment;
 
@@ -15,21 +13,21 @@ const HEADROOM: f64 = 1.02;
 /// How far the peak must fall below the planned draw for a new plan.
 const WORTHWHILE_FALL: f64 = 0.9;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Draws(Vec<PeakDraw>);
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Draws(pub Vec<PeakDraw>);
 
 /// For all of the allotment's devices.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct PeakDraw {
-    allotment: Allotment,
-    peak: Watts,
-    planned: Watts,
-    readings: u32,
+#[derive(Clone, Debug, PartialEq)]
+pub struct PeakDraw {
+    pub allotment: Allotment,
+    pub peak: Watts,
+    pub planned: Watts,
+    pub readings: u32,
 }
 
 impl Draws {
     /// Returns whether the draw to plan with has changed.
-    pub fn record(&mut self, allotment: &Allotment, reading: Watts) -> bool {
+    pub(super) fn record(&mut self, allotment: &Allotment, reading: Watts) -> bool {
         let Some(draw) = self.0.iter_mut().find(|draw| draw.allotment == *allotment) else {
             let (allotment, planned) = (allotment.clone(), reading * HEADROOM);
             self.0.push(PeakDraw { allotment, peak: reading, planned, readings: 1 });
@@ -46,7 +44,11 @@ impl Draws {
 
     /// The draw to plan with, given what was `expected` of each allotment before any reading.
     /// A job that draws too much at one size is taken to do so at all sizes not yet settled.
-    pub fn estimate(&self, allotment: &Allotment, expected: impl Fn(&Allotment) -> Watts) -> Watts {
+    pub(super) fn estimate(
+        &self,
+        allotment: &Allotment,
+        expected: impl Fn(&Allotment) -> Watts,
+    ) -> Watts {
         let mut excess = 1.0_f64;
         for draw in self.0.iter().filter(|draw| draw.allotment.gpu_type == allotment.gpu_type) {
             if draw.allotment.size == allotment.size && draw.readings >= READINGS_TO_SETTLE {
@@ -58,7 +60,7 @@ impl Draws {
     }
 
     /// Another job's readings can raise an estimate, but must settle again to lower one.
-    pub fn invalidate(&mut self) {
+    pub(super) fn invalidate(&mut self) {
         self.0.iter_mut().for_each(|draw| draw.readings = 0);
     }
 }

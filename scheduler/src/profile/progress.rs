@@ -1,7 +1,5 @@
 //! What a training script tells about itself.
 
-use serde::{Deserialize, Serialize};
-
 use crate::Sizes;
 
 /// One report. What it leaves out stays as it was.
@@ -19,7 +17,7 @@ pub struct Progress {
 }
 
 /// A change that an evolving job will make later. What it leaves out stays as it was.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AnnouncedPhase {
     pub from_step: u64,
     pub batch: Option<u64>,

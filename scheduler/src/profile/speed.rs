@@ -1,7 +1,5 @@
 //! Measured step times, and what they say about the sizes and GPU types not yet tried.
 
-use serde::{Deserialize, Serialize};
-
 use crate::planning::Allotment;
 
 /// The part of a step that more GPUs do not shorten, until measurements say otherwise.
@@ -40,9 +38,8 @@ pub(super) fn extrapolation_margin(ratio: f64) -> f64 {
 }
 
 /// A kind of step. Step times of different regimes are not mixed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum Regime {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Regime {
     Batch(Option<u64>),
     TablePhase(usize),
 }
@@ -64,7 +61,7 @@ pub(super) struct Estimate {
 }
 
 impl Estimate {
-    pub fn with_margin(self) -> f64 {
+    pub(super) fn with_margin(self) -> f64 {
         self.step_s * (1.0 + self.margin)
     }
 }
@@ -76,21 +73,21 @@ pub(super) struct StepSample {
     pub steps: f64,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Timing {
+#[derive(Clone, Debug, PartialEq)]
+pub struct Timing {
     pub regime: Regime,
     pub allotment: Allotment,
-    step_s: f64,
-    steps: f64,
-    samples: f64,
+    pub step_s: f64,
+    pub steps: f64,
+    pub samples: f64,
     /// Of the samples, relative to the mean.
-    variance: f64,
+    pub variance: f64,
     /// Measured on an earlier job.
-    inherited: bool,
+    pub inherited: bool,
 }
 
 impl Timing {
-    pub fn estimate(&self) -> Estimate {
+    pub(super) fn estimate(&self) -> Estimate {
         let standard_error = (self.variance / self.samples).sqrt();
         let margin = MIN_MARGIN + FIRST_SAMPLE_MARGIN / self.samples + 2.0 * standard_error;
         Estimate { step_s: self.step_s, margin }
@@ -109,25 +106,25 @@ impl Timing {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Speeds(Vec<Timing>);
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Speeds(pub Vec<Timing>);
 
 impl Speeds {
-    pub fn timings(&self) -> &[Timing] {
+    pub(super) fn timings(&self) -> &[Timing] {
         &self.0
     }
 
-    pub fn timing(&self, regime: Regime, allotment: &Allotment) -> Option<&Timing> {
+    pub(super) fn timing(&self, regime: Regime, allotment: &Allotment) -> Option<&Timing> {
         self.0.iter().find(|timing| timing.regime == regime && timing.allotment == *allotment)
     }
 
     /// Whether this very job has been timed, and more than in passing.
-    pub fn are_confirmed(&self) -> bool {
+    pub(super) fn are_confirmed(&self) -> bool {
         self.0.iter().filter(|timing| !timing.inherited).map(|t| t.samples).sum::<f64>() >= 3.0
     }
 
     /// Keeps another job's step times, with the certainty of a single sample.
-    pub fn inherit(&mut self) {
+    pub(super) fn inherit(&mut self) {
         self.0.retain(|timing| matches!(timing.regime, Regime::Batch(_)));
         for timing in &mut self.0 {
             (timing.inherited, timing.samples, timing.variance) = (true, 1.0, 0.0);
@@ -135,7 +132,12 @@ impl Speeds {
     }
 
     /// Returns whether this is the job's first sample of its kind.
-    pub fn record(&mut self, regime: Regime, allotment: &Allotment, sample: StepSample) -> bool {
+    pub(super) fn record(
+        &mut self,
+        regime: Regime,
+        allotment: &Allotment,
+        sample: StepSample,
+    ) -> bool {
         let same_kind = |timing: &Timing| timing.regime == regime && timing.allotment == *allotment;
         if let Some(index) = self.0.iter().position(same_kind) {
             if !self.0[index].inherited {
@@ -163,7 +165,7 @@ impl Speeds {
     }
 
     /// Fits Amdahl's law to the measurements.
-    pub fn curve(&self) -> Curve<'_> {
+    pub(super) fn curve(&self) -> Curve<'_> {
         let misfit = |serial: f64| {
             let errors = self.0.iter().filter_map(|timing| {
                 let gpu_type = &timing.allotment.gpu_type;
@@ -188,7 +190,7 @@ pub(super) struct Curve<'a> {
 
 impl Curve<'_> {
     /// `None` while nothing has been measured.
-    pub fn estimate(&self, regime: Regime, allotment: &Allotment) -> Option<Estimate> {
+    pub(super) fn estimate(&self, regime: Regime, allotment: &Allotment) -> Option<Estimate> {
         if let Some(timing) = self.speeds.timing(regime, allotment) {
             return Some(timing.estimate());
         }

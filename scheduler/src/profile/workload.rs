@@ -1,7 +1,5 @@
 //! One job's length, speed and progress, as far as they are known.
 
-use serde::{Deserialize, Serialize};
-
 use super::declared::{Declared, is_plausible};
 use super::learned::{Length, Profile};
 use super::progress::{AnnouncedPhase, Progress};
@@ -23,36 +21,34 @@ const MAX_ANNOUNCED_PHASES: usize = 64;
 /// Work is counted in steps. Until a script counts its own, a step is a second of the declared
 /// duration. The methods that learn return whether the forecast is worth fetching again; the
 /// forecast's phases and the scale of [`Self::steps_done`] change only when one of them says so.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Workload {
-    pub(super) declared: Declared,
-    pub(super) watts_per_gpu: Option<Watts>,
-    pub(super) learned: Profile,
-    pub(super) total_steps: Option<f64>,
-    pub(super) batch: Option<u64>,
+    pub declared: Declared,
+    pub watts_per_gpu: Option<Watts>,
+    pub learned: Profile,
+    pub total_steps: Option<f64>,
+    pub batch: Option<u64>,
     /// Still ahead, in order.
-    pub(super) announced: Vec<AnnouncedPhase>,
+    pub announced: Vec<AnnouncedPhase>,
     /// Added to the last phase because the job outran its estimate.
-    pub(super) extra_steps: f64,
+    pub extra_steps: f64,
     /// The phases as last published.
-    #[serde(rename = "legs")]
-    pub(super) phases: Vec<PhaseEstimate>,
-    due_sizes: Option<Sizes>,
+    pub phases: Vec<PhaseEstimate>,
+    pub due_sizes: Option<Sizes>,
     /// The steps done when last known or settled, and when that was.
-    step: f64,
-    step_at: Instant,
+    pub step: f64,
+    pub step_at: Instant,
     /// Whether the script has ever reported a step.
-    counts_steps: bool,
+    pub counts_steps: bool,
     /// How long the segments so far would have taken one rank.
-    worked_s: f64,
-    last_size: u32,
-    #[serde(rename = "stretch")]
-    segment: Option<CurrentSegment>,
+    pub worked_s: f64,
+    pub last_size: u32,
+    pub segment: Option<CurrentSegment>,
 }
 
 /// A phase, with its step time on the current allotment.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct PhaseEstimate {
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct PhaseEstimate {
     pub end: f64,
     pub regime: Regime,
     /// `None` leaves the job's own range in force.
@@ -61,14 +57,14 @@ pub(super) struct PhaseEstimate {
     pub step_s: Option<f64>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct CurrentSegment {
-    allotment: Allotment,
-    working_from: Instant,
+#[derive(Clone, Debug, PartialEq)]
+pub struct CurrentSegment {
+    pub allotment: Allotment,
+    pub working_from: Instant,
     /// The finish that the published phases led to.
-    finish: Option<Instant>,
+    pub finish: Option<Instant>,
     /// The different steps that have been reported in a row.
-    reports: u32,
+    pub reports: u32,
 }
 
 impl Workload {

@@ -72,7 +72,7 @@ fn one_fault_that_takes_every_worker_uses_one_retry() {
     rig.exit_all(id, &crash());
     let outcome =
         Outcome::Failed { cause: "worker 5 on n1 exited with code 1".into(), exit_code: Some(1) };
-    assert_eq!(rig.job(id).ended, Some((rig.now, outcome)));
+    assert_eq!(rig.job(id).ended(), Some((rig.now, &outcome)));
 }
 
 #[test]

@@ -79,11 +79,8 @@ impl Rig {
         self.report(&name, None);
     }
 
-    /// Goes through JSON, as the store does.
     pub fn restart_manager(&mut self) {
-        let json =
-            serde_json::to_string(&(self.cluster.jobs().collect::<Vec<_>>(), self.cluster.nodes()));
-        let (jobs, nodes) = serde_json::from_str(&json.unwrap()).unwrap();
+        let (jobs, nodes) = (self.cluster.jobs().cloned().collect(), self.cluster.nodes().to_vec());
         let saved = Saved { jobs, nodes, arrivals: Vec::new() };
         self.cluster = Cluster::new(self.now, settings(), self.policy.clone(), saved);
         self.send(Event::Tick);
@@ -210,7 +207,7 @@ impl Rig {
     }
 
     pub fn size(&self, job: JobId) -> u32 {
-        self.job(job).working.as_ref().map_or(0, |working| working.size)
+        self.job(job).working().map_or(0, |working| working.size)
     }
 
     pub fn is_stopping(&self, job: JobId) -> bool {

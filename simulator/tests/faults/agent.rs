@@ -91,7 +91,7 @@ impl Agent {
     fn launch(&mut self, now: Instant, worker: Worker) -> Result<(), String> {
         let starts = !worker.must_stop() && now < self.grace_until;
         let mut alive = self.processes.iter().filter(|process| process.is_alive());
-        let shares = |other: &&Process| other.worker.seats.iter().any(|s| worker.seats.contains(s));
+        let shares = |other: &&Process| other.worker.slots.iter().any(|s| worker.slots.contains(s));
         if let Some(other) = alive.find(shares).filter(|_| starts) {
             return Err(format!("{:?} and {:?} have the same device", worker.id, other.worker.id));
         }

@@ -41,9 +41,6 @@ pub struct Manager {
 impl Manager {
     pub fn start(now: Instant, store: &mut Store, network: &mut Network) -> Self {
         store.epoch += 1;
-        let json = serde_json::to_string(&(&store.records.jobs, &store.records.nodes));
-        let (jobs, nodes) =
-            json.and_then(|json| serde_json::from_str(&json)).expect("valid records");
         let settings = Settings {
             liveness: Some(Liveness { silence: SILENCE, grace: GRACE }),
             in_place_cost: Span::from_secs(1),
@@ -51,7 +48,7 @@ impl Manager {
             ..Settings::default()
         };
         let policy = Arc::new(CostSearch::default());
-        let saved = Saved { jobs, nodes, ..Saved::default() };
+        let saved = store.records.clone();
         let mut manager = Self {
             cluster: Cluster::new(now, settings, policy.clone(), saved),
             policy,
@@ -113,7 +110,7 @@ impl Manager {
         jobs.extend(effects.jobs.iter().filter_map(|&id| self.cluster.job(id)).cloned());
         for retired in effects.retired {
             jobs.retain(|job| job.id != retired.id);
-            store.ended.extend(retired.ended.map(|(_, outcome)| (retired.id, outcome)));
+            store.ended.extend(retired.ended().map(|(_, outcome)| (retired.id, outcome.clone())));
         }
         if effects.nodes_changed {
             store.records.nodes = self.cluster.nodes().to_vec();

@@ -41,7 +41,7 @@ pub fn live_jobs(state: &State) -> Vec<v1::Job> {
 /// What is left of the job's plan before `until`.
 pub fn planned_segments(core: &Core, job: &Job, until: Instant) -> Vec<v1::Stretch> {
     let segments = core.cluster.plan().segments(job.id).iter();
-    let ahead = segments.filter(|s| job.ended.is_none() && s.end > core.now && s.start < until);
+    let ahead = segments.filter(|s| job.is_live() && s.end > core.now && s.start < until);
     ahead
         .map(|segment| v1::Stretch {
             job: job.id.0,
@@ -55,7 +55,7 @@ pub fn planned_segments(core: &Core, job: &Job, until: Instant) -> Vec<v1::Stret
 }
 
 fn planned_job(core: &Core, job: &Job, program: &Program) -> v1::Job {
-    let working = job.working.as_ref();
+    let working = job.working();
     let mut described = v1::Job {
         gpus: working.map_or(0.0, |working| core.cluster.gpus_taken(job, working).as_f64()),
         expected_finish: core.cluster.expected_finish(job).and_then(timestamp),
@@ -72,7 +72,7 @@ fn planned_job(core: &Core, job: &Job, program: &Program) -> v1::Job {
 
 /// All but what only the live cluster knows: the GPUs taken, the plan and the reason for it.
 pub fn job(job: &Job, program: &Program, folder: &StateFolder, now: Instant) -> v1::Job {
-    let (working, outcome) = (job.working.as_ref(), job.ended.as_ref().map(|(_, outcome)| outcome));
+    let (working, outcome) = (job.working(), job.ended().map(|(_, outcome)| outcome));
     let at_work = job.workers().iter().filter(|worker| working.is_some() && !worker.must_stop());
     v1::Job {
         id: job.id.0,
@@ -87,7 +87,7 @@ pub fn job(job: &Job, program: &Program, folder: &StateFolder, now: Instant) -> 
         priority: job.spec.priority,
         submitted_at: timestamp(job.submitted),
         started_at: job.started.and_then(timestamp),
-        ended_at: job.ended.as_ref().and_then(|&(at, _)| timestamp(at)),
+        ended_at: job.ended().and_then(|(at, _)| timestamp(at)),
         deadline: job.spec.deadline.and_then(timestamp),
         promise: job.promise.map_or(v1::Promise::Unspecified, promise).into(),
         step: job.step,

@@ -51,7 +51,7 @@ fn warnings(State { core, leases, signals, restrictions, .. }: &State) -> Vec<St
     let rejection = core.cluster.rejection();
     warnings.extend(rejection.map(|why| format!("an older plan stays in force, because {why}")));
     warnings.extend(restrictions.current(core.now).filter_map(|entry| out_of_reach(core, entry)));
-    let jobs = core.cluster.jobs().filter(|job| job.ended.is_none());
+    let jobs = core.cluster.jobs().filter(|job| job.is_live());
     let broken = jobs.filter(|job| job.promise == Some(Promise::Broken)).map(|job| job.id);
     warnings.extend(listed("no plan keeps the promised deadline of job", broken));
     let silent = core.cluster.nodes().iter().filter(|node| node.state == NodeState::Silent);

@@ -70,8 +70,8 @@ impl Cluster {
         packing: &Packing,
         needed: &BTreeSet<&str>,
     ) -> Option<&'a str> {
-        let tenants = |lease: &'a Lease| {
-            let workers = self.nodes_of(&lease.allocation).flat_map(|node| node.tenants.keys());
+        let bindings = |lease: &'a Lease| {
+            let workers = self.nodes_of(&lease.allocation).flat_map(|node| node.bindings.keys());
             workers.filter_map(|id| self.jobs.get(&id.job))
         };
         // The pool that is named last is the last resort, so it is given back first.
@@ -79,8 +79,8 @@ impl Cluster {
         let spare = leases
             .filter(|lease| lease.stage == LeaseStage::Held)
             .filter(|lease| needed.contains(lease.allocation.as_str()))
-            .filter(|lease| !tenants(lease).any(Job::keeps_its_size))
-            .min_by_key(|lease| tenants(lease).count())?;
+            .filter(|lease| !bindings(lease).any(Job::keeps_its_size))
+            .min_by_key(|lease| bindings(lease).count())?;
         let without = Packing::of_plan(self, now, interval, Some(&spare.allocation));
         let is_no_worse = without.time_on_held_nodes() >= packing.time_on_held_nodes()
             && without.needed_leases().is_subset(needed);
@@ -96,11 +96,10 @@ impl Cluster {
         let held: Gpus = of_type.map(|(.., gpus)| gpus).sum();
         let spare = Gpus::ZERO - self.shortfall(now, &pool.gpu_type).at(now);
         let is_served_elsewhere = |job: &Job| {
-            let other = job.held.as_ref().filter(|held| held.gpu_type != pool.gpu_type);
+            let other = job.allotment().filter(|held| held.gpu_type != pool.gpu_type);
             other.is_some_and(|held| job.is_pinned() || held.size >= job.usable_sizes().max())
         };
-        let jobs =
-            self.jobs.values().filter(|job| job.ended.is_none() && !is_served_elsewhere(job));
+        let jobs = self.jobs.values().filter(|job| job.is_live() && !is_served_elsewhere(job));
         let most = jobs.filter(|job| job.spec.demand.allows(&pool.gpu_type)).map(|job| {
             job.spec.demand.gpu.share_of(None).unwrap_or(Gpus::ONE) * job.usable_sizes().max()
         });
@@ -113,7 +112,7 @@ impl Cluster {
     /// be placed on it in between.
     fn give_back(&self, allocation: &str) -> Vec<LeaseMove> {
         let nodes = || self.nodes_of(allocation);
-        if nodes().all(|node| !node.is_available() && node.tenants.is_empty()) {
+        if nodes().all(|node| !node.is_available() && node.bindings.is_empty()) {
             return vec![LeaseMove::Release { allocation: allocation.into() }];
         }
         let open = nodes().filter(|node| node.is_available());

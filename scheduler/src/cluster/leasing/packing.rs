@@ -92,7 +92,7 @@ impl<'a> Packing<'a> {
         let asks = cluster.supply.pools.iter().map(|pool| packing.asked_for_until(pool));
         let horizon = asks.chain(packing.slots.iter().map(|slot| slot.kept_for));
         packing.horizon = horizon.filter(|&until| until < Instant::NEVER).max().unwrap_or(now);
-        for (job, stretches) in cluster.planned_jobs().filter(|(job, _)| job.ended.is_none()) {
+        for (job, stretches) in cluster.planned_jobs().filter(|(job, _)| job.is_live()) {
             packing.add_job(job, stretches);
         }
         while let Some((_, piece)) = packing.queue.pop_first()
@@ -179,7 +179,7 @@ impl<'a> Packing<'a> {
     fn add_job(&mut self, job: &'a Job, stretches: &'a [Segment]) {
         let now = self.now;
         // It may take the plan a moment to notice that a job has yet to end.
-        let last = stretches.last().filter(|last| job.held.is_some() && last.end <= now);
+        let last = stretches.last().filter(|last| job.allotment().is_some() && last.end <= now);
         let ahead = stretches.iter().filter(|stretch| stretch.end > now).chain(last);
         let mut stays_until = now;
         for (index, Segment { start, end, allotment }) in ahead.enumerate() {
@@ -188,20 +188,20 @@ impl<'a> Packing<'a> {
             let early = if is_due { (*start - now).max(Span::ZERO) } else { Span::ZERO };
             let (start, end) = ((*start - early).max(now), (*end - early).max(now + ON_TIME));
             let (gpu_type, size) = (&allotment.gpu_type, allotment.size);
-            let held = job.held.as_ref().filter(|held| held.gpu_type == *gpu_type);
+            let held = job.allotment().filter(|held| held.gpu_type == *gpu_type);
             if start == now && held.is_some_and(|held| held.size <= size) {
                 stays_until = end;
             }
             self.queue.insert((start, job.id), Piece { job, gpu_type, size, start, end });
         }
-        for worker in job.crew.wanted() {
+        for worker in job.group.wanted() {
             let is_there =
                 |slot: &&mut LeaseSlot| slot.node.is_some_and(|node| node.name == worker.node);
             let slot = self.slots.iter_mut().find(is_there);
             let Some(slot) = slot.filter(|slot| slot.host.open || job.keeps_its_size()) else {
                 continue;
             };
-            for seat in &worker.seats {
+            for seat in &worker.slots {
                 let device = seat.as_ref().and_then(|id| slot.node?.device_index(id));
                 slot.book(now, Booking { job, device, end: stays_until });
             }

@@ -105,8 +105,6 @@ fn a_file_gives_lasting_and_recurring_restrictions() {
         assert_eq!(limits.gpus.at(when).is_some(), holds);
         assert_eq!(restrictions[1].holds_at(when), holds);
     }
-    let stored = serde_json::to_string(&restrictions).unwrap();
-    assert_eq!(serde_json::from_str::<Vec<Restriction>>(&stored).unwrap(), restrictions);
 }
 
 #[test]

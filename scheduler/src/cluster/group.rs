@@ -2,15 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use itertools::Itertools;
-use serde::{Deserialize, Serialize};
-
-use super::worker::{Position, Standing, Worker, WorkerId};
+use super::worker::{Position, Worker, WorkerId, WorkerState};
 use crate::planning::Allotment;
 use crate::{DeviceId, GpuType, Instant, JobId, NodeName, Span};
+use itertools::Itertools;
 
 /// One fixed set of a job's workers. An empty one is a pause.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Generation {
     pub number: u64,
     /// Serials by rank. Survivors come first, so that rank 0 has the state.
@@ -20,8 +18,8 @@ pub struct Generation {
     pub broken: u64,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Crew {
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct WorkerGroup {
     /// In the order of their serials.
     pub workers: Vec<Worker>,
     /// Only a job that resizes in place has members; for the others it just counts the starts.
@@ -34,15 +32,14 @@ pub(super) struct Crew {
     pub finishing: bool,
     /// Whether any worker of this start has ended other than by finishing unprompted.
     pub was_cut_short: bool,
-    pub hired: u32,
-    starts: u32,
-    #[serde(skip)]
-    roll_call: Option<RollCall>,
+    pub last_serial: u32,
+    pub starts: u32,
+    pub roll_call: Option<RollCall>,
 }
 
 /// Finds out which members of a stuck generation still respond.
 #[derive(Clone, Debug, PartialEq)]
-struct RollCall {
+pub struct RollCall {
     present: BTreeSet<u32>,
     until: Instant,
 }
@@ -50,16 +47,16 @@ struct RollCall {
 /// Where a new rank goes.
 pub(super) type Spot = (NodeName, Option<DeviceId>);
 
-impl Crew {
-    pub fn get(&self, serial: u32) -> Option<&Worker> {
+impl WorkerGroup {
+    pub(super) fn get(&self, serial: u32) -> Option<&Worker> {
         self.index_of(serial).map(|index| &self.workers[index])
     }
 
-    pub fn get_mut(&mut self, serial: u32) -> Option<&mut Worker> {
+    pub(super) fn get_mut(&mut self, serial: u32) -> Option<&mut Worker> {
         self.index_of(serial).map(|index| &mut self.workers[index])
     }
 
-    pub fn remove(&mut self, serial: u32) -> Option<Worker> {
+    pub(super) fn remove(&mut self, serial: u32) -> Option<Worker> {
         self.index_of(serial).map(|index| self.workers.remove(index))
     }
 
@@ -67,36 +64,42 @@ impl Crew {
         self.workers.binary_search_by_key(&serial, |worker| worker.id.serial).ok()
     }
 
-    pub fn wanted(&self) -> impl Iterator<Item = &Worker> {
+    pub(super) fn wanted(&self) -> impl Iterator<Item = &Worker> {
         self.workers.iter().filter(|worker| worker.is_wanted())
     }
 
-    pub fn wanted_allotment(&self) -> Option<Allotment> {
+    pub(super) fn wanted_allotment(&self) -> Option<Allotment> {
         let gpu_type = self.wanted().next()?.gpu_type.clone();
         Some(Allotment { gpu_type, size: self.wanted().map(Worker::ranks).sum() })
     }
 
-    pub fn is_member(&self, serial: u32) -> bool {
+    /// What the current generation trains on, if any of its members is left.
+    pub(super) fn members_allotment(&self) -> Option<Allotment> {
+        let gpu_type = self.survivors().next()?.gpu_type.clone();
+        Some(Allotment { gpu_type, size: self.generation.members.len() as u32 })
+    }
+
+    pub(super) fn is_member(&self, serial: u32) -> bool {
         self.generation.members.contains(&serial)
     }
 
     /// The members that are still there to train.
-    pub fn survivors(&self) -> impl Iterator<Item = &Worker> {
+    pub(super) fn survivors(&self) -> impl Iterator<Item = &Worker> {
         let members = self.generation.members.iter().filter_map(|&serial| self.get(serial));
         members.filter(|member| !member.must_stop())
     }
 
     /// Whether a fresh start could overlap with the last one, or read a checkpoint too early.
-    pub fn is_winding_down(&self) -> bool {
+    pub(super) fn is_winding_down(&self) -> bool {
         self.departing().next().is_some()
     }
 
     fn departing(&self) -> impl Iterator<Item = &Worker> {
-        self.workers.iter().filter(|w| !w.is_wanted() && w.standing != Standing::Fenced)
+        self.workers.iter().filter(|w| !w.is_wanted() && w.state != WorkerState::Fenced)
     }
 
     /// Adds workers for `spots`, and returns them.
-    pub fn hire(
+    pub(super) fn launch(
         &mut self,
         job: JobId,
         gpu_type: &GpuType,
@@ -105,7 +108,7 @@ impl Crew {
     ) -> &[Worker] {
         spots.sort();
         let mut ranks: Vec<Spot> = (self.wanted())
-            .flat_map(|worker| worker.seats.iter().map(|seat| (worker.node.clone(), seat.clone())))
+            .flat_map(|worker| worker.slots.iter().map(|seat| (worker.node.clone(), seat.clone())))
             .collect();
         if ranks.is_empty() {
             (self.starts, self.was_cut_short) = (self.starts + 1, false);
@@ -115,14 +118,14 @@ impl Crew {
         ranks.extend(spots);
         let mut rank = first_rank;
         for spots in ranks[first_rank..].chunk_by(|a, b| per_node && a.0 == b.0) {
-            self.hired += 1;
+            self.last_serial += 1;
             self.workers.push(Worker {
-                id: WorkerId { job, serial: self.hired },
+                id: WorkerId { job, serial: self.last_serial },
                 node: spots[0].0.clone(),
                 gpu_type: gpu_type.clone(),
-                seats: spots.iter().map(|(_, device)| device.clone()).collect(),
+                slots: spots.iter().map(|(_, device)| device.clone()).collect(),
                 position: self.position(&ranks, rank),
-                standing: Standing::Wanted,
+                state: WorkerState::Wanted,
                 joined: false,
                 member_since: None,
             });
@@ -150,55 +153,55 @@ impl Crew {
     }
 
     /// Lets a worker go: a member at a step that all agree on, any other by the stop signal.
-    pub fn dismiss(&mut self, now: Instant, serial: u32) {
+    pub(super) fn preempt(&mut self, now: Instant, serial: u32) {
         let leaves_by_itself = self.is_member(serial) && !self.finishing;
         if let Some(worker) = self.get_mut(serial).filter(|worker| worker.is_wanted()) {
-            worker.standing = if leaves_by_itself {
-                Standing::Leaving { since: now }
+            worker.state = if leaves_by_itself {
+                WorkerState::Leaving { since: now }
             } else {
-                Standing::Stopping
+                WorkerState::Stopping
             };
         }
     }
 
-    pub fn dismiss_all(&mut self, now: Instant) {
+    pub(super) fn preempt_all(&mut self, now: Instant) {
         for serial in self.wanted().map(|worker| worker.id.serial).collect_vec() {
-            self.dismiss(now, serial);
+            self.preempt(now, serial);
         }
         self.finishing = false;
     }
 
-    pub fn stop_all(&mut self) {
+    pub(super) fn stop_all(&mut self) {
         self.workers.iter_mut().for_each(Worker::stop);
         self.finishing = false;
     }
 
-    pub fn fence(&mut self, serial: u32) {
+    pub(super) fn fence(&mut self, serial: u32) {
         if let Some(worker) = self.get_mut(serial) {
-            worker.standing = Standing::Fenced;
+            worker.state = WorkerState::Fenced;
         }
     }
 
     /// Training ended in `generation`. Its members may have missed a later one, and stay to the end.
-    pub fn finish(&mut self, generation: u64) {
+    pub(super) fn finish(&mut self, generation: u64) {
         self.finishing = true;
         for worker in &mut self.workers {
             if worker.member_since.is_none_or(|since| since > generation) {
                 worker.stop();
             } else if !worker.must_stop() {
-                worker.standing = Standing::Wanted;
+                worker.state = WorkerState::Wanted;
             }
         }
     }
 
     /// Publishes the next generation if one is due.
-    pub fn advance(&mut self) {
+    pub(super) fn advance(&mut self) {
         if self.finishing {
             return;
         }
         let survivors = self.survivors().map(|member| member.id.serial).collect_vec();
         if survivors != self.generation.members {
-            let is_lost = |&serial| self.get(serial).is_none_or(|w| w.standing == Standing::Fenced);
+            let is_lost = |&serial| self.get(serial).is_none_or(|w| w.state == WorkerState::Fenced);
             if self.generation.members.iter().any(is_lost) {
                 self.generation.broken = self.generation.number;
             }
@@ -232,7 +235,7 @@ impl Crew {
     }
 
     /// A worker that was sent away has died, perhaps while the others still counted on it.
-    pub fn break_last_generation(&mut self) {
+    pub(super) fn break_last_generation(&mut self) {
         if !self.formed {
             let Generation { number, broken, .. } = &mut self.generation;
             *broken = number.saturating_sub(1).max(*broken);
@@ -240,41 +243,42 @@ impl Crew {
     }
 
     /// Has the same members meet again.
-    pub fn reform(&mut self) {
+    pub(super) fn reform(&mut self) {
         self.generation.broken = self.generation.number;
         self.publish(self.generation.members.clone());
     }
 
     /// The store through which workers meet does not outlast a manager.
-    pub fn forget_rendezvous(&mut self) {
+    pub(super) fn forget_rendezvous(&mut self) {
+        self.roll_call = None;
         if !self.formed && !self.finishing && !self.generation.members.is_empty() {
             self.publish(self.generation.members.clone());
         }
     }
 
     /// Notes that a member of a stuck generation responds. Returns whether all now have.
-    pub fn answer_roll_call(&mut self, serial: u32, until: Instant) -> bool {
+    pub(super) fn answer_roll_call(&mut self, serial: u32, until: Instant) -> bool {
         let call = self.roll_call.get_or_insert(RollCall { present: BTreeSet::new(), until });
         call.present.insert(serial);
         self.generation.members.iter().all(|member| call.present.contains(member))
     }
 
     /// The members that missed a roll call that is over.
-    pub fn take_absentees(&mut self, now: Instant) -> Vec<u32> {
+    pub(super) fn take_absentees(&mut self, now: Instant) -> Vec<u32> {
         let Some(call) = self.roll_call.take_if(|call| call.until <= now) else { return vec![] };
         self.generation.members.iter().copied().filter(|m| !call.present.contains(m)).collect()
     }
 
     /// Signals the workers that have not left by themselves. Returns whether there were any.
-    pub fn stop_stragglers(&mut self, now: Instant, patience: Span) -> bool {
-        let overdue = |worker: &&mut Worker| matches!(worker.standing, Standing::Leaving { since } if since + patience <= now);
+    pub(super) fn stop_stragglers(&mut self, now: Instant, patience: Span) -> bool {
+        let overdue = |worker: &&mut Worker| matches!(worker.state, WorkerState::Leaving { since } if since + patience <= now);
         self.workers.iter_mut().filter(overdue).map(Worker::stop).count() > 0
     }
 
     /// When one of the two above will have something to do.
-    pub fn next_timeout(&self, patience: Span) -> Option<Instant> {
-        let leaving = self.workers.iter().filter_map(|worker| match worker.standing {
-            Standing::Leaving { since } => Some(since + patience),
+    pub(super) fn next_timeout(&self, patience: Span) -> Option<Instant> {
+        let leaving = self.workers.iter().filter_map(|worker| match worker.state {
+            WorkerState::Leaving { since } => Some(since + patience),
             _ => None,
         });
         leaving.chain(self.roll_call.as_ref().map(|call| call.until)).min()
