@@ -19,8 +19,8 @@ impl Training for Services {
 
     async fn join(&self, request: Request<JoinRequest>) -> Reply<Replies<Generation>> {
         let (job, JoinRequest { worker, most_ranks }) = require_job(request)?;
-        let most_ranks = Some(most_ranks).filter(|&most| most > 0);
-        let join = Event::Join { worker: wire::worker_id(job, worker)?, most_ranks };
+        let max_ranks = Some(most_ranks).filter(|&most| most > 0);
+        let join = Event::Join { worker: wire::worker_id(job, worker)?, max_ranks };
         self.handle.change(|state| state.core.handle(join)).await?;
         let generations = WatchStream::new(self.channels.rendezvous.generations(job)?);
         let generations = generations.map(|cluster::Generation { number, members, broken }| {
@@ -48,9 +48,8 @@ impl Training for Services {
 
     async fn regroup(&self, request: Request<RegroupRequest>) -> Reply<RegroupResponse> {
         let (job, RegroupRequest { worker, generation, patience }) = require_job(request)?;
-        let patience = patience.map_or(DEFAULT_TIMEOUT, wire::span);
-        let regroup =
-            Event::Regroup { worker: wire::worker_id(job, worker)?, generation, patience };
+        let timeout = patience.map_or(DEFAULT_TIMEOUT, wire::span);
+        let regroup = Event::Regroup { worker: wire::worker_id(job, worker)?, generation, timeout };
         self.handle.change(|state| state.core.handle(regroup)).await?;
         Ok(Response::new(RegroupResponse {}))
     }

@@ -112,7 +112,7 @@ record! {
         last_serial: u32,
         starts: u32,
     }
-    transient { roll_call }
+    transient { probe }
 }
 
 record! { struct GenerationRecord for Generation { number: u64, members: Vec<u32>, broken: u64 } }

@@ -20,7 +20,7 @@ record! {
         grace: Span,
         launched: BTreeSet<WorkerId>,
     }
-    transient { state, last_heard, ending, is_leased, has_strays, bindings, vacant_since }
+    transient { state, last_heard, ending, is_leased, usable_until, has_strays, bindings, vacant_since }
 }
 
 record! {
@@ -40,7 +40,7 @@ record! {
         gpu_type: GpuType,
         memory: Option<Mib>,
         rated: Option<Watts>,
-        least_settable: Option<Watts>,
+        min_power_limit as "least_settable": Option<Watts>,
         parent: Option<DeviceId>,
         faulty: bool,
     }

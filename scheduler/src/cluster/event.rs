@@ -46,14 +46,14 @@ pub enum Event {
     /// A worker is ready to train, and can resize in place.
     Join {
         worker: WorkerId,
-        most_ranks: Option<u32>,
+        max_ranks: Option<u32>,
     },
     Progress(Box<TrainingReport>),
     /// A worker finds that its generation's collective has failed.
     Regroup {
         worker: WorkerId,
         generation: u64,
-        patience: Span,
+        timeout: Span,
     },
     /// The answer to [`Effects::search`].
     Planned(Plan),
@@ -87,7 +87,7 @@ pub struct TrainingReport {
     pub progress: Progress,
     /// How long training stood still to form this generation.
     pub pause: Option<Span>,
-    pub most_ranks: Option<u32>,
+    pub max_ranks: Option<u32>,
     pub finished: bool,
 }
 
@@ -124,7 +124,7 @@ impl Effects {
     }
 }
 
-/// A job's stretch has ended, or begun, or both.
+/// A job's segment has ended, or begun, or both.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SizeChange {
     pub job: JobId,

@@ -4,82 +4,73 @@
 //! then acts on them. An event only records what happened. Planning and starting wait for
 //! [`Event::Tick`], which the driver sends once it has no other event and [`Cluster::wake_at`] has
 //! come, so that all that happens at one instant is decided together.
+//!
+//! Each component below owns its fields. [`Cluster`] only passes events and results among them.
 
-mod admission;
-mod dispatch;
+mod dispatcher;
+mod energy;
 mod event;
-mod fleet;
-mod group;
-mod job;
-mod leasing;
-mod metering;
-mod node;
-mod replan;
+mod jobs;
+mod nodes;
+mod planner;
+mod provisioner;
+mod queries;
+mod reasons;
 mod reports;
+mod requests;
 mod settings;
-mod snapshot;
-mod supply;
-mod throttle;
-mod tick;
-mod time_limits;
-mod training;
-mod view;
-mod worker;
 
 use std::collections::BTreeMap;
 use std::mem;
 use std::sync::Arc;
 
-pub use admission::{Admission, Quote};
 pub use event::{Closing, Effects, Event, Refusal, SizeChange, Submission, TrainingReport};
-pub use group::{Generation, WorkerGroup};
-pub use job::{Failures, Job, JobSpec, JobState, Lifecycle, Outcome, Promise, Run};
-pub use leasing::{LeaseMove, LeaseNeed};
-pub use node::{Device, Exit, Inventory, Node, NodeReport, NodeState, Reading, WorkerReport};
+pub use jobs::{group::*, job::*, worker::*};
+pub use nodes::node::*;
+pub use planner::admission::Admission;
+pub use provisioner::{LeaseMove, LeaseNeed, supply::*};
+pub use queries::{DeviceView, NodeView};
+pub use reasons::{Doubt, Why};
+pub use requests::Quote;
 pub use settings::{Liveness, Rating, Settings};
-pub use supply::{Lease, LeaseParameters, LeasePool, LeaseStage, Resources, Supply};
-pub use view::{DeviceView, Doubt, NodeView, Why};
-pub use worker::{Position, Worker, WorkerId, WorkerState};
 
-use crate::energy::{Ledger, Outlook, Restriction, Signals};
-use crate::placement::{self, Placer};
-use crate::planning::{Arrival, Limits, Plan, Policy};
-use crate::{GpuType, Instant, JobId, Span};
-use fleet::Fleet;
-use replan::{Replanning, Staleness};
+use crate::energy::{Draw, Sample, UsageRow};
+use crate::planning::{Arrival, Plan, Policy, Snapshot};
+use crate::{Gpus, Instant, JobId, Span};
+use dispatcher::{Dispatcher, Round};
+use energy::Energy;
+use jobs::Jobs;
+use nodes::Nodes;
+use planner::{Planner, Staleness};
+use provisioner::Provisioner;
 
 /// Two instants this close are one, as far as following a plan goes.
 const ON_TIME: Span = Span::from_millis(5);
 
 pub struct Cluster {
     settings: Settings,
-    policy: Arc<dyn Policy>,
-    placer: Placer,
-    /// Those that have not ended, or still have workers.
-    jobs: BTreeMap<JobId, Job>,
-    fleet: Fleet,
-    signals: Signals,
-    restrictions: Vec<Restriction>,
-    /// Of any job so far.
-    last_deadline: Option<Instant>,
-    arrivals: Arc<Vec<Arrival>>,
-    ledger: Ledger,
-    /// The GPU seconds in `ledger`, by allocation.
-    metered: BTreeMap<String, f64>,
-    supply: Supply,
-
-    outlook: Outlook,
-    limits: Limits,
-    plan: Arc<Plan>,
-    replanning: Replanning,
-    /// From when the plan needs nodes of each type that are not held yet.
-    shortfalls: BTreeMap<GpuType, Instant>,
-    /// Jobs that the plan starts but that found no seats, and when to try again.
-    unseated: BTreeMap<JobId, (Instant, placement::Misfit)>,
-    caps: throttle::Caps,
+    jobs: Jobs,
+    nodes: Nodes,
+    energy: Energy,
+    planner: Planner,
+    dispatcher: Dispatcher,
+    provisioner: Provisioner,
     closing: Option<Closing>,
     wake_at: Instant,
     effects: Effects,
+}
+
+/// The cluster at one instant, for decisions that read several components and change none.
+#[derive(Clone, Copy)]
+struct View<'a> {
+    now: Instant,
+    settings: &'a Settings,
+    jobs: &'a Jobs,
+    nodes: &'a Nodes,
+    energy: &'a Energy,
+    plan: &'a Arc<Plan>,
+    dispatcher: &'a Dispatcher,
+    provisioner: &'a Provisioner,
 }
 
 /// What a driver has stored. The plan is not among it: it is searched for anew.
@@ -94,39 +85,21 @@ pub struct Saved {
 impl Cluster {
     /// Signals and restrictions follow as events.
     pub fn new(now: Instant, settings: Settings, policy: Arc<dyn Policy>, saved: Saved) -> Self {
-        let mut jobs = BTreeMap::new();
-        let mut fleet = Fleet::restore(now, saved.nodes);
-        for mut job in saved.jobs {
-            job.restore();
-            for worker in job.workers() {
-                fleet.bind(now, worker, &job.spec.demand);
-            }
-            jobs.insert(job.id, job);
-        }
-        let effects = Effects { jobs: jobs.keys().copied().collect(), ..Effects::default() };
+        let jobs = Jobs::restore(saved.jobs, saved.arrivals);
+        let mut nodes = Nodes::restore(now, saved.nodes, &jobs);
+        let provisioner = Provisioner::default();
+        provisioner.take_stock(&mut nodes, &settings);
         Self {
-            placer: Placer::new(settings.placement),
-            settings,
-            policy,
-            last_deadline: jobs.values().filter_map(|job| job.spec.deadline).max(),
             jobs,
-            fleet,
-            signals: Signals::default(),
-            restrictions: Vec::new(),
-            arrivals: Arc::new(saved.arrivals),
-            ledger: Ledger::default(),
-            metered: BTreeMap::new(),
-            supply: Supply::default(),
-            shortfalls: BTreeMap::new(),
-            outlook: Outlook::default(),
-            limits: Limits::default(),
-            plan: Arc::default(),
-            replanning: Replanning::default(),
-            unseated: BTreeMap::new(),
-            caps: throttle::Caps::default(),
+            nodes,
+            energy: Energy::default(),
+            planner: Planner::new(policy),
+            dispatcher: Dispatcher::new(settings.placement),
+            provisioner,
+            settings,
             closing: None,
             wake_at: now,
-            effects,
+            effects: Effects::default(),
         }
     }
 
@@ -137,43 +110,72 @@ impl Cluster {
             Event::Cancel(job) => self.cancel(now, job)?,
             Event::Resize { job, sizes } => self.resize(now, job, sizes)?,
             Event::Signals(signals) => {
-                self.signals = signals;
-                self.replanning.outlook_is_current = false;
-                self.unsettle(now, Staleness::Disturbed);
+                self.energy.set_signals(signals);
+                self.invalidate(now, Staleness::Disturbed);
             }
             Event::Restrictions(restrictions) => {
-                self.restrictions = restrictions;
-                self.unsettle(now, Staleness::Disturbed);
+                self.energy.set_restrictions(restrictions);
+                self.invalidate(now, Staleness::Disturbed);
             }
-            Event::Supply(supply) => self.take_supply(now, supply),
+            Event::Supply(supply) => {
+                if self.provisioner.set_supply(supply) {
+                    self.capacity_changed(now);
+                }
+            }
             Event::Report(report) => self.take_report(now, *report)?,
             Event::LastReport { report, at } => self.take_last_report(now, *report, at),
             Event::Unmetered { gpu_type, gpus, from, until } => {
-                self.book_unmetered(gpu_type, gpus, from, until);
+                let each = self.settings.idle_watts(&Device::new("".into(), gpu_type));
+                let (draw, gpus) = (Draw::Estimated(each * f64::from(gpus)), Gpus::whole(gpus));
+                self.energy.book(from, until, Sample { gpus, draw, jobs: &[] }, &self.settings);
             }
             Event::NodeGone(node) => self.lose_node(now, &node),
-            Event::Drain { node, drained } => self.drain(now, &node, drained)?,
-            Event::Join { worker, most_ranks } => self.join(now, worker, most_ranks)?,
-            Event::Progress(report) => self.take_progress(now, *report)?,
-            Event::Regroup { worker, generation, patience } => {
-                self.regroup(now, worker, generation, patience)?;
+            Event::Drain { node, drained } => self.drain(now, node, drained)?,
+            Event::Join { worker, max_ranks } => {
+                let change = self.jobs.of_worker(worker)?.join(now, worker.serial, max_ranks)?;
+                self.follow(now, worker.job, change);
             }
-            Event::Planned(plan) => self.take_search_result(now, plan),
+            Event::Progress(report) => self.take_progress(now, *report)?,
+            Event::Regroup { worker, generation, timeout } => {
+                let change = self.jobs.of_worker(worker)?.regroup(now, worker, generation, timeout);
+                self.follow(now, worker.job, change);
+                self.wake(now);
+            }
+            Event::Planned(plan) => {
+                let snapshot = self.refresh(now);
+                self.planner.take_search_result(snapshot, plan, &mut self.jobs);
+                self.note_shortfalls(now);
+                self.wake(now);
+            }
             Event::Close(closing) => {
                 self.closing = Some(closing);
+                self.nodes.set_handing_over(closing == Closing::Handover);
                 self.wake(now);
             }
             Event::Tick => self.tick(now),
         }
-        Ok(mem::take(&mut self.effects))
+        let mut effects = self.jobs.take_effects();
+        effects.absorb(mem::take(&mut self.effects));
+        Ok(effects)
     }
 
     pub fn reconfigure(&mut self, now: Instant, settings: Settings, policy: Arc<dyn Policy>) {
         if settings.placement != self.settings.placement {
-            self.placer = Placer::new(settings.placement);
+            self.dispatcher = Dispatcher::new(settings.placement);
         }
-        (self.settings, self.policy) = (settings, policy);
+        self.settings = settings;
+        self.planner.set_policy(policy);
         self.capacity_changed(now);
+    }
+
+    /// The usage since the last call. Store it together with [`Self::nodes`].
+    pub fn take_usage(&mut self) -> Vec<UsageRow> {
+        self.energy.take_usage()
+    }
+
+    /// The GPU seconds of each allocation since the last call. Store them with the usage.
+    pub fn take_metered(&mut self) -> BTreeMap<String, f64> {
+        self.energy.take_metered()
     }
 
     /// When the next [`Event::Tick`] is due; [`Instant::NEVER`] if only another event can matter.
@@ -181,31 +183,100 @@ impl Cluster {
         self.wake_at
     }
 
+    /// All that happens because time has passed, then planning, then starts and stops.
+    fn tick(&mut self, now: Instant) {
+        self.watch_nodes(now);
+        for (id, change) in self.jobs.watch(now, self.planner.plan()) {
+            self.follow(now, id, change);
+        }
+        if self.planner.begin_tick(now) {
+            let snapshot = self.refresh(now);
+            self.effects.search = self.planner.replan(snapshot, &mut self.jobs);
+            self.note_shortfalls(now);
+        }
+        let awaits_search = self.planner.end_tick(now);
+        self.wake_at = Instant::NEVER;
+        // Until the agents of the last manager are back, only a restriction is worth acting on.
+        let awaits_nodes = self.nodes.any_is(NodeState::Awaited) && !self.energy.is_restricted(now);
+        if self.closing.is_some() || !awaits_nodes && !awaits_search {
+            self.dispatch(now);
+        }
+        self.planner.review_at(self.energy.next_change(now).min(self.nodes.next_cleanup(now)));
+        let timeouts = [
+            self.jobs.next_timeout(now, self.planner.plan()),
+            self.nodes.next_timeout(),
+            self.dispatcher.next_retry(now),
+        ];
+        let next = timeouts.into_iter().fold(self.planner.next_timeout(), Instant::min);
+        self.wake(next.max(now + Span::from_millis(1)));
+    }
+
+    fn dispatch(&mut self, now: Instant) {
+        let unplanned = self.planner.is_unsound().then(|| self.refresh(now));
+        let Self { settings, jobs, nodes, provisioner, .. } = self;
+        let (plan, is_restricted) = (self.planner.plan(), self.energy.is_restricted(now));
+        let closing = self.closing;
+        let round = Round { now, settings, jobs, nodes, provisioner, plan, is_restricted, closing };
+        let (has_preempted, staleness) = self.dispatcher.dispatch(round, unplanned.as_ref());
+        self.invalidate(now, staleness);
+        if has_preempted {
+            self.wake(now);
+        }
+    }
+
+    fn view(&self, now: Instant) -> View<'_> {
+        let Self { settings, jobs, nodes, energy, dispatcher, provisioner, .. } = self;
+        let plan = self.planner.plan();
+        View { now, settings, jobs, nodes, energy, plan, dispatcher, provisioner }
+    }
+
+    /// Renews the caches, and puts into force the limits and power caps of a new snapshot.
+    fn refresh(&mut self, now: Instant) -> Snapshot {
+        if self.energy.renew_outlook(now, &self.nodes, &self.settings) {
+            self.invalidate(now, Staleness::Disturbed);
+        }
+        self.jobs.cache_forecasts(&mut self.nodes, &self.settings);
+        let (snapshot, caps) = self.view(now).snapshot(None);
+        let throttled = self.energy.enforce(snapshot.restrictions.clone(), caps);
+        let workers = throttled.iter().filter_map(|&id| self.jobs.get(id)).flat_map(Job::workers);
+        self.effects.orders.extend(workers.map(|worker| worker.node.clone()));
+        snapshot
+    }
+
+    fn note_shortfalls(&mut self, now: Instant) {
+        self.provisioner.set_shortfalls(self.provisioner.first_shortfalls(self.view(now)));
+    }
+
+    /// Draws the consequences of a change to a job.
+    fn follow(&mut self, now: Instant, id: JobId, change: jobs::Change) {
+        if change.is_lasting {
+            if self.jobs.advance(now, id, &self.nodes, &self.settings) {
+                self.dispatcher.forget(id);
+            }
+            self.wake(now);
+        }
+        self.invalidate(now, change.staleness);
+    }
+
+    /// A node has come, gone, or changed in what it offers.
+    fn capacity_changed(&mut self, now: Instant) {
+        self.provisioner.take_stock(&mut self.nodes, &self.settings);
+        self.jobs.forget_forecasts();
+        self.dispatcher.retry_unplaced();
+        self.energy.forget_outlook();
+        self.planner.retry_declined();
+        self.effects.nodes_changed = true;
+        self.invalidate(now, Staleness::Disturbed);
+    }
+
+    fn invalidate(&mut self, now: Instant, staleness: Staleness) {
+        if staleness != Staleness::Fresh {
+            self.planner.invalidate(staleness);
+            self.wake(now);
+        }
+    }
+
     fn wake(&mut self, when: Instant) {
         self.wake_at = self.wake_at.min(when);
-    }
-
-    fn live_job(&mut self, id: JobId) -> Result<&mut Job, Refusal> {
-        self.jobs.get_mut(&id).filter(|job| job.is_live()).ok_or(Refusal::NotLive(id))
-    }
-
-    /// Draws the consequences of any change to a job, and names them in the effects.
-    fn settle(&mut self, now: Instant, id: JobId) {
-        let Some(job) = self.jobs.get_mut(&id) else { return };
-        let restart = self.settings.restart_cost(job.spec.resize);
-        if job.advance(now, restart) {
-            let working = job.working().cloned();
-            let gpus = working.as_ref().map(|held| self.fleet.gpus_taken(&job.spec.demand, held));
-            let gpus = gpus.unwrap_or_default();
-            self.effects.size_changes.push(SizeChange { job: id, at: now, working, gpus });
-        }
-        self.effects.orders.extend(job.workers().iter().map(|worker| worker.node.clone()));
-        self.effects.jobs.insert(id);
-        if !job.is_live() && job.workers().is_empty() {
-            self.effects.jobs.remove(&id);
-            self.effects.retired.extend(self.jobs.remove(&id));
-            self.unseated.remove(&id);
-        }
-        self.wake(now);
     }
 }

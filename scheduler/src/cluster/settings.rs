@@ -1,4 +1,4 @@
-//! What the state machine assumes and how patient it is.
+//! What the state machine assumes and how long it waits.
 
 use std::collections::BTreeMap;
 

@@ -50,8 +50,8 @@ impl<'a> Batch<'a> {
     pub fn new(hosts: &'a [Host], requests: &'a [&'a Request], pricing: Pricing<'a>) -> Self {
         let (greedy, tentative) = (Greedy::new(pricing), TentativeHosts::new(hosts));
         let may_span = |request: &Request| request.layout == Layout::AnyNodes;
-        let max_nodes = |r: &&Request| if may_span(r) { r.ranks as usize } else { 1 };
-        let length = requests.iter().map(max_nodes).sum::<usize>().min(hosts.len());
+        let most_nodes = |r: &&Request| if may_span(r) { r.ranks as usize } else { 1 };
+        let length = requests.iter().map(most_nodes).sum::<usize>().min(hosts.len());
         let mut shortlists = Vec::<Vec<usize>>::new();
         for (index, request) in requests.iter().enumerate() {
             shortlists.push(match requests[..index].iter().position(|other| other == request) {

@@ -11,7 +11,7 @@ fn the_others_train_on_until_every_newcomer_has_loaded() {
     let mut rig = Rig::new(&[4]);
     let id = rig.train("2");
     rig.resize(id, "4");
-    rig.send(Event::Join { worker: WorkerId { job: id, serial: 4 }, most_ranks: None });
+    rig.send(Event::Join { worker: WorkerId { job: id, serial: 4 }, max_ranks: None });
     assert_eq!((rig.members(id), rig.size(id)), (vec![1, 2], 2));
     rig.join_all(id);
     assert_eq!((rig.members(id), rig.size(id)), (vec![1, 2, 3, 4], 4));
@@ -78,9 +78,9 @@ fn failures_with_progress_in_between_never_end_a_job() {
 fn a_member_that_misses_the_roll_call_is_left_behind() {
     let mut rig = Rig::new(&[2]);
     let id = rig.train("2");
-    let (generation, patience) = (rig.job(id).generation().number, Span::from_secs(5));
-    rig.send(Event::Regroup { worker: WorkerId { job: id, serial: 2 }, generation, patience });
-    rig.wait(patience);
+    let (generation, timeout) = (rig.job(id).generation().number, Span::from_secs(5));
+    rig.send(Event::Regroup { worker: WorkerId { job: id, serial: 2 }, generation, timeout });
+    rig.wait(timeout);
     assert!(rig.members(id) == [2] && rig.worker(id, 1).must_stop());
 }
 
@@ -122,7 +122,7 @@ fn no_generation_has_more_members_than_the_batch_has_samples() {
     let mut rig = Rig::new(&[4]);
     let id = rig.submit(job("4", Resize::InPlace));
     for serial in 1..=4 {
-        rig.send(Event::Join { worker: WorkerId { job: id, serial }, most_ranks: Some(3) });
+        rig.send(Event::Join { worker: WorkerId { job: id, serial }, max_ranks: Some(3) });
     }
     assert_eq!(rig.members(id), [1, 2, 3]);
 }

@@ -27,7 +27,7 @@ fn a_job_that_draws_more_than_expected_is_shrunk_to_fit() {
 fn a_rigid_job_is_throttled_rather_than_stopped_and_gets_its_power_back() {
     let mut rig = Rig::new(&[2]);
     for device in rig.agents.values_mut().flat_map(|agent| &mut agent.inventory.devices) {
-        device.least_settable = Some(Watts(100.0));
+        device.min_power_limit = Some(Watts(100.0));
     }
     rig.wait(Span::from_secs(1));
     let id = rig.submit(job("2", Resize::Never));

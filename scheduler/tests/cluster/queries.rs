@@ -10,7 +10,7 @@ use crate::rig::{Rig, job};
 fn effects_of_a_limit(ask: impl Fn(&Rig, JobId)) -> Vec<String> {
     let mut rig = Rig::new(&[]);
     rig.add_node_with(2, |inventory| {
-        inventory.devices.iter_mut().for_each(|it| it.least_settable = Some(Watts(100.0)));
+        inventory.devices.iter_mut().for_each(|it| it.min_power_limit = Some(Watts(100.0)));
     });
     let id = rig.submit(job("2", Resize::Never));
     let limit =

@@ -160,7 +160,7 @@ impl Rig {
 
     pub fn join_all(&mut self, job: JobId) {
         for serial in self.serials(job) {
-            self.send(Event::Join { worker: WorkerId { job, serial }, most_ranks: None });
+            self.send(Event::Join { worker: WorkerId { job, serial }, max_ranks: None });
         }
     }
 
@@ -176,7 +176,7 @@ impl Rig {
             generation: generation.number,
             progress: Progress { step, total_steps: Some(100_000), ..Progress::default() },
             pause: None,
-            most_ranks: None,
+            max_ranks: None,
             finished,
         })));
     }

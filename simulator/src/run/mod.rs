@@ -265,7 +265,7 @@ impl<'a> Simulation<'a> {
             generation: 0,
             progress: self.scripts[job].progress(self.now),
             pause: None,
-            most_ranks: None,
+            max_ranks: None,
             finished: false,
         })));
         self.schedule(self.next_report(job), SimEvent::Report { job, segment });

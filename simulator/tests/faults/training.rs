@@ -75,18 +75,18 @@ impl Training {
                 (process.worker.id, process.node, process.generation.clone());
             let repeats = at.beat.is_multiple_of(REPEAT);
             if process.can_train(at.now) && (repeats || latest.number == 0) {
-                at.network.tell_manager(at.now, node, Event::Join { worker, most_ranks: None });
+                at.network.tell_manager(at.now, node, Event::Join { worker, max_ranks: None });
             }
             let trained = process.trained.clone();
             let is_stuck =
                 trained.as_ref().is_some_and(|(group, _)| !is_whole(group, processes, at));
             match trained {
                 Some((group, _)) if group.number == latest.number && is_stuck && repeats => {
-                    let (generation, patience) = (group.number, REGROUP_TIMEOUT);
+                    let (generation, timeout) = (group.number, REGROUP_TIMEOUT);
                     at.network.tell_manager(
                         at.now,
                         node,
-                        Event::Regroup { worker, generation, patience },
+                        Event::Regroup { worker, generation, timeout },
                     );
                 }
                 Some((group, step)) if group.number < latest.number => {
@@ -145,7 +145,7 @@ impl Training {
                         ..<_>::default()
                     },
                     pause: None,
-                    most_ranks: None,
+                    max_ranks: None,
                     finished,
                 };
                 at.network.tell_manager(at.now, process.node, Event::Progress(Box::new(report)));

@@ -84,7 +84,7 @@ fn device(device: &v1::Device) -> Device {
         gpu_type: device.gpu_type.as_str().into(),
         memory: device.memory_total_mib.map(Mib),
         rated: watts(device.rated_watts),
-        least_settable: watts(device.least_settable_watts),
+        min_power_limit: watts(device.least_settable_watts),
         parent: (!device.parent.is_empty()).then(|| device.parent.as_str().into()),
         faulty: !device.fault.is_empty(),
     }

@@ -35,7 +35,7 @@ pub fn training_report(job: JobId, report: v1::ReportRequest) -> Result<Training
             announced: Some(phases).filter(|phases| !phases.is_empty()),
         },
         pause: report.pause.map(span),
-        most_ranks: Some(report.most_ranks).filter(|&most| most > 0),
+        max_ranks: Some(report.most_ranks).filter(|&most| most > 0),
         finished: report.finished,
     })
 }

@@ -230,8 +230,8 @@ fn in_best_order(
     prunings: Prunings,
     stats: &mut SearchStats,
 ) -> Vec<(usize, IndexedSegment)> {
-    let max_nodes = MAX_NODES.min(20 * MAX_NODES / queue.entries.len().max(1) as u64);
-    let (_, entries) = BranchAndBound::run(queue.opens, queue.entries, prunings, max_nodes, stats);
+    let most_nodes = MAX_NODES.min(20 * MAX_NODES / queue.entries.len().max(1) as u64);
+    let (_, entries) = BranchAndBound::run(queue.opens, queue.entries, prunings, most_nodes, stats);
     let mut end = now + Span::from_millis(queue.opens as i64);
     let segments = entries.iter().filter_map(|entry| {
         let (_, config) = waiting.entries[entry.job * waiting.gpu_groups + queue.group]?;

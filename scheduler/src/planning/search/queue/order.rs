@@ -106,17 +106,17 @@ pub struct BranchAndBound<'a> {
 }
 
 impl<'a> BranchAndBound<'a> {
-    /// The best order of `entries`, which are shortest first. It is exact if `max_nodes` suffice.
+    /// The best order of `entries`, which are shortest first. It is exact if `most_nodes` suffice.
     pub fn run(
         start: f64,
         entries: Vec<QueuedJob>,
         prunings: Prunings,
-        max_nodes: u64,
+        most_nodes: u64,
         stats: &'a mut SearchStats,
     ) -> (Cost, Vec<QueuedJob>) {
         let mut first = entries.clone();
         let best = (order_backwards(start, &mut first), first);
-        let mut search = Self { prunings, stats, nodes_left: max_nodes, entries, best };
+        let mut search = Self { prunings, stats, nodes_left: most_nodes, entries, best };
         search.visit(0, start, Cost::default());
         search.best
     }

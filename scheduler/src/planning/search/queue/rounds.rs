@@ -96,9 +96,9 @@ pub fn assign(
                 unplaced.swap_remove(place);
                 pairs.extend(unplaced.iter().filter_map(|&job| pair(job, best.queue, queue)));
             } else {
-                let max_nodes = MAX_NODES.min(last_node.saturating_sub(stats.nodes));
+                let most_nodes = MAX_NODES.min(last_node.saturating_sub(stats.nodes));
                 let (cost, _) =
-                    BranchAndBound::run(queue.opens, scratch.clone(), prunings, max_nodes, stats);
+                    BranchAndBound::run(queue.opens, scratch.clone(), prunings, most_nodes, stats);
                 pairs.push(Reverse(Pair { added: cost - queue.cost, is_exact: true, ..best }));
             }
         }

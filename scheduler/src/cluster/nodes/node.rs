@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::WorkerId;
+use crate::cluster::{Settings, WorkerId};
 use crate::placement::{self, Host};
 use crate::{Cpus, Demand, DeviceId, GpuType, Gpus, Instant, JobId, Mib, NodeName, Span, Watts};
 
@@ -42,7 +42,7 @@ pub struct Device {
     /// The driver's power limit.
     pub rated: Option<Watts>,
     /// The lowest power limit, if the agent may set one.
-    pub least_settable: Option<Watts>,
+    pub min_power_limit: Option<Watts>,
     /// For a MIG slice, the GPU that it is cut from.
     pub parent: Option<DeviceId>,
     pub faulty: bool,
@@ -51,8 +51,8 @@ pub struct Device {
 impl Device {
     /// A sound device of which nothing else is known.
     pub fn new(id: DeviceId, gpu_type: GpuType) -> Self {
-        let (memory, rated, least_settable, parent) = Default::default();
-        Self { id, gpu_type, memory, rated, least_settable, parent, faulty: false }
+        let (memory, rated, min_power_limit, parent) = Default::default();
+        Self { id, gpu_type, memory, rated, min_power_limit, parent, faulty: false }
     }
 }
 
@@ -118,6 +118,8 @@ pub struct Node {
     pub ending: bool,
     /// It belongs to a lease, not to the manager's own allocation.
     pub is_leased: bool,
+    /// When it is emptied, ahead of its time limit.
+    pub usable_until: Instant,
     /// It still runs workers that the cluster has written off.
     pub has_strays: bool,
     pub bindings: BTreeMap<WorkerId, Binding>,
@@ -125,17 +127,23 @@ pub struct Node {
     pub vacant_since: BTreeMap<DeviceId, Instant>,
 }
 
+/// What a worker takes of its node.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Binding {
     pub demand: Demand,
     pub slots: Vec<Option<DeviceId>>,
+    pub stop_grace: Span,
+    pub watts_per_gpu: Option<Watts>,
 }
 
 /// A display or an ECC reserve takes less than this; a process that has not let go takes more.
 const RESIDUAL_MEMORY: Mib = Mib(1024);
+/// A reading may lag, and a device takes a moment to ramp up or down.
+pub(crate) const SETTLING: Span = Span::from_secs(1);
+const REMEMBERED_INCARNATIONS: usize = 8;
 
 impl Node {
-    pub(super) fn new(now: Instant, name: NodeName) -> Self {
+    pub(crate) fn new(now: Instant, name: NodeName) -> Self {
         Self {
             name,
             inventory: Inventory::default(),
@@ -151,6 +159,7 @@ impl Node {
             last_heard: now,
             ending: false,
             is_leased: false,
+            usable_until: Instant::NEVER,
             has_strays: false,
             bindings: BTreeMap::new(),
             vacant_since: BTreeMap::new(),
@@ -163,7 +172,7 @@ impl Node {
     }
 
     /// An agent that has been told to stop reports all of its devices as faulty.
-    pub(super) fn takes_work(&self) -> bool {
+    pub(crate) fn takes_work(&self) -> bool {
         self.is_available() && self.inventory.devices.iter().any(|device| !device.faulty)
     }
 
@@ -172,31 +181,97 @@ impl Node {
         self.bindings.keys().map(|id| (*id, self.launched.contains(id)))
     }
 
-    pub(super) fn device_index(&self, id: &DeviceId) -> Option<usize> {
+    /// Whether another agent than the one that reports was here before. A node that only its
+    /// workers' records name has no incarnation to compare.
+    pub(crate) fn is_taken_over(&self, report: &NodeReport) -> bool {
+        self.incarnation != report.incarnation && self.sequence > 0
+    }
+
+    pub(crate) fn take_report(&mut self, now: Instant, report: NodeReport, grace: Span) {
+        if self.is_taken_over(&report) {
+            self.past_incarnations.insert(0, self.incarnation);
+            self.past_incarnations.truncate(REMEMBERED_INCARNATIONS);
+        }
+        let NodeReport { incarnation, sequence, inventory, readings, workers, .. } = report;
+        self.grace = if self.incarnation == incarnation { self.grace.max(grace) } else { grace };
+        self.ending &= self.inventory.ends_at == inventory.ends_at;
+        (self.incarnation, self.sequence, self.inventory) = (incarnation, sequence, inventory);
+        let running = workers.iter().filter(|worker| worker.exit.is_none());
+        self.launched.extend(running.clone().map(|worker| worker.id));
+        self.launched.retain(|id| self.bindings.contains_key(id));
+        self.has_strays = running.clone().any(|worker| !self.bindings.contains_key(&worker.id));
+        (self.state, self.last_heard) = (NodeState::Up, now);
+        self.take_readings(now, readings);
+    }
+
+    fn take_readings(&mut self, now: Instant, mut readings: Vec<Reading>) {
+        readings.truncate(self.inventory.devices.len());
+        for device in &self.inventory.devices[..readings.len()] {
+            let mut taken =
+                self.bindings.values().flat_map(|binding| binding.slots.iter().flatten());
+            if taken.any(|id| *id == device.id) {
+                self.vacant_since.remove(&device.id);
+            } else {
+                self.vacant_since.entry(device.id.clone()).or_insert(now);
+            }
+        }
+        (self.readings, self.read_at) = (readings, now);
+    }
+
+    /// What a device draws, if it has had no worker for a while.
+    pub(crate) fn idle_draw(&self, device: usize) -> Option<Watts> {
+        let watts = self.reading(device).watts?;
+        let since = *self.vacant_since.get(&self.inventory.devices[device].id)?;
+        (since + SETTLING <= self.read_at).then_some(watts)
+    }
+
+    pub fn belongs_to(&self, allocation: &str) -> bool {
+        self.inventory.allocation.as_deref() == Some(allocation)
+    }
+
+    pub(crate) fn device_index(&self, id: &DeviceId) -> Option<usize> {
         self.inventory.devices.iter().position(|device| device.id == *id)
     }
 
-    pub(super) fn reading(&self, device: usize) -> Reading {
+    pub(crate) fn reading(&self, device: usize) -> Reading {
         self.readings.get(device).copied().unwrap_or_default()
     }
 
-    /// The jobs that run on `device`, with their shares.
-    pub(super) fn occupants(&self, device: &Device) -> Vec<(JobId, Gpus)> {
-        let on_it = |binding: &Binding| binding.slots.iter().flatten().any(|id| *id == device.id);
-        (self.bindings.iter().filter(|(id, binding)| self.launched.contains(id) && on_it(binding)))
-            .map(|(id, binding)| (id.job, binding.demand.gpu.share_of(device.memory)))
-            .map(|(job, share)| (job, share.unwrap_or(Gpus::ONE)))
-            .collect()
+    /// The workers that run on `device`, with their shares.
+    fn running_on(&self, device: &Device) -> impl Iterator<Item = (JobId, Option<Watts>, Gpus)> {
+        let on_it = |it: &Binding| it.slots.iter().flatten().any(|id| *id == device.id);
+        (self.bindings.iter().filter(move |(id, it)| self.launched.contains(id) && on_it(it))).map(
+            |(id, it)| {
+                (
+                    id.job,
+                    it.watts_per_gpu,
+                    it.demand.gpu.share_of(device.memory).unwrap_or(Gpus::ONE),
+                )
+            },
+        )
+    }
+
+    pub(crate) fn occupants(&self, device: &Device) -> Vec<(JobId, Gpus)> {
+        self.running_on(device).map(|(job, _, share)| (job, share)).collect()
+    }
+
+    pub(crate) fn assumed_draw(&self, device: &Device, settings: &Settings) -> Watts {
+        let booked: Gpus = self.running_on(device).map(|(.., share)| share).sum();
+        let working = self.running_on(device).map(|(_, declared, share)| {
+            declared.unwrap_or_else(|| settings.busy_watts(device)) * share.as_f64()
+        });
+        let vacant = (Gpus::ONE - booked).max(Gpus::ZERO).as_f64();
+        working.sum::<Watts>() + settings.idle_watts(device) * vacant
     }
 
     /// If no worker runs on the device and yet its memory is taken, since when it has been vacant.
-    pub(super) fn unclean_since(&self, device: usize) -> Option<Instant> {
+    pub(crate) fn unclean_since(&self, device: usize) -> Option<Instant> {
         self.reading(device).memory_used.filter(|&used| used > RESIDUAL_MEMORY)?;
         self.vacant_since.get(&self.inventory.devices[device].id).copied()
     }
 
     /// The node with nothing on it.
-    pub(super) fn empty_host(&self) -> Host {
+    pub(crate) fn empty_host(&self) -> Host {
         let Inventory { cpus, memory, devices, .. } = &self.inventory;
         let first_slice_of =
             |gpu| devices.iter().position(|other| other.parent.as_ref() == Some(gpu));
@@ -209,7 +284,7 @@ impl Node {
     }
 
     /// The node as placement should see it.
-    pub(super) fn host(&self) -> Host {
+    pub(crate) fn host(&self) -> Host {
         let mut host = self.empty_host();
         host.open = self.is_available() && self.state == NodeState::Up && !self.has_strays;
         for (index, device) in host.devices.iter_mut().enumerate() {
@@ -217,8 +292,8 @@ impl Node {
             device.usable = !faulty && self.unclean_since(index).is_none();
         }
         for binding in self.bindings.values() {
-            for seat in &binding.slots {
-                host.book(&binding.demand, seat.as_ref().and_then(|id| self.device_index(id)));
+            for slot in &binding.slots {
+                host.book(&binding.demand, slot.as_ref().and_then(|id| self.device_index(id)));
             }
         }
         host

@@ -3,8 +3,7 @@
 use std::mem;
 use std::sync::Arc;
 
-use super::group::{Generation, WorkerGroup};
-use super::{Submission, Worker};
+use crate::cluster::{Generation, Nodes, Settings, Submission, Worker, WorkerGroup};
 use crate::planning::{Allotment, Arrival, Forecast};
 use crate::profile::{Declared, Workload};
 use crate::{Demand, Instant, JobId, Resize, Sizes, Span, Watts};
@@ -104,7 +103,7 @@ pub struct Run {
     /// What the wanted workers add up to.
     pub allotment: Allotment,
     pub since: Instant,
-    /// What trains now. While a resize in place is under way, it lags behind `allotment`.
+    /// What trains now. While a resize in place is under config, it lags behind `allotment`.
     pub working: Allotment,
     /// The size that trained on while this one was got ready.
     pub size_before: u32,
@@ -136,9 +135,9 @@ pub struct Job {
 /// What a job does not keep across a restart of the manager.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Transient {
-    pub(super) forecast: Option<Arc<Forecast>>,
-    pub(super) progress_saved_at: Instant,
-    /// As of the last [`super::SizeChange`].
+    pub(crate) forecast: Option<Arc<Forecast>>,
+    pub(crate) progress_saved_at: Instant,
+    /// As of the last [`crate::cluster::SizeChange`].
     announced: Option<Allotment>,
 }
 
@@ -158,7 +157,7 @@ const JOIN_TIMEOUT: Span = Span::from_mins(2);
 const FINISH_TIMEOUT: Span = Span::from_secs(10);
 
 impl Job {
-    pub(super) fn new(now: Instant, Submission { id, spec, profile }: Submission) -> Self {
+    pub(crate) fn new(now: Instant, Submission { id, spec, profile }: Submission) -> Self {
         Self {
             id,
             submitted: now,
@@ -180,9 +179,10 @@ impl Job {
     }
 
     /// Drops what an earlier manager knew and did not store.
-    pub(super) fn restore(&mut self) {
+    pub(crate) fn restored(mut self) -> Self {
         self.transient = Transient { announced: self.working().cloned(), ..Transient::default() };
         self.group.forget_rendezvous();
+        self
     }
 
     pub fn state(&self) -> JobState {
@@ -213,14 +213,14 @@ impl Job {
         }
     }
 
-    pub(super) fn run(&self) -> Option<&Run> {
+    pub(crate) fn run(&self) -> Option<&Run> {
         match &self.lifecycle {
             Lifecycle::Running(run) | Lifecycle::Finishing { run, .. } => Some(run),
             _ => None,
         }
     }
 
-    pub(super) fn allotment(&self) -> Option<&Allotment> {
+    pub(crate) fn allotment(&self) -> Option<&Allotment> {
         self.run().map(|run| &run.allotment)
     }
 
@@ -237,38 +237,53 @@ impl Job {
         self.failures.total
     }
 
-    pub(super) fn usable_sizes(&self) -> Sizes {
+    pub(crate) fn usable_sizes(&self) -> Sizes {
         self.spec.sizes.capped(self.max_ranks.unwrap_or(u32::MAX))
     }
 
     /// Whether it runs, and cannot change its size without losing work.
-    pub(super) fn is_pinned(&self) -> bool {
+    pub(crate) fn is_pinned(&self) -> bool {
         self.allotment().is_some()
             && (self.spec.resize == Resize::Never || self.never_joined || self.group.finishing)
     }
 
+    /// Whether it has a worker on a silent node, and so must be left as it is for now.
+    pub(in crate::cluster) fn is_stranded(&self, nodes: &Nodes) -> bool {
+        self.group.wanted().any(|worker| nodes.is_silent(&worker.node))
+    }
+
+    pub(in crate::cluster) fn forecast(&self, nodes: &Nodes, settings: &Settings) -> Arc<Forecast> {
+        self.transient.forecast.clone().unwrap_or_else(|| {
+            let fixed = self.allotment().filter(|_| self.is_pinned() || self.is_stranded(nodes));
+            let fixed = fixed.and_then(|held| Sizes::new(held.size, held.size).ok());
+            let offers = nodes.offers(&self.spec.demand, settings);
+            let restart = settings.restart_cost(self.spec.resize);
+            Arc::new(self.workload.forecast(&offers, fixed.unwrap_or(self.usable_sizes()), restart))
+        })
+    }
+
     /// A script that may yet join would lose its work if it were stopped now.
-    pub(super) fn keeps_its_size(&self) -> bool {
+    pub(crate) fn keeps_its_size(&self) -> bool {
         self.is_pinned() || self.join_deadline().is_some()
     }
 
     /// When a script that was started to resize in place, and has yet to join, runs out of time.
-    pub(super) fn join_deadline(&self) -> Option<Instant> {
+    pub(crate) fn join_deadline(&self) -> Option<Instant> {
         let awaited = self.spec.resize == Resize::InPlace && !self.group.has_joined;
         self.run().filter(|_| awaited && !self.never_joined).map(|run| run.since + JOIN_TIMEOUT)
     }
 
-    pub(super) fn finish_deadline(&self) -> Option<Instant> {
+    pub(crate) fn finish_deadline(&self) -> Option<Instant> {
         let Lifecycle::Finishing { since, .. } = self.lifecycle else { return None };
         Some(since + FINISH_TIMEOUT)
     }
 
     /// The run, if all of it is at work, so that measurements say something about it.
-    pub(super) fn steady_run(&self) -> Option<&Run> {
+    pub(crate) fn steady_run(&self) -> Option<&Run> {
         self.run().filter(|run| run.allotment == run.working && !self.group.finishing)
     }
 
-    pub(super) fn end(&mut self, now: Instant, outcome: Outcome) {
+    pub(crate) fn end(&mut self, now: Instant, outcome: Outcome) {
         let late = outcome == Outcome::Succeeded && self.spec.deadline.is_some_and(|by| now > by);
         self.promise = self.promise.map(|promise| match promise {
             Promise::NotMade => Promise::NotMade,
@@ -284,7 +299,7 @@ impl Job {
     }
 
     /// Counts a failure, and ends the job if it was one too many.
-    pub(super) fn fail(&mut self, now: Instant, cause: String, exit_code: Option<i32>) {
+    pub(crate) fn fail(&mut self, now: Instant, cause: String, exit_code: Option<i32>) {
         self.failures.total += 1;
         self.failures.in_a_row += 1;
         self.failures.counted_serial = self.group.last_serial;
@@ -293,15 +308,8 @@ impl Job {
         }
     }
 
-    /// A wanted worker is gone. The others carry on if they can, and otherwise all start again.
-    pub(super) fn close_ranks(&mut self) {
-        if self.group.finishing || self.group.survivors().next().is_none() {
-            self.group.stop_all();
-        }
-    }
-
     /// Brings the lifecycle up to date with the workers. Returns whether what trains has changed.
-    pub(super) fn advance(&mut self, now: Instant, restart: Span) -> bool {
+    pub(crate) fn advance(&mut self, now: Instant, restart: Span) -> bool {
         if self.group.finishing && self.group.wanted().next().is_none() {
             self.end(now, Outcome::Succeeded);
         }

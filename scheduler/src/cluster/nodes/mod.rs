@@ -1,20 +1,23 @@
 //! The nodes, kept in step with what placement knows of them.
 
+pub mod liveness;
+pub mod node;
+
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::group::Spot;
-use super::node::{Binding, Node, NodeState};
-use super::{Device, Settings, Supply, Worker};
+use super::{
+    Binding, Device, JobSpec, Jobs, Liveness, NamedSlot, Node, NodeState, Settings, Worker,
+};
 use crate::placement::{self, Host, Request, Slot};
 use crate::planning::Allotment;
 use crate::profile::Offer;
-use crate::{Demand, GpuType, Gpus, Instant, NodeName};
+use crate::{Demand, GpuType, Gpus, Instant, NodeName, Watts};
 
 #[derive(Default)]
-pub(super) struct Fleet {
+pub struct Nodes {
     nodes: Vec<Node>,
     /// One for each of `nodes`.
     hosts: Vec<Host>,
@@ -25,24 +28,39 @@ pub(super) struct Fleet {
     /// It stays set when they are lost, so that their jobs do not move to CPU slots.
     has_held_gpus: bool,
     offers: HashMap<Demand, Arc<[Offer]>>,
+    liveness: Option<Liveness>,
+    is_handing_over: bool,
 }
 
-impl Fleet {
-    pub fn restore(now: Instant, nodes: Vec<Node>) -> Self {
-        let mut fleet = Self::default();
-        for saved in nodes {
-            fleet.ensure(now, &saved.name);
-            fleet.update(&saved.name.clone(), |node| {
+impl Nodes {
+    pub fn restore(now: Instant, saved: Vec<Node>, jobs: &Jobs) -> Self {
+        let mut nodes = Self::default();
+        for saved in saved {
+            nodes.ensure(now, &saved.name);
+            nodes.update(&saved.name.clone(), |node| {
                 *node = Node { last_heard: now, state: NodeState::Awaited, ..saved };
-                (node.ending, node.has_strays) = (false, false);
-                (node.bindings, node.vacant_since) = Default::default();
+                (node.ending, node.has_strays, node.bindings, node.vacant_since) = <_>::default();
             });
         }
-        fleet
+        jobs.iter()
+            .for_each(|job| job.workers().iter().for_each(|it| nodes.bind(now, it, &job.spec)));
+        nodes
     }
 
-    pub fn nodes(&self) -> &[Node] {
+    pub fn all(&self) -> &[Node] {
         &self.nodes
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Node> + Clone {
+        self.nodes.iter()
+    }
+
+    pub fn of_allocation(&self, allocation: &str) -> impl Iterator<Item = &Node> {
+        self.iter().filter(move |node| node.belongs_to(allocation))
+    }
+
+    pub fn any_is(&self, state: NodeState) -> bool {
+        self.iter().any(|node| node.state == state)
     }
 
     pub fn held_or_in_reserve(&self) -> impl Iterator<Item = &Node> {
@@ -103,24 +121,25 @@ impl Fleet {
         }
     }
 
-    pub fn bind(&mut self, now: Instant, worker: &Worker, demand: &Demand) {
+    pub fn bind(&mut self, now: Instant, worker: &Worker, spec: &JobSpec) {
         self.ensure(now, &worker.node);
-        let binding = Binding { demand: demand.clone(), slots: worker.slots.clone() };
+        let JobSpec { demand, stop_grace, watts_per_gpu, .. } = spec.clone();
+        let binding = Binding { demand, slots: worker.slots.clone(), stop_grace, watts_per_gpu };
         self.update(&worker.node, |node| drop(node.bindings.insert(worker.id, binding)));
     }
 
-    pub fn seats<'a>(&'a self, worker: &'a Worker) -> impl Iterator<Item = Slot> + 'a {
+    pub fn slots<'a>(&'a self, worker: &'a Worker) -> impl Iterator<Item = Slot> + 'a {
         self.index.get(&worker.node).into_iter().flat_map(move |&host| {
-            worker.slots.iter().map(move |seat| Slot {
+            worker.slots.iter().map(move |slot| Slot {
                 host,
-                device: seat.as_ref().and_then(|id| self.nodes[host].device_index(id)),
+                device: slot.as_ref().and_then(|id| self.nodes[host].device_index(id)),
             })
         })
     }
 
-    pub fn spot(&self, seat: Slot) -> Spot {
-        let node = &self.nodes[seat.host];
-        (node.name.clone(), seat.device.map(|device| node.inventory.devices[device].id.clone()))
+    pub fn named(&self, slot: Slot) -> NamedSlot {
+        let node = &self.nodes[slot.host];
+        (node.name.clone(), slot.device.map(|device| node.inventory.devices[device].id.clone()))
     }
 
     pub fn is_silent(&self, name: &NodeName) -> bool {
@@ -141,15 +160,20 @@ impl Fleet {
         self.must_vacate(worker) || self.get(&worker.node).is_some_and(|node| node.drained)
     }
 
-    /// Call it when a node has come, gone or changed its inventory.
-    pub fn take_stock(&mut self, reserve: Vec<Node>, supply: &Supply) {
-        self.reserve = reserve;
+    /// Call it when a node has come, gone or changed its inventory. `tenure` says whether a node is
+    /// leased, and until when it can be used.
+    pub fn take_stock(
+        &mut self,
+        reserve: Vec<Node>,
+        site_has_gpus: bool,
+        settings: &Settings,
+        tenure: impl Fn(&Node) -> (bool, Instant),
+    ) {
+        (self.reserve, self.liveness) = (reserve, settings.liveness);
         self.offers.clear();
-        for node in &mut self.nodes {
-            node.is_leased = supply.is_leased(node);
-        }
+        self.nodes.iter_mut().for_each(|node| (node.is_leased, node.usable_until) = tenure(node));
         self.has_held_gpus |= self.nodes.iter().any(has_gpus);
-        self.has_gpus = self.has_held_gpus || supply.site_has_gpus || !supply.pools.is_empty();
+        self.has_gpus = self.has_held_gpus || site_has_gpus;
     }
 
     /// Whether the device counts as a GPU. CPU slots stand in for them only where there are none.
@@ -161,6 +185,12 @@ impl Fleet {
     pub fn gpus(&self) -> impl Iterator<Item = &Device> {
         let devices = self.held_or_in_reserve().flat_map(|node| &node.inventory.devices);
         devices.filter(|device| self.counts(device))
+    }
+
+    /// What the held devices are taken to draw without any work.
+    pub fn idle_watts(&self, settings: &Settings) -> Watts {
+        let devices = self.iter().flat_map(|node| &node.inventory.devices);
+        devices.filter(|device| self.counts(device)).map(|device| settings.idle_watts(device)).sum()
     }
 
     /// Caches [`Self::offers`] until the nodes change.
@@ -195,7 +225,7 @@ impl Fleet {
     }
 
     /// Why `ranks` of this demand would not fit even on idle nodes.
-    pub fn refusal(&self, demand: &Demand, ranks: u32) -> Option<placement::Misfit> {
+    pub fn misfit(&self, demand: &Demand, ranks: u32) -> Option<placement::Misfit> {
         let hosts: Vec<_> = self.suitable(demand).map(|(_, host)| host).collect();
         placement::Misfit::permanent(&hosts, &Request::new(demand.clone(), ranks))
     }

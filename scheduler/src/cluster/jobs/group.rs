@@ -34,29 +34,29 @@ pub struct WorkerGroup {
     pub was_cut_short: bool,
     pub last_serial: u32,
     pub starts: u32,
-    pub roll_call: Option<RollCall>,
+    pub probe: Option<LivenessProbe>,
 }
 
 /// Finds out which members of a stuck generation still respond.
 #[derive(Clone, Debug, PartialEq)]
-pub struct RollCall {
+pub struct LivenessProbe {
     present: BTreeSet<u32>,
     until: Instant,
 }
 
 /// Where a new rank goes.
-pub(super) type Spot = (NodeName, Option<DeviceId>);
+pub(crate) type NamedSlot = (NodeName, Option<DeviceId>);
 
 impl WorkerGroup {
-    pub(super) fn get(&self, serial: u32) -> Option<&Worker> {
+    pub(crate) fn get(&self, serial: u32) -> Option<&Worker> {
         self.index_of(serial).map(|index| &self.workers[index])
     }
 
-    pub(super) fn get_mut(&mut self, serial: u32) -> Option<&mut Worker> {
+    pub(crate) fn get_mut(&mut self, serial: u32) -> Option<&mut Worker> {
         self.index_of(serial).map(|index| &mut self.workers[index])
     }
 
-    pub(super) fn remove(&mut self, serial: u32) -> Option<Worker> {
+    pub(crate) fn remove(&mut self, serial: u32) -> Option<Worker> {
         self.index_of(serial).map(|index| self.workers.remove(index))
     }
 
@@ -64,33 +64,33 @@ impl WorkerGroup {
         self.workers.binary_search_by_key(&serial, |worker| worker.id.serial).ok()
     }
 
-    pub(super) fn wanted(&self) -> impl Iterator<Item = &Worker> {
+    pub(crate) fn wanted(&self) -> impl Iterator<Item = &Worker> {
         self.workers.iter().filter(|worker| worker.is_wanted())
     }
 
-    pub(super) fn wanted_allotment(&self) -> Option<Allotment> {
+    pub(crate) fn wanted_allotment(&self) -> Option<Allotment> {
         let gpu_type = self.wanted().next()?.gpu_type.clone();
         Some(Allotment { gpu_type, size: self.wanted().map(Worker::ranks).sum() })
     }
 
     /// What the current generation trains on, if any of its members is left.
-    pub(super) fn members_allotment(&self) -> Option<Allotment> {
+    pub(crate) fn members_allotment(&self) -> Option<Allotment> {
         let gpu_type = self.survivors().next()?.gpu_type.clone();
         Some(Allotment { gpu_type, size: self.generation.members.len() as u32 })
     }
 
-    pub(super) fn is_member(&self, serial: u32) -> bool {
+    pub(crate) fn is_member(&self, serial: u32) -> bool {
         self.generation.members.contains(&serial)
     }
 
     /// The members that are still there to train.
-    pub(super) fn survivors(&self) -> impl Iterator<Item = &Worker> {
+    pub(crate) fn survivors(&self) -> impl Iterator<Item = &Worker> {
         let members = self.generation.members.iter().filter_map(|&serial| self.get(serial));
         members.filter(|member| !member.must_stop())
     }
 
     /// Whether a fresh start could overlap with the last one, or read a checkpoint too early.
-    pub(super) fn is_winding_down(&self) -> bool {
+    pub(crate) fn is_winding_down(&self) -> bool {
         self.departing().next().is_some()
     }
 
@@ -98,43 +98,43 @@ impl WorkerGroup {
         self.workers.iter().filter(|w| !w.is_wanted() && w.state != WorkerState::Fenced)
     }
 
-    /// Adds workers for `spots`, and returns them.
-    pub(super) fn launch(
+    /// Adds workers for `slots`, and returns them.
+    pub(crate) fn launch(
         &mut self,
         job: JobId,
         gpu_type: &GpuType,
-        mut spots: Vec<Spot>,
+        mut slots: Vec<NamedSlot>,
         per_node: bool,
     ) -> &[Worker] {
-        spots.sort();
-        let mut ranks: Vec<Spot> = (self.wanted())
-            .flat_map(|worker| worker.slots.iter().map(|seat| (worker.node.clone(), seat.clone())))
+        slots.sort();
+        let mut ranks: Vec<NamedSlot> = (self.wanted())
+            .flat_map(|worker| worker.slots.iter().map(|slot| (worker.node.clone(), slot.clone())))
             .collect();
         if ranks.is_empty() {
             (self.starts, self.was_cut_short) = (self.starts + 1, false);
             self.publish(Vec::new());
         }
         let (first_rank, first_worker) = (ranks.len(), self.workers.len());
-        ranks.extend(spots);
+        ranks.extend(slots);
         let mut rank = first_rank;
-        for spots in ranks[first_rank..].chunk_by(|a, b| per_node && a.0 == b.0) {
+        for slots in ranks[first_rank..].chunk_by(|a, b| per_node && a.0 == b.0) {
             self.last_serial += 1;
             self.workers.push(Worker {
                 id: WorkerId { job, serial: self.last_serial },
-                node: spots[0].0.clone(),
+                node: slots[0].0.clone(),
                 gpu_type: gpu_type.clone(),
-                slots: spots.iter().map(|(_, device)| device.clone()).collect(),
+                slots: slots.iter().map(|(_, device)| device.clone()).collect(),
                 position: self.position(&ranks, rank),
                 state: WorkerState::Wanted,
                 joined: false,
                 member_since: None,
             });
-            rank += spots.len();
+            rank += slots.len();
         }
         &self.workers[first_worker..]
     }
 
-    fn position(&self, ranks: &[Spot], rank: usize) -> Position {
+    fn position(&self, ranks: &[NamedSlot], rank: usize) -> Position {
         let node = &ranks[rank].0;
         let nodes = ranks.iter().map(|(node, _)| node).dedup().unique().collect_vec();
         let local = ranks.iter().filter(|(other, _)| other == node);
@@ -153,7 +153,7 @@ impl WorkerGroup {
     }
 
     /// Lets a worker go: a member at a step that all agree on, any other by the stop signal.
-    pub(super) fn preempt(&mut self, now: Instant, serial: u32) {
+    pub(crate) fn preempt(&mut self, now: Instant, serial: u32) {
         let leaves_by_itself = self.is_member(serial) && !self.finishing;
         if let Some(worker) = self.get_mut(serial).filter(|worker| worker.is_wanted()) {
             worker.state = if leaves_by_itself {
@@ -164,26 +164,26 @@ impl WorkerGroup {
         }
     }
 
-    pub(super) fn preempt_all(&mut self, now: Instant) {
+    pub(crate) fn preempt_all(&mut self, now: Instant) {
         for serial in self.wanted().map(|worker| worker.id.serial).collect_vec() {
             self.preempt(now, serial);
         }
         self.finishing = false;
     }
 
-    pub(super) fn stop_all(&mut self) {
+    pub(crate) fn stop_all(&mut self) {
         self.workers.iter_mut().for_each(Worker::stop);
         self.finishing = false;
     }
 
-    pub(super) fn fence(&mut self, serial: u32) {
+    pub(crate) fn fence(&mut self, serial: u32) {
         if let Some(worker) = self.get_mut(serial) {
             worker.state = WorkerState::Fenced;
         }
     }
 
     /// Training ended in `generation`. Its members may have missed a later one, and stay to the end.
-    pub(super) fn finish(&mut self, generation: u64) {
+    pub(crate) fn finish(&mut self, generation: u64) {
         self.finishing = true;
         for worker in &mut self.workers {
             if worker.member_since.is_none_or(|since| since > generation) {
@@ -195,7 +195,7 @@ impl WorkerGroup {
     }
 
     /// Publishes the next generation if one is due.
-    pub(super) fn advance(&mut self) {
+    pub(crate) fn advance(&mut self) {
         if self.finishing {
             return;
         }
@@ -231,11 +231,11 @@ impl WorkerGroup {
             }
         }
         self.generation = Generation { number, members, broken: self.generation.broken };
-        (self.formed, self.roll_call) = (false, None);
+        (self.formed, self.probe) = (false, None);
     }
 
     /// A worker that was sent away has died, perhaps while the others still counted on it.
-    pub(super) fn break_last_generation(&mut self) {
+    pub(crate) fn break_last_generation(&mut self) {
         if !self.formed {
             let Generation { number, broken, .. } = &mut self.generation;
             *broken = number.saturating_sub(1).max(*broken);
@@ -243,44 +243,44 @@ impl WorkerGroup {
     }
 
     /// Has the same members meet again.
-    pub(super) fn reform(&mut self) {
+    pub(crate) fn reform(&mut self) {
         self.generation.broken = self.generation.number;
         self.publish(self.generation.members.clone());
     }
 
     /// The store through which workers meet does not outlast a manager.
-    pub(super) fn forget_rendezvous(&mut self) {
-        self.roll_call = None;
+    pub(crate) fn forget_rendezvous(&mut self) {
+        self.probe = None;
         if !self.formed && !self.finishing && !self.generation.members.is_empty() {
             self.publish(self.generation.members.clone());
         }
     }
 
     /// Notes that a member of a stuck generation responds. Returns whether all now have.
-    pub(super) fn answer_roll_call(&mut self, serial: u32, until: Instant) -> bool {
-        let call = self.roll_call.get_or_insert(RollCall { present: BTreeSet::new(), until });
-        call.present.insert(serial);
-        self.generation.members.iter().all(|member| call.present.contains(member))
+    pub(crate) fn answer_probe(&mut self, serial: u32, until: Instant) -> bool {
+        let probe = self.probe.get_or_insert(LivenessProbe { present: BTreeSet::new(), until });
+        probe.present.insert(serial);
+        self.generation.members.iter().all(|member| probe.present.contains(member))
     }
 
-    /// The members that missed a roll call that is over.
-    pub(super) fn take_absentees(&mut self, now: Instant) -> Vec<u32> {
-        let Some(call) = self.roll_call.take_if(|call| call.until <= now) else { return vec![] };
-        self.generation.members.iter().copied().filter(|m| !call.present.contains(m)).collect()
+    /// The members that missed a probe that is over.
+    pub(crate) fn take_unresponsive(&mut self, now: Instant) -> Vec<u32> {
+        let Some(probe) = self.probe.take_if(|probe| probe.until <= now) else { return vec![] };
+        self.generation.members.iter().copied().filter(|m| !probe.present.contains(m)).collect()
     }
 
     /// Signals the workers that have not left by themselves. Returns whether there were any.
-    pub(super) fn stop_stragglers(&mut self, now: Instant, patience: Span) -> bool {
-        let overdue = |worker: &&mut Worker| matches!(worker.state, WorkerState::Leaving { since } if since + patience <= now);
+    pub(crate) fn stop_stragglers(&mut self, now: Instant, grace: Span) -> bool {
+        let overdue = |worker: &&mut Worker| matches!(worker.state, WorkerState::Leaving { since } if since + grace <= now);
         self.workers.iter_mut().filter(overdue).map(Worker::stop).count() > 0
     }
 
     /// When one of the two above will have something to do.
-    pub(super) fn next_timeout(&self, patience: Span) -> Option<Instant> {
+    pub(crate) fn next_timeout(&self, grace: Span) -> Option<Instant> {
         let leaving = self.workers.iter().filter_map(|worker| match worker.state {
-            WorkerState::Leaving { since } => Some(since + patience),
+            WorkerState::Leaving { since } => Some(since + grace),
             _ => None,
         });
-        leaving.chain(self.roll_call.as_ref().map(|call| call.until)).min()
+        leaving.chain(self.probe.as_ref().map(|probe| probe.until)).min()
     }
 }

@@ -9,7 +9,7 @@ pub struct WorkerId {
     pub serial: u32,
 }
 
-/// It exists, and holds its seats, from the order to start it until it is known to have ended.
+/// It exists, and holds its slots, from the order to start it until it is known to have ended.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Worker {
     pub id: WorkerId,
@@ -65,15 +65,15 @@ impl Worker {
         self.slots.iter().flatten()
     }
 
-    pub(super) fn is_wanted(&self) -> bool {
+    pub(crate) fn is_wanted(&self) -> bool {
         self.state == WorkerState::Wanted
     }
 
-    pub(super) fn ranks(&self) -> u32 {
+    pub(crate) fn ranks(&self) -> u32 {
         self.slots.len() as u32
     }
 
-    pub(super) fn stop(&mut self) {
+    pub(crate) fn stop(&mut self) {
         if !self.must_stop() {
             self.state = WorkerState::Stopping;
         }

@@ -1,0 +1,113 @@
+//! The signals and restrictions, what follows from them, and the energy used.
+
+mod meter;
+pub mod throttle;
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use super::{Nodes, Settings};
+use crate::energy::{self, ClusterTotals, Ledger, Outlook, Restriction, Signals};
+use crate::planning::Limits;
+use crate::{Gpus, Instant, JobId, Span, Watts};
+use throttle::Caps;
+
+/// Recurring restrictions are spelled out until the last deadline, within these bounds.
+const MIN_RESTRICTION_HORIZON: Span = Span::from_hours(30 * 24);
+const MAX_RESTRICTION_HORIZON: Span = Span::from_hours(366 * 24);
+
+#[derive(Default)]
+pub struct Energy {
+    signals: Signals,
+    restrictions: Vec<Restriction>,
+    outlook: Outlook,
+    is_outlook_current: bool,
+    /// As of the last plan.
+    limits: Limits,
+    caps: Caps,
+    ledger: Ledger,
+    /// The GPU seconds in `ledger`, by allocation.
+    metered: BTreeMap<String, f64>,
+}
+
+impl Energy {
+    pub fn signals(&self) -> &Signals {
+        &self.signals
+    }
+
+    pub fn outlook(&self) -> &Outlook {
+        &self.outlook
+    }
+
+    pub fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    pub fn cap(&self, job: JobId) -> Option<Watts> {
+        self.caps.get(&job).copied()
+    }
+
+    pub fn is_restricted(&self, when: Instant) -> bool {
+        self.limits.gpus.at(when).is_some() || self.limits.power.at(when).is_some()
+    }
+
+    pub fn next_limit_change(&self, after: Instant) -> Option<Instant> {
+        self.limits
+            .gpus
+            .next_change(after)
+            .into_iter()
+            .chain(self.limits.power.next_change(after))
+            .min()
+    }
+
+    /// Of a limit or of the outlook.
+    pub fn next_change(&self, now: Instant) -> Instant {
+        let outlook = Some(self.outlook.refresh_at).filter(|&when| when > now);
+        outlook.into_iter().chain(self.next_limit_change(now)).fold(Instant::NEVER, Instant::min)
+    }
+
+    pub fn limits_at(&self, now: Instant, last_deadline: Option<Instant>, lead: Span) -> Limits {
+        let horizon = last_deadline.map_or(Span::ZERO, |last| last - now);
+        let horizon = horizon.clamp(MIN_RESTRICTION_HORIZON, MAX_RESTRICTION_HORIZON);
+        energy::limits(&self.restrictions, now, horizon, lead)
+    }
+
+    pub fn outlook_at(&self, now: Instant, nodes: &Nodes, settings: &Settings) -> Cow<'_, Outlook> {
+        if self.is_outlook_current && now < self.outlook.refresh_at {
+            return Cow::Borrowed(&self.outlook);
+        }
+        let totals = ClusterTotals {
+            gpus: Gpus::whole(nodes.gpus().count() as u32),
+            idle: nodes.gpus().map(|device| settings.idle_watts(device)).sum(),
+            busy: nodes.gpus().map(|device| settings.busy_watts(device)).sum(),
+        };
+        Cow::Owned(Outlook::new(now, &self.signals, &settings.budget, settings.day, totals))
+    }
+
+    /// Returns whether it was out of date.
+    pub fn renew_outlook(&mut self, now: Instant, nodes: &Nodes, settings: &Settings) -> bool {
+        let Cow::Owned(outlook) = self.outlook_at(now, nodes, settings) else { return false };
+        (self.outlook, self.is_outlook_current) = (outlook, true);
+        true
+    }
+
+    pub fn forget_outlook(&mut self) {
+        self.is_outlook_current = false;
+    }
+
+    pub fn set_signals(&mut self, signals: Signals) {
+        (self.signals, self.is_outlook_current) = (signals, false);
+    }
+
+    pub fn set_restrictions(&mut self, restrictions: Vec<Restriction>) {
+        self.restrictions = restrictions;
+    }
+
+    /// Returns the jobs whose cap may have changed.
+    pub fn enforce(&mut self, limits: Limits, caps: Caps) -> Vec<JobId> {
+        let changed = caps.keys().chain(self.caps.keys()).filter(|_| caps != self.caps);
+        let changed = changed.copied().collect();
+        (self.limits, self.caps) = (limits, caps);
+        changed
+    }
+}

@@ -1,0 +1,183 @@
+//! Keeps the plan in force valid, and has it improved off the event loop.
+
+pub mod admission;
+mod snapshot;
+
+use std::mem;
+use std::sync::Arc;
+
+use super::{Jobs, Promise};
+use crate::planning::{Plan, Policy, Snapshot, Violation, broken_promises, check};
+use crate::{Instant, JobId, Span};
+
+/// How long starts and stops wait for a search, which may well undo what the repair decided.
+const SEARCH_TIMEOUT: Span = Span::from_millis(250);
+/// After a long search, repairs alone serve for this many times as long. Else a large cluster would
+/// search without a break, and move jobs for gains that the next search undoes.
+const REST_PER_SEARCH: f64 = 5.0;
+const MAX_REST: Span = Span::from_secs(10);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Staleness {
+    Fresh,
+    /// The plan is being followed, a little late.
+    Slipped,
+    /// Another plan may now be better.
+    Disturbed,
+}
+
+/// Each tick calls [`Self::begin_tick`], [`Self::replan`] if that says so, and [`Self::end_tick`].
+pub struct Planner {
+    policy: Arc<dyn Policy>,
+    plan: Arc<Plan>,
+    staleness: Staleness,
+    /// When the world that the plan was made for changes by itself.
+    review_at: Instant,
+    retries_declined: bool,
+    /// Why the checker turned down the last plan.
+    rejection: Option<Violation>,
+    /// The last repair was turned down too, so the plan in force may break a limit.
+    is_unsound: bool,
+    search: Search,
+}
+
+#[derive(Default)]
+struct Search {
+    is_wanted: bool,
+    out_since: Option<Instant>,
+    /// Nothing has changed since it went out.
+    is_current: bool,
+    /// Nothing is dispatched before this.
+    awaited_until: Option<Instant>,
+    rest_until: Option<Instant>,
+    /// One has just answered, so waiting for the next one could go on for ever.
+    just_answered: bool,
+}
+
+impl Search {
+    fn is_due(&self) -> bool {
+        self.is_wanted && self.out_since.is_none() && self.rest_until.is_none()
+    }
+}
+
+impl Planner {
+    pub fn new(policy: Arc<dyn Policy>) -> Self {
+        let (plan, review_at, retries_declined, rejection, is_unsound, search) = Default::default();
+        let staleness = Staleness::Disturbed;
+        Self { policy, plan, staleness, review_at, retries_declined, rejection, is_unsound, search }
+    }
+
+    pub fn plan(&self) -> &Arc<Plan> {
+        &self.plan
+    }
+
+    pub fn rejection(&self) -> Option<&Violation> {
+        self.rejection.as_ref()
+    }
+
+    pub fn is_unsound(&self) -> bool {
+        self.is_unsound
+    }
+
+    pub fn set_policy(&mut self, policy: Arc<dyn Policy>) {
+        self.policy = policy;
+    }
+
+    pub fn review_at(&mut self, when: Instant) {
+        self.review_at = when;
+    }
+
+    /// Has the deadlines that could not be promised judged again.
+    pub fn retry_declined(&mut self) {
+        self.retries_declined = true;
+    }
+
+    pub fn invalidate(&mut self, staleness: Staleness) {
+        self.staleness = self.staleness.max(staleness);
+        self.search.is_current = false;
+    }
+
+    pub fn next_timeout(&self) -> Instant {
+        let timeouts = self.search.awaited_until.into_iter().chain(self.search.rest_until);
+        timeouts.fold(self.review_at, Instant::min)
+    }
+
+    /// Returns whether there is planning to do.
+    pub fn begin_tick(&mut self, now: Instant) -> bool {
+        if now >= self.review_at {
+            self.invalidate(Staleness::Disturbed);
+        }
+        self.search.rest_until.take_if(|until| *until <= now);
+        self.staleness != Staleness::Fresh || self.search.is_due()
+    }
+
+    /// Returns whether starts and stops should wait for the search.
+    pub fn end_tick(&mut self, now: Instant) -> bool {
+        self.search.just_answered = false;
+        self.search.awaited_until.take_if(|until| *until <= now);
+        self.search.awaited_until.is_some()
+    }
+
+    /// Repairs a stale plan. Returns what to search, if a search is due.
+    pub fn replan(&mut self, mut snapshot: Snapshot, jobs: &mut Jobs) -> Option<Snapshot> {
+        let staleness = mem::replace(&mut self.staleness, Staleness::Fresh);
+        if staleness != Staleness::Fresh {
+            self.retry_admissions(&mut snapshot, jobs);
+            self.search.is_wanted |= staleness == Staleness::Disturbed;
+            self.is_unsound = true;
+            self.adopt(&snapshot, self.policy.repair(&snapshot), jobs);
+        }
+        let search = Some(&mut self.search).filter(|search| search.is_due())?;
+        search.is_wanted = false;
+        snapshot.tasks.first()?;
+        (search.out_since, search.is_current) = (Some(snapshot.now), true);
+        search.awaited_until = (!search.just_answered).then(|| snapshot.now + SEARCH_TIMEOUT);
+        Some(Snapshot { plan: self.plan.clone(), ..snapshot })
+    }
+
+    pub fn take_search_result(&mut self, snapshot: Snapshot, plan: Plan, jobs: &mut Jobs) {
+        let (now, search) = (snapshot.now, &mut self.search);
+        let took = search.out_since.take().map(|since| now - since);
+        let was_long = took.filter(|&took| took > SEARCH_TIMEOUT);
+        search.rest_until = was_long.map(|took| now + (took * REST_PER_SEARCH).min(MAX_REST));
+        (search.awaited_until, search.just_answered) = (None, true);
+        if search.is_current && took == Some(Span::ZERO) {
+            return self.adopt(&snapshot, plan, jobs);
+        }
+        let snapshot = Snapshot { plan: Arc::new(plan), ..snapshot };
+        let plan = self.policy.repair(&snapshot);
+        // Promises may have been made, on another plan, while the search ran.
+        let broken_before = jobs.iter().filter(|job| job.promise == Some(Promise::Broken)).count();
+        if broken(&snapshot, &plan, jobs).len() <= broken_before {
+            self.adopt(&snapshot, plan, jobs);
+        }
+    }
+
+    /// Puts `plan` in force if the checker passes it, and says which promises it keeps.
+    fn adopt(&mut self, snapshot: &Snapshot, plan: Plan, jobs: &mut Jobs) {
+        self.rejection = check(snapshot, &plan).err();
+        if self.rejection.is_some() {
+            return;
+        }
+        let broken = broken(snapshot, &plan, jobs);
+        for task in &snapshot.tasks {
+            let Some(deadline) = task.deadline else { continue };
+            let is_met = plan.finish(task.id).is_some_and(|end| end + task.slack <= deadline);
+            let promise = match jobs.get(task.id).and_then(|job| job.promise) {
+                Some(Promise::NotMade) if is_met => Promise::Made,
+                Some(Promise::Made) if broken.binary_search(&task.id).is_ok() => Promise::Broken,
+                Some(Promise::Broken) if broken.binary_search(&task.id).is_err() => Promise::Made,
+                _ => continue,
+            };
+            jobs.set_promise(task.id, promise);
+        }
+        (self.plan, self.is_unsound) = (Arc::new(plan), false);
+    }
+}
+
+/// The promises that were made and that `plan` misses, in the order of their ids.
+fn broken(snapshot: &Snapshot, plan: &Plan, jobs: &Jobs) -> Vec<JobId> {
+    let mut broken = broken_promises(snapshot, plan);
+    broken.retain(|&id| jobs.get(id).is_some_and(|job| job.promise != Some(Promise::Pending)));
+    broken
+}

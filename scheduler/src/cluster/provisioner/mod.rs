@@ -1,0 +1,89 @@
+//! Every rule for leases: what plans may count on, when to ask Slurm for a node and when to give it
+//! back. The driver tells it what Slurm has said, and makes the calls.
+
+mod bin;
+mod capacity;
+mod moves;
+mod packing;
+pub mod supply;
+mod time_limits;
+
+use std::collections::BTreeMap;
+
+use super::{Job, LeasePool, LeaseStage, Node, Nodes, Settings, Supply, View};
+use crate::planning::Plan;
+use crate::{GpuType, Instant, Span};
+pub use moves::{LeaseMove, LeaseNeed};
+
+#[derive(Default)]
+pub struct Provisioner {
+    supply: Supply,
+    /// From when the plan needs nodes of each type that are not held yet.
+    shortfalls: BTreeMap<GpuType, Instant>,
+}
+
+impl Provisioner {
+    /// Returns whether it has changed.
+    pub fn set_supply(&mut self, supply: Supply) -> bool {
+        std::mem::replace(&mut self.supply, supply) != self.supply
+    }
+
+    pub fn set_shortfalls(&mut self, shortfalls: BTreeMap<GpuType, Instant>) {
+        self.shortfalls = shortfalls;
+    }
+
+    pub fn pools(&self) -> &[LeasePool] {
+        &self.supply.pools
+    }
+
+    /// Tells `nodes` which could yet be leased, which are, and how long each lasts.
+    pub fn take_stock(&self, nodes: &mut Nodes, settings: &Settings) {
+        let reserve = self.pools().iter().flat_map(|pool| {
+            let held = pool.leases.iter().flat_map(|lease| nodes.of_allocation(&lease.allocation));
+            let count = (pool.most_nodes as usize).saturating_sub(held.count());
+            std::iter::repeat_n(pool.model(pool.most), count)
+        });
+        let site_has_gpus = self.supply.site_has_gpus || !self.pools().is_empty();
+        nodes.take_stock(reserve.collect(), site_has_gpus, settings, |node| {
+            let mut leases = self.pools().iter().flat_map(|pool| &pool.leases);
+            let lead =
+                if self.is_own(node) { self.own_lead(settings) } else { settings.time_limit_lead };
+            let until = node.inventory.ends_at.map_or(Instant::NEVER, |end| end - lead);
+            (leases.any(|lease| node.belongs_to(&lease.allocation)), until)
+        });
+    }
+
+    fn is_own(&self, node: &Node) -> bool {
+        self.supply.own_allocation.as_ref().is_some_and(|own| node.belongs_to(own))
+    }
+
+    fn own_lead(&self, settings: &Settings) -> Span {
+        settings.time_limit_lead.max(self.supply.own_signal_lead)
+    }
+
+    /// Whether the job's plan lasts into a time that needs nodes not yet held.
+    pub fn counts_on_expected_capacity(&self, plan: &Plan, job: &Job) -> bool {
+        plan.segments(job.id).iter().any(|segment| {
+            self.shortfalls.get(&segment.allotment.gpu_type).is_some_and(|&from| from < segment.end)
+        })
+    }
+
+    /// What Slurm says of the nodes that the job could use and that are not held, if there are any.
+    /// The flag is whether a lease waits for this very job.
+    pub fn awaited_lease(&self, view: View, job: &Job) -> Option<(String, bool)> {
+        let pools = self.supply.pools.iter().filter(|pool| job.spec.demand.allows(&pool.gpu_type));
+        let awaited = pools.clone().flat_map(|pool| &pool.leases).filter_map(|lease| {
+            let LeaseStage::Awaited { due, status, .. } = &lease.stage else { return None };
+            Some((*due == Instant::NEVER, lease.job != Some(job.id), due, status))
+        });
+        if let Some((_, is_anothers, _, status)) = awaited.min() {
+            return Some((status.clone(), !is_anothers));
+        }
+        let unasked = pools.filter(|pool| pool.unasked_nodes() > 0);
+        let pool = unasked.min_by_key(|pool| pool.fault.is_some())?;
+        let status = || format!("one is about to be asked for in pool {}", pool.name);
+        let is_needed = self.counts_on_expected_capacity(view.plan, job)
+            || view.dispatcher.unplaced(job.id).is_some();
+        Some((pool.fault.clone().or_else(|| is_needed.then(status))?, false))
+    }
+}

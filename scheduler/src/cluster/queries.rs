@@ -1,0 +1,144 @@
+//! Questions that a driver may ask. None of them decides anything.
+
+use super::{Closing, Cluster, Device, Job, LeaseMove, Node};
+use crate::energy::{Outlook, Signals};
+use crate::placement::Host;
+use crate::planning::{self, Allotment, Limits, Plan, Violation};
+use crate::{DeviceId, Gpus, Instant, JobId, NodeName, Span, Steps, Watts};
+
+pub struct NodeView<'a> {
+    pub node: &'a Node,
+    pub host: &'a Host,
+    pub devices: Vec<DeviceView<'a>>,
+}
+
+pub struct DeviceView<'a> {
+    pub device: &'a Device,
+    /// False for a CPU slot in a cluster that has GPUs.
+    pub counts_as_gpu: bool,
+    pub booked: Gpus,
+    pub jobs: Vec<JobId>,
+    pub measured: Option<Watts>,
+    /// What it is taken to draw where it cannot be measured.
+    pub assumed: Watts,
+    /// No worker runs on it, and yet its memory is taken.
+    pub unclean: bool,
+}
+
+impl Cluster {
+    pub fn job(&self, id: JobId) -> Option<&Job> {
+        self.jobs.get(id)
+    }
+
+    pub fn jobs(&self) -> impl Iterator<Item = &Job> {
+        self.jobs.iter()
+    }
+
+    pub fn node(&self, name: &NodeName) -> Option<&Node> {
+        self.nodes.get(name)
+    }
+
+    pub fn nodes(&self) -> &[Node] {
+        self.nodes.all()
+    }
+
+    pub fn node_views(&self) -> impl Iterator<Item = NodeView<'_>> {
+        self.nodes.iter().zip(self.nodes.hosts()).map(|(node, host)| {
+            let devices =
+                node.inventory.devices.iter().enumerate().map(|(index, device)| DeviceView {
+                    device,
+                    counts_as_gpu: self.nodes.counts(device),
+                    booked: host.devices[index].booked(),
+                    jobs: node.occupants(device).iter().map(|&(job, _)| job).collect(),
+                    measured: node.reading(index).watts,
+                    assumed: node.assumed_draw(device, &self.settings),
+                    unclean: node.unclean_since(index).is_some(),
+                });
+            NodeView { node, host, devices: devices.collect() }
+        })
+    }
+
+    pub fn plan(&self) -> &Plan {
+        self.planner.plan()
+    }
+
+    pub fn signals(&self) -> &Signals {
+        self.energy.signals()
+    }
+
+    pub fn outlook(&self) -> &Outlook {
+        self.energy.outlook()
+    }
+
+    /// The restrictions, each opened as early as jobs make way for it.
+    pub fn limits(&self) -> &Limits {
+        self.energy.limits()
+    }
+
+    /// Why the last new plan was turned down, leaving an older one in force.
+    pub fn rejection(&self) -> Option<&Violation> {
+        self.planner.rejection()
+    }
+
+    pub fn closing(&self) -> Option<Closing> {
+        self.closing
+    }
+
+    /// What to ask of Slurm now, given that the next call comes within `interval`.
+    pub fn lease_moves(&self, now: Instant, interval: Span) -> Vec<LeaseMove> {
+        if self.closing.is_some() {
+            Vec::new()
+        } else {
+            self.provisioner.lease_moves(self.view(now), interval)
+        }
+    }
+
+    /// The power limits that should be set on a node.
+    pub fn power_limits<'a>(&self, node: &'a Node) -> impl Iterator<Item = (&'a DeviceId, Watts)> {
+        let capped =
+            node.bindings.iter().filter_map(|(id, it)| Some((it, self.energy.cap(id.job)?)));
+        capped.flat_map(|(binding, cap)| binding.slots.iter().flatten().map(move |id| (id, cap)))
+    }
+
+    /// What the cluster is taken to draw without any work.
+    pub fn idle_watts(&self) -> Watts {
+        self.nodes.idle_watts(&self.settings)
+    }
+
+    /// The usable devices over time.
+    pub fn capacity_ahead(&self, now: Instant) -> Steps<Gpus> {
+        let mut total = Steps::constant(Gpus::ZERO);
+        for group in self.provisioner.gpu_groups(self.view(now)) {
+            for (start, end, gpus) in group.capacity.pieces(now, Instant::NEVER) {
+                total.update(start, end, |others| others + gpus);
+            }
+        }
+        total
+    }
+
+    pub fn budget(&self, now: Instant) -> Steps<Gpus> {
+        planning::budget(&self.view(now).snapshot(None).0)
+    }
+
+    pub fn gpus_taken(&self, job: &Job, allotment: &Allotment) -> Gpus {
+        self.nodes.gpus_taken(&job.spec.demand, allotment)
+    }
+
+    pub fn expected_finish(&self, job: &Job) -> Option<Instant> {
+        let is_known = job.is_live() && job.workload.fraction_done(job.submitted).is_some();
+        self.plan().finish(job.id).filter(|_| is_known)
+    }
+
+    /// The start of the next restriction for which the plan takes something from this job.
+    pub fn must_yield_at(&self, now: Instant, job: &Job) -> Option<Instant> {
+        let (held, mut when) = (job.allotment()?, now);
+        loop {
+            when = self.energy.next_limit_change(when)?;
+            if self.energy.is_restricted(when)
+                && self.plan().allotment_at(job.id, when) != Some(held)
+            {
+                return Some(when);
+            }
+        }
+    }
+}

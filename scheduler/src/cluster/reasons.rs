@@ -1,0 +1,172 @@
+//! Why a job has the size that it has, and why its promise is provisional.
+
+use std::fmt;
+
+use super::{Cluster, Job, Outcome, Promise, Refusal, View};
+use crate::placement;
+use crate::planning::{self, Allotment, Obstacle, Reason};
+use crate::{Cpus, Demand, GpuNeed, Instant, JobId, Mib, Watts};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Why {
+    Ended(Outcome),
+    Closing,
+    NoNodes,
+    Finishing,
+    NeverJoined,
+    AwaitingJoin,
+    Stranded,
+    Unplaced(placement::Misfit),
+    AwaitingNewcomers {
+        size: u32,
+    },
+    WindingDown,
+    Throttled(Watts),
+    /// It was accepted, but Slurm has since turned out to grant less.
+    Unfit(Refusal),
+    /// With what Slurm says.
+    AwaitingLease {
+        status: String,
+        running: bool,
+    },
+    Planned(Reason),
+}
+
+/// Why a promise is provisional.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Doubt {
+    UnknownLength,
+    GuessedLength,
+    NodesNotHeld,
+    /// The plan does not see how shares, CPUs and RAM lie on the nodes.
+    Packing,
+}
+
+impl Cluster {
+    /// What keeps the job's promise provisional, if anything.
+    pub fn doubt(&self, job: &Job) -> Option<Doubt> {
+        let Demand { gpu, cpus, memory, .. } = job.spec.demand;
+        if !job.is_live() {
+            None
+        } else if job.workload.fraction_done(job.submitted).is_none() {
+            Some(Doubt::UnknownLength)
+        } else if job.promise == Some(Promise::Pending)
+            || self.provisioner.counts_on_expected_capacity(self.plan(), job)
+        {
+            Some(Doubt::NodesNotHeld)
+        } else if job.workload.is_guess() {
+            Some(Doubt::GuessedLength)
+        } else {
+            let whole =
+                gpu == GpuNeed::Whole && cpus == Cpus::default() && memory == Mib::default();
+            (!whole).then_some(Doubt::Packing)
+        }
+    }
+
+    pub fn why(&self, now: Instant, id: JobId) -> Option<Why> {
+        let (view, job) = (self.view(now), self.jobs.get(id)?);
+        let (lease, running) = (self.provisioner.awaited_lease(view, job), job.run().is_some());
+        let size = |allotment: Option<&Allotment>| allotment.map_or(0, |a| a.size);
+        let is_due = view.plan.allotment_at(id, now).is_some();
+        Some(if let Some((_, outcome)) = job.ended() {
+            Why::Ended(outcome.clone())
+        } else if self.closing.is_some() {
+            Why::Closing
+        } else if self.nodes.is_unknown() {
+            Why::NoNodes
+        } else if job.group.finishing {
+            Why::Finishing
+        } else if job.is_stranded(&self.nodes) {
+            Why::Stranded
+        } else if let Some(cap) = self.energy.cap(id) {
+            Why::Throttled(cap)
+        } else if job.never_joined && job.run().is_some() {
+            Why::NeverJoined
+        } else if job.join_deadline().is_some() {
+            Why::AwaitingJoin
+        } else if let Some(refusal) = unfit(view, job) {
+            Why::Unfit(refusal)
+        } else if let Some(unplaced) = self.dispatcher.unplaced(id) {
+            let awaiting = |(status, _)| Why::AwaitingLease { status, running };
+            lease.map_or_else(|| Why::Unplaced(unplaced.misfit.clone()), awaiting)
+        } else if size(job.allotment()) > size(job.working()) {
+            Why::AwaitingNewcomers { size: size(job.allotment()) }
+        } else if is_due && job.run().is_none() && job.group.is_winding_down() {
+            Why::WindingDown
+        } else {
+            let reason = planning::reason(&view.snapshot(None).0, id);
+            let lacks_gpus = matches!(
+                reason,
+                Reason::HeldBack { by: Obstacle::OtherJobs, .. }
+                    | Reason::AwaitingBetterGpus { .. }
+                    | Reason::CannotFinish { running: false }
+                    | Reason::NoDevices
+            );
+            match lease {
+                Some((status, is_its_own)) if lacks_gpus || is_its_own && !running => {
+                    Why::AwaitingLease { status, running }
+                }
+                _ => Why::Planned(reason),
+            }
+        })
+    }
+}
+
+/// Why a waiting job would be refused if it were submitted now to a cluster with pools.
+fn unfit(view: View, job: &Job) -> Option<Refusal> {
+    view.provisioner.pools().first().filter(|_| job.run().is_none())?;
+    let too_long = view.provisioner.within_time_limits(view, job, view.forecast(job)).err();
+    too_long.or_else(|| view.check_sizes(&job.spec, job.spec.sizes).err())
+}
+
+impl fmt::Display for Why {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ended(Outcome::Succeeded) => write!(f, "it finished its work"),
+            Self::Ended(Outcome::Cancelled) => write!(f, "it was cancelled"),
+            Self::Ended(Outcome::Failed { cause, .. }) => write!(f, "{cause}"),
+            Self::Closing => write!(f, "the manager is shutting down"),
+            Self::NoNodes => write!(f, "no node has joined the cluster"),
+            Self::Finishing => write!(f, "its training is done, and its workers are finishing"),
+            Self::NeverJoined => write!(
+                f,
+                "its script never joined through the client library, so it keeps its size; for an \
+                 unchanged script, submit with --resize restart"
+            ),
+            Self::AwaitingJoin => write!(
+                f,
+                "its script has not joined through the client library yet, and keeps its size \
+                 until it does"
+            ),
+            Self::Stranded => write!(f, "one of its nodes is out of touch, and may still run it"),
+            Self::Unplaced(misfit) => write!(f, "the free capacity is too scattered: {misfit}"),
+            Self::AwaitingNewcomers { size } => {
+                write!(f, "it grows to {size} as soon as the new workers have loaded")
+            }
+            Self::WindingDown => write!(f, "it starts again once its last workers have stopped"),
+            Self::Throttled(cap) => {
+                write!(f, "its GPUs are held to {cap} each, so that it fits under a restriction")
+            }
+            Self::Unfit(refusal) => refusal.fmt(f),
+            Self::AwaitingLease { status, running: true } => {
+                write!(f, "it needs another node from Slurm to grow: {status}")
+            }
+            Self::AwaitingLease { status, .. } => write!(f, "it needs a node from Slurm: {status}"),
+            Self::Planned(reason) => reason.fmt(f),
+        }
+    }
+}
+
+impl fmt::Display for Doubt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::UnknownLength => {
+                "its length is unknown, so the deadline is unchecked and the job runs as soon as it \
+                 can; give --duration, or let the script report its steps"
+            }
+            Self::GuessedLength => "its length is an estimate that its own steps have not borne out",
+            Self::NodesNotHeld => "it counts on nodes that are not held yet",
+            Self::Packing => "it counts on a share of a GPU, CPUs or RAM being free on one node",
+        })
+    }
+}
