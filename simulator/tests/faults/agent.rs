@@ -1,4 +1,6 @@
-//! An agent that keeps to the contract, and its processes.
+//! An agent that keeps to the contract, and its workers' processes, each under a shim.
+
+use std::mem;
 
 use ebbtide_scheduler::cluster::{
     Device, Event, Exit, Generation, Inventory, NodeReport, Worker, WorkerReport,
@@ -10,12 +12,25 @@ use crate::network::Orders;
 pub const GRACE: Span = Span::from_secs(15);
 pub const STOP_GRACE: Span = Span::from_secs(4);
 const REPORT_INTERVAL: Span = Span::from_secs(4);
+/// How long after the stop grace an agent kills a worker itself.
+const SHIM_TIMEOUT: Span = Span::from_secs(1);
+
+/// A safeguard that is left out, to show that the storms would notice.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Flaw {
+    ShimIgnoresGrace,
+    AgentTrustsShim,
+}
 
 pub struct Process {
     pub worker: Worker,
     pub node: usize,
     pub loaded_at: Instant,
-    pub stops_at: Option<Instant>,
+    pub shim_stalled_until: Instant,
+    /// When the agent told the shim to stop it.
+    told_at: Option<Instant>,
+    /// Set once the shim has signalled it, or the agent has killed it.
+    stops_at: Option<Instant>,
     pub exit: Option<Exit>,
     /// The latest that it has heard of.
     pub generation: Generation,
@@ -34,8 +49,14 @@ impl Process {
 
     /// Some stop at once, and some use up their grace.
     fn signal(&mut self, now: Instant) {
-        let timeout = if self.worker.id.serial.is_multiple_of(3) { STOP_GRACE } else { Span::ZERO };
-        self.stops_at.get_or_insert(now + timeout);
+        let delay = if self.worker.id.serial.is_multiple_of(3) { STOP_GRACE } else { Span::ZERO };
+        self.stops_at.get_or_insert(now + delay);
+    }
+
+    fn report(&self, now: Instant) -> WorkerReport {
+        let stopped = self.stops_at.and(self.exit.as_ref()).map(|_| Exit::Interrupted);
+        let exit = stopped.or(self.exit.clone()).filter(|_| self.shim_stalled_until <= now);
+        WorkerReport { id: self.worker.id, exit }
     }
 }
 
@@ -44,6 +65,9 @@ pub struct Agent {
     pub incarnation: u64,
     pub processes: Vec<Process>,
     pub down_until: Instant,
+    pub stalled_until: Instant,
+    /// What has arrived during a stall.
+    unread: Vec<Orders>,
     number: usize,
     /// When each report was sent.
     sent: Vec<Instant>,
@@ -59,6 +83,8 @@ impl Agent {
             incarnation,
             processes: Vec::new(),
             down_until: up_at,
+            stalled_until: Instant::DAWN,
+            unread: Vec::new(),
             number,
             sent: Vec::new(),
             stamp: (0, 0),
@@ -67,7 +93,18 @@ impl Agent {
         }
     }
 
-    pub fn obey(&mut self, now: Instant, orders: Orders) -> Result<(), String> {
+    /// Nothing ends a worker whose shim has stalled, if its agent stalls or dies too.
+    pub fn has_stall(&self, now: Instant) -> bool {
+        now < self.stalled_until || self.processes.iter().any(|it| now < it.shim_stalled_until)
+    }
+
+    pub fn receive(&mut self, now: Instant, orders: Option<Orders>) -> Result<(), String> {
+        self.unread.extend(orders);
+        let read = if now < self.stalled_until { Vec::new() } else { mem::take(&mut self.unread) };
+        read.into_iter().try_for_each(|orders| self.obey(now, orders))
+    }
+
+    fn obey(&mut self, now: Instant, orders: Orders) -> Result<(), String> {
         if orders.incarnation != self.incarnation || orders.stamp <= self.stamp {
             return Ok(());
         }
@@ -77,7 +114,7 @@ impl Agent {
             .retain(|process| orders.workers.iter().any(|(w, _)| w.id == process.worker.id));
         for (worker, launched) in orders.workers {
             match self.processes.iter_mut().find(|process| process.worker.id == worker.id) {
-                Some(process) if worker.must_stop() => process.signal(now),
+                Some(process) if worker.must_stop() => _ = process.told_at.get_or_insert(now),
                 Some(_) => {}
                 None if launched => {
                     return Err(format!("{:?} is said to run, but does not", worker.id));
@@ -98,6 +135,8 @@ impl Agent {
         self.processes.push(Process {
             node: self.number,
             loaded_at: now + Span::from_secs((worker.id.serial % 4).into()),
+            shim_stalled_until: Instant::DAWN,
+            told_at: None,
             stops_at: None,
             exit: (!starts).then_some(Exit::Interrupted),
             generation: Generation::default(),
@@ -108,24 +147,34 @@ impl Agent {
     }
 
     /// Looks after the processes, and returns a report if one is due.
-    pub fn watch(&mut self, now: Instant, beat: Span) -> Option<Event> {
+    pub fn watch(&mut self, now: Instant, beat: Span, flaw: Option<Flaw>) -> Option<Event> {
         // It looks only once a beat, so it acts a beat early rather than late.
-        let alone = now + beat >= self.grace_until;
-        for process in self.processes.iter_mut().filter(|process| process.is_alive()) {
-            if alone {
-                process.signal(now);
+        let (alone, is_stalled) = (now + beat >= self.grace_until, now < self.stalled_until);
+        for process in &mut self.processes {
+            if alone && !is_stalled {
+                process.told_at.get_or_insert(now);
             }
-            if process.stops_at.is_some_and(|stop| stop <= now) {
-                process.exit = Some(Exit::Interrupted);
+            let is_overdue =
+                process.told_at.is_some_and(|at| at + STOP_GRACE + SHIM_TIMEOUT <= now);
+            if is_overdue && !is_stalled && flaw != Some(Flaw::AgentTrustsShim) {
+                let is_unreported = process.is_alive() || now < process.shim_stalled_until;
+                process.stops_at = if is_unreported { Some(now) } else { process.stops_at };
+                process.shim_stalled_until = now;
+            }
+            let is_over =
+                process.told_at.is_some() || alone && flaw != Some(Flaw::ShimIgnoresGrace);
+            if process.is_alive() && process.shim_stalled_until <= now {
+                if is_over {
+                    process.signal(now);
+                }
+                if process.stops_at.is_some_and(|stop| stop <= now) {
+                    process.exit = Some(Exit::Interrupted);
+                }
             }
         }
-        let report = |process: &Process| {
-            let stopped = process.stops_at.and(process.exit.as_ref()).map(|_| Exit::Interrupted);
-            WorkerReport { id: process.worker.id, exit: stopped.or(process.exit.clone()) }
-        };
-        let workers: Vec<_> = self.processes.iter().map(report).collect();
+        let workers: Vec<_> = self.processes.iter().map(|process| process.report(now)).collect();
         let is_due = workers != self.reported.1 || now >= self.reported.0 + REPORT_INTERVAL;
-        if now < self.down_until || !is_due {
+        if now < self.down_until || is_stalled || !is_due {
             return None;
         }
         self.reported = (now, workers.clone());

@@ -9,7 +9,7 @@ use ebbtide_scheduler::{Instant, JobId, Resize, Sizes, Span};
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
-use crate::agent::{Agent, STOP_GRACE};
+use crate::agent::{Agent, Flaw, STOP_GRACE};
 use crate::manager::{Manager, Store};
 use crate::network::{Message, Network};
 use crate::training::{Surroundings, Training};
@@ -23,6 +23,7 @@ const KINDS: [Resize; 4] = [Resize::InPlace, Resize::Restart, Resize::Never, Res
 
 pub struct World {
     now: Instant,
+    flaw: Option<Flaw>,
     random: ChaCha8Rng,
     network: Network,
     store: Store,
@@ -35,11 +36,12 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(seed: u64) -> Self {
+    pub fn new(seed: u64, flaw: Option<Flaw>) -> Self {
         let (now, mut random) = (Instant::EPOCH, ChaCha8Rng::seed_from_u64(seed));
         Self {
             now,
             network: Network::new(NODES, random.random()),
+            flaw,
             random,
             store: Store::default(),
             manager: None,
@@ -84,7 +86,8 @@ impl World {
             training.beat(&mut own, &mut at).map_err(|fault| format!("of job {id} {fault}"))?;
         }
         for (node, agent) in self.agents.iter_mut().enumerate() {
-            if let Some(report) = agent.watch(now, BEAT) {
+            agent.receive(now, None)?;
+            if let Some(report) = agent.watch(now, BEAT, self.flaw) {
                 self.network.tell_manager(now, node, report);
             }
         }
@@ -109,7 +112,7 @@ impl World {
     fn deliver(&mut self, node: usize, message: Message) -> Result<(), String> {
         let agent = &mut self.agents[node];
         match (message, &mut self.manager) {
-            (Message::Orders(orders), _) => agent.obey(self.now, orders)?,
+            (Message::Orders(orders), _) => agent.receive(self.now, Some(orders))?,
             (Message::Generation(id, generation), _) => {
                 let process = agent.processes.iter_mut().find(|process| process.worker.id == id);
                 if let Some(process) = process.filter(|p| p.generation.number < generation.number) {
@@ -168,6 +171,7 @@ impl World {
         let later = self.now + self.some_seconds(45);
         match self.random.random_range(0..100) {
             0..3 => self.network.cut_until[node] = later,
+            3..6 | 19..24 if self.agents[node].has_stall(self.now) => {}
             3..5 => self.agents[node] = Agent::new(node, self.agents[node].incarnation + 1, later),
             5 => self.agents[node] = Agent::new(node, self.agents[node].incarnation + 1, self.now),
             6 => (self.manager, self.manager_down_until) = (None, later),
@@ -191,6 +195,13 @@ impl World {
             }
             18 if self.random.random() && self.ask(Event::Cancel(job)) => {
                 self.cancelled.insert(job);
+            }
+            19..21 => self.agents[node].stalled_until = later,
+            21..24 => {
+                if let Some(victim) = self.agents[node].processes.iter_mut().find(|p| p.is_alive())
+                {
+                    victim.shim_stalled_until = later;
+                }
             }
             _ => {}
         }
