@@ -9,7 +9,7 @@ use ebbtide_proto::v1::restriction::Limit;
 use ebbtide_proto::v1::{
     LiftRestrictionRequest, ListRestrictionsRequest, RestrictRequest, Restriction,
 };
-use ebbtide_scheduler::Watts;
+use ebbtide_scheduler::{Span, Watts};
 use itertools::Itertools;
 use jiff::tz::TimeZone;
 use serde_json::{Value, json};
@@ -18,7 +18,7 @@ use super::Global;
 use crate::client;
 use crate::failure::WrongCall;
 use crate::output::{self, Table, or_dash};
-use crate::time::{self, Length, When};
+use crate::time::{self, When};
 
 /// Set a hard limit on the cluster's GPUs or power: now, later or again and again
 ///
@@ -46,7 +46,7 @@ pub struct Args {
     from: Option<When>,
     /// How long it lasts
     #[arg(long = "for", value_name = "LENGTH", conflicts_with = "until")]
-    lasting: Option<Length>,
+    lasting: Option<Span>,
     /// When it ends, or `lifted`
     #[arg(long, value_name = "WHEN")]
     until: Option<End>,
@@ -102,7 +102,7 @@ fn restriction(args: Args) -> anyhow::Result<Restriction> {
     let until = match args.until {
         Some(End::At(when)) => Some(when.coming_after(start)),
         Some(End::Lifted) => None,
-        None => args.lasting.map(|Length(span)| start + span),
+        None => args.lasting.map(|span| start + span),
     };
     if let Some(until) = until {
         let [from_text, until_text] = [start, until].map(time::local);

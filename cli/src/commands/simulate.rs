@@ -56,7 +56,7 @@ pub struct Args {
     #[arg(long, value_name = "LENGTH", value_parser = uptime)]
     node_uptime: Option<Span>,
     /// How long a failed node stays away
-    #[arg(long, value_name = "LENGTH", value_parser = time::length, default_value = "1h")]
+    #[arg(long, value_name = "LENGTH", default_value = "1h")]
     #[arg(requires = "node_uptime")]
     node_downtime: Span,
     /// Draws other errors and failures
@@ -71,7 +71,7 @@ fn fraction(text: &str) -> Result<f64, &'static str> {
 }
 
 fn uptime(text: &str) -> anyhow::Result<Span> {
-    let uptime = time::length(text)?;
+    let uptime = text.parse::<Span>()?;
     ensure!(uptime >= Span::from_hours(1), "hardly any job would end; give 1h or more");
     Ok(uptime)
 }

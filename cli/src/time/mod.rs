@@ -1,13 +1,11 @@
 //! Times as people type and read them, and as the wire carries them.
 
-mod length;
 mod when;
 
 use std::time::SystemTime;
 
 use ebbtide_scheduler::{Instant, Span};
 use jiff::tz::TimeZone;
-pub use length::{Length, length};
 pub use when::When;
 
 pub fn now() -> Instant {

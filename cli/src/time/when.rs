@@ -7,7 +7,7 @@ use jiff::ToSpan;
 use jiff::civil::{Date, DateTime, Time, Weekday};
 use jiff::tz::TimeZone;
 
-use super::{length, now};
+use super::now;
 
 /// A time such as `6h`, `18:00` or `friday 9:00`, which may mean a coming one or a past one.
 #[derive(Clone, Debug)]
@@ -98,11 +98,11 @@ fn relative(text: &str) -> Option<Form> {
     if text == "now" {
         Some(Form::FromNow(Span::ZERO))
     } else if let Some(ahead) = ["now+", "+", "in "].iter().find_map(|&it| text.strip_prefix(it)) {
-        length(ahead).ok().map(Form::FromNow)
+        ahead.parse::<Span>().ok().map(Form::FromNow)
     } else if let Some(back) = text.strip_suffix(" ago").or(text.strip_prefix('-')) {
-        length(back).ok().map(|span| Form::FromNow(Span::ZERO - span))
+        back.parse::<Span>().ok().map(|span| Form::FromNow(Span::ZERO - span))
     } else {
-        length(text).ok().map(Form::Away)
+        text.parse::<Span>().ok().map(Form::Away)
     }
 }
 

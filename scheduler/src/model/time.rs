@@ -130,15 +130,35 @@ impl From<Span> for Duration {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("`{0}` is not a length of time; write it like 90s, 15m, 1h30m or 2d")]
+#[error("`{0}` is not a length of time; write it like 90s, 15m, 1h30m, 2d, 12:00:00 or 1-12:00:00")]
 pub struct SpanError(String);
 
 impl FromStr for Span {
     type Err = SpanError;
 
+    /// Reads `1h30m`, and those of Slurm's forms that can mean only one thing.
     fn from_str(text: &str) -> Result<Self, SpanError> {
-        humantime::parse_duration(text).map(Self::from).map_err(|_| SpanError(text.into()))
+        // In capitals, humantime would take `30M` for months.
+        let text = text.trim().to_lowercase();
+        let span = humantime::parse_duration(&text).ok().map(Self::from);
+        span.or_else(|| from_slurm(&text)).ok_or(SpanError(text))
     }
+}
+
+/// To Slurm `30` is minutes and `1:30` is minutes and seconds, which few people expect.
+fn from_slurm(text: &str) -> Option<Span> {
+    let (days, clock) = match text.split_once('-') {
+        // Four digits are a year, in a date that lacks its day.
+        Some((days, clock)) if days.len() < 4 => (days, clock),
+        None if text.matches(':').count() == 2 => ("0", text),
+        _ => return None,
+    };
+    let mut parts = std::iter::once(days).chain(clock.split(':'));
+    let mut seconds = 0;
+    for (unit, part) in [86_400, 3600, 60, 1].into_iter().zip(&mut parts) {
+        seconds += unit * i64::from(part.parse::<u32>().ok()?);
+    }
+    parts.next().is_none().then_some(Span::from_secs(seconds))
 }
 
 impl fmt::Display for Span {
@@ -223,6 +243,22 @@ mod tests {
     fn a_span_reads_back_what_it_prints() {
         for span in [Span::ZERO, Span::from_millis(1250), Span::from_hours(24 * 45)] {
             assert_eq!(span.to_string().parse::<Span>().unwrap(), span);
+        }
+    }
+
+    #[test]
+    fn a_length_is_read_as_people_and_slurm_write_it() {
+        for text in
+            ["36h", "36H", "2160M", "1d 12h", "1.5d", "1-12", "1-12:00", "1-12:00:00", "36:00:00"]
+        {
+            assert_eq!(text.parse::<Span>().unwrap(), Span::from_hours(36), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_length_that_could_mean_two_things_is_refused() {
+        for text in ["30", "1:30", "2026-12", "-5m", "1-2:3:4:5", ""] {
+            assert!(text.parse::<Span>().is_err(), "{text}");
         }
     }
 

@@ -22,7 +22,7 @@ use tokio::time::{MissedTickBehavior, interval};
 use super::{Global, dashboard};
 use crate::client::{self, Control};
 use crate::failure::WrongCall;
-use crate::time::{self, Length};
+use crate::time;
 use crate::{job, output};
 
 const SHORTEST_DAY: Span = Span::from_secs(10);
@@ -38,7 +38,7 @@ const INTERRUPTED: u8 = 130;
 pub struct Args {
     /// How long the replayed day lasts
     #[arg(long, value_name = "LENGTH", default_value = "60s")]
-    day: Length,
+    day: Span,
 }
 
 /// What happened in one hour of the replayed day.
@@ -55,7 +55,7 @@ struct Hour {
 }
 
 pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
-    let Length(day) = args.day;
+    let day = args.day;
     ensure!(
         day >= SHORTEST_DAY,
         WrongCall(format!("workers need time to start; give --day at least {SHORTEST_DAY}"))

@@ -3,12 +3,12 @@
 use std::fmt::Display;
 use std::str::FromStr;
 
-use ebbtide_scheduler::{SizeError, Sizes};
+use ebbtide_scheduler::{SizeError, Sizes, Span};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
 use crate::quantity::{Amount, Memory, Share};
-use crate::time::{Length, When};
+use crate::time::When;
 
 #[derive(clap::Args, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -24,7 +24,7 @@ pub struct Options {
     /// Roughly how long it takes at its smallest size
     #[arg(long, value_name = "LENGTH")]
     #[serde(deserialize_with = "as_typed")]
-    pub duration: Option<Length>,
+    pub duration: Option<Span>,
     /// How it changes size [default: in-place for a range]
     #[arg(long, value_name = "HOW")]
     pub resize: Option<Resize>,
@@ -81,7 +81,7 @@ pub struct Options {
     /// How long a worker has to stop before it is killed [default: 30s]
     #[arg(long, value_name = "LENGTH", help_heading = "Starting and stopping")]
     #[serde(deserialize_with = "as_typed")]
-    pub stop_grace: Option<Length>,
+    pub stop_grace: Option<Span>,
 
     /// Where checkpoints go; give an ended job's to resume it [default: in the state folder]
     #[arg(long, value_name = "FOLDER", help_heading = "Checkpoints")]
@@ -89,7 +89,7 @@ pub struct Options {
     /// How often the Python client writes one
     #[arg(long, value_name = "LENGTH", help_heading = "Checkpoints")]
     #[serde(deserialize_with = "as_typed")]
-    pub checkpoint_interval: Option<Length>,
+    pub checkpoint_interval: Option<Span>,
     /// How many it keeps
     #[arg(long, value_name = "N", help_heading = "Checkpoints")]
     pub checkpoints_kept: Option<u32>,

@@ -8,14 +8,14 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use ebbtide_proto::v1::demand::Gpu;
 use ebbtide_proto::v1::{self, JobSpec, ResizeMode};
-use ebbtide_scheduler::Sizes;
+use ebbtide_scheduler::{Sizes, Span};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{AccessFlags, access};
 
 use super::options::{GpuCount, IfLate, Options, Resize};
 use crate::failure::WrongCall;
 use crate::output;
-use crate::time::{self, Length, When};
+use crate::time::{self, When};
 
 pub fn build(options: Options) -> anyhow::Result<JobSpec> {
     let directory = env::current_dir().context("cannot tell the current folder")?;
@@ -97,8 +97,8 @@ fn deadline(when: &When) -> anyhow::Result<prost_types::Timestamp> {
     Ok(time::to_wire(deadline))
 }
 
-fn length(length: Option<Length>) -> anyhow::Result<Option<prost_types::Duration>> {
-    Ok(length.map(|Length(span)| Duration::from(span).try_into()).transpose()?)
+fn length(length: Option<Span>) -> anyhow::Result<Option<prost_types::Duration>> {
+    Ok(length.map(|span| Duration::from(span).try_into()).transpose()?)
 }
 
 /// It can be read only by setting it.

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use ebbtide_proto::Token;
 use ebbtide_proto::v1::{Generation, ReportRequest};
+use ebbtide_scheduler::Span;
 use group::Group;
 use manager::Manager;
 pub use model::Model;
@@ -18,7 +19,6 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use crate::commands::Global;
-use crate::time::Length;
 use crate::{client, failure, output, service};
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(250);
@@ -32,7 +32,7 @@ pub struct Args {
     steps: u64,
     /// How long a step takes on one simulated GPU
     #[arg(long)]
-    step_time: Length,
+    step_time: Span,
     #[arg(long, env = "EBBTIDE_WORKER_ID")]
     worker: u64,
     #[arg(long, env = "EBBTIDE_CHECKPOINT_DIR")]
@@ -128,7 +128,7 @@ impl Worker<'_> {
         publish(&ReportRequest { pause: began.elapsed().try_into().ok(), ..report.clone() });
 
         let speedup = 1.0 / (SERIAL_SHARE + (1.0 - SERIAL_SHARE) / membership.ranks as f64);
-        let step_time = Duration::from(self.args.step_time.0).div_f64(speedup);
+        let step_time = Duration::from(self.args.step_time).div_f64(speedup);
         let (mut due, mut reported_at) = (Instant::now(), Instant::now());
         let mut leaving = false;
         while !leaving && model.step < self.args.steps {
