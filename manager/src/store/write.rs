@@ -47,7 +47,9 @@ impl Store {
         let files = self.prepare_new_jobs(&writes)?;
         let mut released: Vec<String> = Vec::new();
         let transact = async {
+            let asked = std::time::Instant::now();
             let mut transaction = self.pool.begin().await?;
+            tracing::debug!(waited_ms = asked.elapsed().as_secs_f64() * 1e3, "began a commit");
             for write in writes {
                 if let Write::Retire(job) = &write {
                     let file = query_scalar("SELECT environment_file FROM jobs WHERE id = ?");
