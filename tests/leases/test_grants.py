@@ -163,3 +163,15 @@ def test_at_a_gpu_site_a_manager_without_pools_runs_no_gpu_job_on_its_cpus(centr
     assert "no pool" in centre.ebbtide("submit", "--gpus=1", "--", "true", check=False).stderr
     centre.wait_for_success(centre.submit("--gpu-type=cpu", "--", "true"))
     assert centre.json("status")["gpus"] == centre.json("report")["total"]["gpu_hours"] == 0
+
+
+def test_no_promise_rests_on_a_pool_that_slurm_keeps_refusing(centre):
+    centre.wrap("sbatch", 'case "$*" in *gres*) [ -e ~/mended ] || exit 1; esac; exec $real "$@"')
+    # Slurm spells the type in small letters.
+    start_manager(centre, pool(gpu_type="V100"))
+    job = centre.submit("--duration=5m", "--deadline=3h", "--", "true")
+    wait_for("a broken promise", lambda: centre.json("explain", job)["promise"] == "broken")
+    late = centre.ebbtide("submit", "--duration=5m", "--deadline=3h", "--", "true", check=False)
+    assert late.returncode == 1
+    (centre.home / "mended").touch()
+    centre.wait_for_success(job)

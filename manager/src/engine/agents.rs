@@ -65,7 +65,8 @@ impl Agents {
             return Err(Error::AgentConnected(name.clone()));
         } else if known.is_none_or(|old| !old.connection.ptr_eq(connection)) {
             let devices = inventory.devices.len();
-            let message = format!("node {name} has attached, with {devices} devices");
+            let plural = if devices == 1 { "" } else { "s" };
+            let message = format!("node {name} has attached, with {devices} device{plural}");
             core.announce(EventKind::NodeAttached, message);
         }
         Ok(())

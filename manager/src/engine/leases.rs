@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::mem;
 
 use ebbtide_scheduler::Span;
-use ebbtide_scheduler::cluster::{Closing, Event, LeaseMove, Node, NodeReport};
+use ebbtide_scheduler::cluster::{Closing, Event, JobState, LeaseMove, Node, NodeReport};
 use ebbtide_slurm::{Phase, QueuedJob, SlurmError, SlurmJobId};
 use itertools::Itertools;
 
@@ -98,7 +98,12 @@ impl Leases {
         // The plan must have taken all that in before anything is asked for or given back by it.
         core.tick();
 
-        let mut needs = Vec::new();
+        let is_waiting = |id| {
+            core.cluster
+                .job(id)
+                .is_some_and(|job| matches!(job.state(), JobState::Queued | JobState::Paused))
+        };
+        let mut needs = self.tracker.retries(core.now, is_waiting);
         for lease_move in core.cluster.lease_moves(core.now, ROUND * 2.0) {
             match lease_move {
                 LeaseMove::Acquire(need) => needs.push(need),

@@ -8,6 +8,7 @@ use ebbtide_slurm::{Obstacle, Phase, Resources};
 use itertools::Itertools;
 
 use super::LeaseTracker;
+use super::pool::PoolState;
 use crate::config::Successor;
 use crate::model::{Lease, SUCCESSOR, Stage};
 
@@ -61,6 +62,17 @@ impl LeaseTracker {
         asked.into_iter().filter_map(|need| self.submission(now, need, agent)).collect()
     }
 
+    /// What failing pools should try again now. One whose job no longer waits is opened to plans.
+    pub fn retries(&mut self, now: Instant, is_waiting: impl Fn(JobId) -> bool) -> Vec<LeaseNeed> {
+        let failing = self.pools.iter().map(|pool| self.is_failing(pool)).collect_vec();
+        let due = self.pools.iter_mut().zip(failing).filter(|(pool, _)| now >= pool.back_off.until);
+        let retry = |(pool, is_failing): (&mut PoolState, bool)| {
+            pool.retry = pool.retry.take().filter(|need| is_failing && is_waiting(need.job));
+            pool.retry.clone()
+        };
+        due.filter_map(retry).collect()
+    }
+
     fn may_submit(&self, now: Instant, need: &LeaseNeed, asked: &[&LeaseNeed]) -> bool {
         let mut of_pool = self.leases.values().filter(|it| it.pool == need.pool && !it.has_ended());
         let is_in_doubt = self.pool(&need.pool).is_none_or(|pool| pool.is_in_doubt);
@@ -97,7 +109,7 @@ impl LeaseTracker {
             job: Some(need.job),
             asked_at: now,
             nodes: need.nodes,
-            gpu_type: config.gpu_type.clone(),
+            gpu_type: pool.gpu_type().into(),
             gpus: config.gpus,
             resources: Resources {
                 cpus: need.resources.cpus.map(|cpus| cpus.as_f64().ceil() as u32),
@@ -108,7 +120,7 @@ impl LeaseTracker {
             least_time: whole_minutes(need.least_time),
             ..Lease::default()
         };
-        let gpus = format!("--leased={}:{}", config.gpu_type, config.gpus);
+        let gpus = format!("--leased={}:{}", lease.gpu_type, config.gpus);
         let argv = [&agent.argv[..], &[gpus]].concat();
         let request = pool.request(lease.nodes, lease.resources, lease.time_min);
         let arguments = request.arguments(&argv, &agent.logs, &agent.slurm);

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use ebbtide_scheduler::cluster::LeaseNeed;
 use ebbtide_scheduler::{Instant, Span};
-use ebbtide_slurm::{LeaseRequest, Offer, Resources, Site};
+use ebbtide_slurm::{Gres, LeaseRequest, Offer, Resources, Site};
 
 use crate::config::Pool;
 
@@ -34,6 +35,10 @@ impl BackOff {
         self.cause = Some(cause);
     }
 
+    pub fn is_repeated(&self) -> bool {
+        self.failures > 0
+    }
+
     /// A lease that worked was taken away. The first time, another is asked for at once.
     pub fn lose(&mut self, now: Instant) {
         if now >= self.until + QUIET_SPELL {
@@ -51,6 +56,9 @@ pub struct PoolState {
     pub back_off: BackOff,
     /// A lease has failed after its start, and none has worked since.
     pub is_in_doubt: bool,
+    /// Set once it has failed twice in a row. Plans then leave the pool out, so none would ask for
+    /// the lease that shows it to work again.
+    pub retry: Option<LeaseNeed>,
     pub limits: Limits,
     avoided_until: BTreeMap<String, Instant>,
 }
@@ -72,11 +80,19 @@ pub struct Limits {
 impl PoolState {
     pub fn new(config: Pool) -> Self {
         let (offer, back_off, limits, avoided_until) = Default::default();
-        Self { config, offer, back_off, is_in_doubt: false, limits, avoided_until }
+        Self { config, offer, back_off, is_in_doubt: false, retry: None, limits, avoided_until }
     }
 
     pub fn take_survey(&mut self, site: &Site) {
         self.offer = self.config.offer(site);
+    }
+
+    /// As Slurm spells it, and so the agents too.
+    pub fn gpu_type(&self) -> &str {
+        match self.offer.as_ref().map(|offer| &offer.gres) {
+            Some(Gres::Typed(name)) if name.eq_ignore_ascii_case(&self.config.gpu_type) => name,
+            _ => &self.config.gpu_type,
+        }
     }
 
     pub fn learn(&mut self, now: Instant, note: Option<String>) -> &mut Limits {

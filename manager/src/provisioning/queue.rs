@@ -107,7 +107,7 @@ impl LeaseTracker {
         }
         match self.pool(pool) {
             Some(pool) => {
-                (lease.gpu_type, lease.gpus) = (pool.config.gpu_type.clone(), pool.config.gpus);
+                (lease.gpu_type, lease.gpus) = (pool.gpu_type().into(), pool.config.gpus);
                 lease.resources = pool.usual();
             }
             None if lease.is_successor() => {}
@@ -160,7 +160,7 @@ impl LeaseTracker {
         if has_ended || lease.phase() == Phase::Completing {
             let state = &lease.state;
             let cause = match lease.started() {
-                _ if lease.is_successor() => format!("ended as {state}; its output says why"),
+                Some(_) if lease.is_successor() => format!("ended as {state}; its output says why"),
                 Some(_) if !lease.has_attached => format!(
                     "ended on {} before its agent attached; see leases/{id}.out in the state folder, \
                      which the node must share",

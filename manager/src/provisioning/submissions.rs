@@ -1,9 +1,11 @@
 //! What a pool learns from a submission that was taken, refused or lost.
 
+use ebbtide_scheduler::cluster::LeaseNeed;
 use ebbtide_scheduler::{Instant, Span};
 use ebbtide_slurm::SlurmError;
 
 use super::LeaseTracker;
+use super::supply::resources;
 use crate::model::{EventKind, Lease, Stage};
 
 impl LeaseTracker {
@@ -59,7 +61,18 @@ impl LeaseTracker {
         let cause = format!("{whose}{name}: {cause}");
         self.events.push((EventKind::LeaseFailed, cause.clone(), Some(lease.id)));
         match self.pool_mut(&lease.pool) {
-            Some(pool) => pool.back_off.fail(now, cause),
+            Some(pool) => {
+                pool.back_off.fail(now, cause);
+                pool.retry =
+                    lease.job.filter(|_| pool.back_off.is_repeated()).map(|job| LeaseNeed {
+                        pool: lease.pool.clone(),
+                        job,
+                        nodes: lease.nodes,
+                        resources: resources(lease.resources),
+                        least_time: lease.least_time,
+                        ample_time: lease.time_min,
+                    });
+            }
             None if lease.is_successor() => self.successor.fail(now, cause),
             None => {}
         }

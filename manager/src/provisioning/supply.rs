@@ -51,10 +51,10 @@ impl LeaseTracker {
         let is_typical = |lease: &&&Lease| {
             lease.nodes == 1 && matches!(lease.obstacle(), Some(Obstacle::Turn | Obstacle::Limit))
         };
-        let is_blocked = self.blockage_of(pool).is_some();
+        let is_blocked = self.blockage_of(pool).is_some() || self.is_failing(pool);
         LeasePool {
             name: config.name.clone(),
-            gpu_type: config.gpu_type.as_str().into(),
+            gpu_type: pool.gpu_type().into(),
             gpus: config.gpus,
             gpu_memory: config.gpu_memory_mib.map(Mib),
             sliced_gpus: pool.limits.sliced_gpus,
@@ -110,6 +110,6 @@ fn lease(lease: &Lease) -> cluster::Lease {
     }
 }
 
-fn resources(Resources { cpus, memory_mib }: Resources) -> cluster::Resources {
+pub(super) fn resources(Resources { cpus, memory_mib }: Resources) -> cluster::Resources {
     cluster::Resources { cpus: cpus.map(Cpus::whole), memory: memory_mib.map(Mib) }
 }

@@ -93,7 +93,8 @@ fn no_fault_makes_more_than_five_submissions_in_ten_minutes_for_one_job() {
             let pools = tracker.supply(&Default::default(), &[]).pools;
             let open = pools.iter().find(|pool| pool.paused_until <= now);
             let needs = open.iter().flat_map(|pool| [(); 2].map(|()| need(&pool.name, 1)));
-            for lease in ask(&tracker, now, &needs.collect_vec()) {
+            let needs = needs.chain(tracker.retries(now, |_| true)).collect_vec();
+            for lease in ask(&tracker, now, &needs) {
                 times.push(now);
                 fault(&mut tracker, now, Lease { id: 1 + times.len() as u32, ..lease });
             }
@@ -218,4 +219,22 @@ fn a_lease_that_one_listing_left_out_is_taken_back() {
     tracker.reconcile(T0, &[]);
     tracker.reconcile(T0, &[pending(7, "us-p", "Priority")]);
     assert!(tracker.leases[&7].is_wanted());
+}
+
+#[test]
+fn a_pool_that_is_refused_twice_is_left_out_of_plans_until_a_retry_works() {
+    let (mut tracker, later) = (tracker(), T0 + Span::from_mins(1));
+    let error = SlurmError::Refused { tool: "sbatch", message: "invalid partition".into() };
+    let lease = ask(&tracker, T0, &[need("p", 1)]).remove(0);
+    tracker.refused(T0, &lease, &error);
+    assert!(pool(&tracker).paused_until < later);
+    tracker.refused(later, &lease, &error);
+    assert_eq!(tracker.retries(later, |_| true), []);
+
+    let later = later + Span::from_mins(1);
+    let retries = tracker.retries(later, |_| true);
+    assert_eq!((pool(&tracker).paused_until, &retries[..]), (Instant::NEVER, &[need("p", 1)][..]));
+    tracker.submitted(Lease { id: 7, ..ask(&tracker, later, &retries).remove(0) });
+    assert!(pool(&tracker).paused_until <= later);
+    assert_eq!(tracker.retries(later, |_| true), []);
 }

@@ -63,7 +63,9 @@ impl LeaseTracker {
         }
         for lease in self.leases.values_mut().filter(|it| it.is_wanted() && !it.is_successor()) {
             let has_changed = before.iter().any(|pool| pool.config.name == lease.pool);
-            let fits = |pool: &Pool| pool.name == lease.pool && pool.gpu_type == lease.gpu_type;
+            let fits = |pool: &Pool| {
+                pool.name == lease.pool && pool.gpu_type.eq_ignore_ascii_case(&lease.gpu_type)
+            };
             if !pools.iter().any(fits) || has_changed && lease.blockage().is_some() {
                 lease.stage = Stage::Unwanted;
             }
@@ -129,6 +131,12 @@ impl LeaseTracker {
         let name = &pool.config.name;
         let why = self.leases.values().filter(|it| it.pool == *name).find_map(Lease::blockage)?;
         Some(format!("pool {name}: {why}"))
+    }
+
+    /// A pool that holds a lease does work, and may only be at a limit.
+    pub(super) fn is_failing(&self, pool: &PoolState) -> bool {
+        let is_held = |lease: &Lease| lease.pool == pool.config.name && lease.stage == Stage::Held;
+        pool.retry.is_some() && pool.back_off.cause.is_some() && !self.leases.values().any(is_held)
     }
 
     pub(super) fn fault_of(&self, pool: &PoolState) -> Option<String> {
