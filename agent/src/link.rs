@@ -138,7 +138,9 @@ impl Dialler {
             return Outage::Handover { seen_at };
         }
         match cause {
-            LinkError::Connect(ConnectError::NotRunning(_)) => Outage::NoManager,
+            LinkError::Connect(ConnectError::NotRunning(_) | ConnectError::HandingOver) => {
+                Outage::NoManager
+            }
             LinkError::Connect(ConnectError::Unreachable { address, cause }) => {
                 Outage::Unreachable(format!(
                     "it cannot reach the manager at {address} ({cause}); in the config's [network] \
@@ -153,7 +155,9 @@ impl Dialler {
         let last_error = Some(cause.to_string());
         if last_error != self.last_error {
             match cause {
-                LinkError::Connect(ConnectError::NotRunning(_)) => info!("waiting for a manager"),
+                LinkError::Connect(ConnectError::NotRunning(_) | ConnectError::HandingOver) => {
+                    info!("waiting for a manager")
+                }
                 LinkError::Connect(ConnectError::Unreachable { address, cause }) => {
                     warn!("waiting for the manager at {address}: {cause}");
                 }

@@ -64,7 +64,11 @@ pub fn is_absence(error: &anyhow::Error) -> bool {
         }
         None => matches!(
             error.downcast_ref(),
-            Some(ConnectError::NotRunning(_) | ConnectError::Unreachable { .. })
+            Some(
+                ConnectError::NotRunning(_)
+                    | ConnectError::HandingOver
+                    | ConnectError::Unreachable { .. }
+            )
         ),
     }
 }

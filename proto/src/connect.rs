@@ -30,6 +30,11 @@ pub enum ConnectError {
         .0.display()
     )]
     NotRunning(PathBuf),
+    #[error(
+        "the last manager has handed over, and its successor has not begun; jobs on leased nodes \
+         run on. `squeue` shows the successor, whose name ends in +next"
+    )]
+    HandingOver,
     #[error("cannot read {}: {cause}", path.display())]
     Unreadable { path: PathBuf, cause: io::Error },
     #[error("cannot read a token from {}: {cause}; name yours with --token-file", path.display())]
@@ -64,6 +69,7 @@ impl Interceptor for Bearer {
 /// Connects to the manager whose address `dir` holds at this moment.
 pub async fn connect(dir: &StateDir, token: &Token) -> Result<Connection, ConnectError> {
     let address = read(&dir.address()).map_err(|cause| match cause.kind() {
+        io::ErrorKind::NotFound if dir.handover().exists() => ConnectError::HandingOver,
         io::ErrorKind::NotFound => ConnectError::NotRunning(dir.path().into()),
         _ => ConnectError::Unreadable { path: dir.address(), cause },
     })?;

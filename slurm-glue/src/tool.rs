@@ -92,7 +92,15 @@ pub async fn output(
     if !output.status.success() {
         let message = match output.status.signal() {
             Some(signal) => format!("{CRASHED} {signal}"),
-            None => String::from_utf8_lossy(&output.stderr).trim().into(),
+            None => {
+                let (text, prefix) =
+                    (String::from_utf8_lossy(&output.stderr), format!("{tool}: error: "));
+                text.trim()
+                    .lines()
+                    .map(|line| line.trim_start_matches(&prefix))
+                    .collect::<Vec<_>>()
+                    .join("; ")
+            }
         };
         return Err(SlurmError::Refused { tool, message });
     }

@@ -36,7 +36,6 @@ pub fn run(_: Args, global: &Global) -> anyhow::Result<ExitCode> {
 fn facts(status: &Status) -> Facts {
     let Status { version, gpus, gpus_in_use, budget_gpus, running, queued, paused, .. } = status;
     let uptime = status.started_at.map(|start| time::rough(time::now() - time::from_wire(start)));
-    let nodes = output::count(status.nodes, "node");
     let limits = [
         status.limit_gpus.map(|gpus| output::count(gpus, "GPU")),
         status.limit_watts.map(|watts| Watts(watts).to_string()),
@@ -49,7 +48,8 @@ fn facts(status: &Status) -> Facts {
     let mut facts = Facts::default();
     facts.add("Manager", format!("version {version}, up for {}", output::or_dash(uptime)));
     facts.add("Jobs", format!("{running} running, {queued} queued, {paused} paused"));
-    facts.add("GPUs", format!("{gpus_in_use} of {gpus} in use, on {nodes}"));
+    facts.add("Nodes", format!("{} up", status.nodes));
+    facts.add("GPUs", format!("{gpus_in_use} of {gpus} in use"));
     if [running, queued, paused].iter().any(|&&jobs| jobs > 0) {
         let budget = output::count((budget_gpus * 10.0).round() / 10.0, "GPU");
         facts.add("Budget", format!("{budget} worth using now"));

@@ -14,7 +14,10 @@ pub enum Misfit {
     UnknownGpuType { asked: Vec<GpuType>, offered: Vec<GpuType> },
     #[error("it needs {asked} of GPU memory, but the largest suitable GPU has {largest}")]
     GpuMemory { asked: Mib, largest: Mib },
-    #[error("no suitable GPU reports how much memory it has; ask for a share of a GPU instead")]
+    #[error(
+        "no suitable GPU reports how much memory it has; ask for a share of a GPU instead, or give \
+         its pool a `gpu_memory_mib`"
+    )]
     GpuMemoryUnknown,
     #[error("it needs {asked} CPUs on one node, but the largest suitable node has {largest}")]
     Cpus { asked: Cpus, largest: Cpus },

@@ -35,6 +35,9 @@ pub async fn examine(
             let remedy = "start one, and run this again to check nodes, clocks, GPUs and signals";
             return Ok((vec![check.warning("none is running", remedy)], None));
         }
+        Err(error) if matches!(error.downcast_ref(), Some(ConnectError::HandingOver)) => {
+            return Ok((vec![check.warning(error, "run this again once it has begun")], None));
+        }
         Err(error) if error.downcast_ref().map(Status::code) == Some(Code::PermissionDenied) => {
             let remedy = "the other checks need an admin's, a submitter's or a viewer's token";
             return Ok((

@@ -133,7 +133,11 @@ fn table(findings: &[Finding]) -> Table {
             Verdict::Warning => "warning",
             Verdict::Fault => "FAULT",
         };
-        table.row([finding.check, verdict, &finding.found.replace('\n', "; ")]);
+        // A TOML error draws the line that it is about, which does not fit in a cell.
+        let mut lines = finding.found.lines().filter(|line| {
+            !line.trim_start_matches(|c: char| c == ' ' || c.is_ascii_digit()).starts_with('|')
+        });
+        table.row([finding.check, verdict, &lines.join("; ")]);
         if let Some(remedy) = &finding.remedy {
             table.row(["", "", &format!("→ {remedy}")]);
         }

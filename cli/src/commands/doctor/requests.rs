@@ -75,6 +75,9 @@ pub async fn pool(slurm: &Slurm, pool: &Pool, manager: Option<&Access>) -> Findi
         }
     };
     match tested.await {
+        Ok(_) if pool.most_nodes == 0 => {
+            check.warning(format!("{name}: it may lease no node"), "raise `most_nodes`")
+        }
         Ok(Some((length, start))) => {
             let (gpus, length) = (output::count(pool.gpus, "GPU"), time::rough(length.into()));
             let wait = start.and_then(|start| start.duration_since(SystemTime::now()).ok());
