@@ -201,6 +201,10 @@ impl World {
                 if let Some(victim) = self.agents[node].processes.iter_mut().find(|p| p.is_alive())
                 {
                     victim.shim_stalled_until = later;
+                    // Only then does the manager start the work elsewhere without a word of its end.
+                    if self.random.random() {
+                        self.network.cut_until[node] = later;
+                    }
                 }
             }
             _ => {}
