@@ -594,7 +594,9 @@ class AddSignalRequest:
     timezone: str
     unit: str
     date_order: str
-    def __init__(self, *, name: str | None = ..., content: bytes | None = ..., series: Iterable[str] | None = ..., timezone: str | None = ..., unit: str | None = ..., date_order: str | None = ...) -> None: ...
+    stamps: str
+    interval: str
+    def __init__(self, *, name: str | None = ..., content: bytes | None = ..., series: Iterable[str] | None = ..., timezone: str | None = ..., unit: str | None = ..., date_order: str | None = ..., stamps: str | None = ..., interval: str | None = ...) -> None: ...
     def MergeFrom(self, other: AddSignalRequest, /) -> None: ...
 
 class ListSignalsRequest:

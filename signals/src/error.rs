@@ -26,6 +26,8 @@ pub enum Cause {
     WebPage,
     #[error("it is {0}, which cannot be read; unpack it, or save it as CSV or .xlsx")]
     Unsupported(&'static str),
+    #[error("it is binary data, or UTF-16 without a byte order mark; save it as UTF-8")]
+    NotText,
     #[error("it is truncated: it ends before its data does; download or copy it again")]
     Truncated,
     #[error("it is not valid {format}: {fault}; download it again")]
@@ -84,8 +86,20 @@ pub enum Cause {
     AmbiguousDate(Excerpt),
     #[error("{0} was not in force on that date; write the offset instead, such as +01:00")]
     WrongSeason(&'static str),
+    #[error(
+        "the hours of {0} do not fill that day, so they may count from 0 or from 1; \
+         give --stamps start if hour 1 starts at 01:00, or --stamps end if it ends then"
+    )]
+    UnclearHours(jiff::civil::Date),
     #[error("the numbered periods of {0} do not fill that day; complete it, or write times")]
     IncompleteDay(jiff::civil::Date),
+    #[error("it does not show how long an interval is; give --interval, such as 15m, 30m or 1h")]
+    UnclearLength,
+    #[error(
+        "its times run from just after midnight to midnight, so they may end their intervals; \
+         give --stamps end or --stamps start"
+    )]
+    UnclearStamps,
     #[error("position `{0}` lies outside its period; download the file again")]
     BadPosition(Excerpt),
     #[error("the interval does not end after it starts; correct its end")]
@@ -106,6 +120,9 @@ impl Cause {
                 | Self::NoUnit(_)
                 | Self::CurrencyMismatch { .. }
                 | Self::NoZone
+                | Self::UnclearHours(_)
+                | Self::UnclearLength
+                | Self::UnclearStamps
                 | Self::AmbiguousDate(_)
         )
     }

@@ -3,6 +3,8 @@
 //! `input` opens the bytes as a grid or a tree. One of the `providers` recognises it and lists the
 //! series on offer. `series` picks those that the user means, and only then reads their numbers,
 //! times and units, in the same way for every provider.
+//!
+//! [`decode`] and [`open_grids`] are the same first step for Ebbtide's other files.
 
 mod error;
 mod input;
@@ -22,10 +24,13 @@ use ebbtide_scheduler::{Signal, SignalKind};
 
 pub use error::{Cause, Excerpt, ReadError};
 use input::Document;
+pub use input::{Grid, Row, decode, open_grids};
 pub use limits::{Limit, MAX_BYTES};
-pub use options::{DateOrder, OptionError, Options, Zone, one_or_many};
+pub use number::plain_number;
+pub use options::{DateOrder, Edge, IntervalLength, OptionError, Options, Zone, one_or_many};
 pub use replay::Replay;
 use series::Audience;
+pub use series::Doubt;
 pub use tariff::Tariff;
 pub use unit::Unit;
 
@@ -36,6 +41,7 @@ pub struct Reading {
     /// One series, or one of each kind. None is empty. One that was asked for by name comes
     /// first, and otherwise the price.
     pub series: Vec<Series>,
+    /// Oddities, and the reason of each of the series' doubts.
     pub warnings: Vec<String>,
 }
 
@@ -43,7 +49,16 @@ pub struct Reading {
 pub struct Series {
     /// The zone, node or column, as `--series` accepts it.
     pub name: String,
+    /// Every value that was read, doubted ones too.
     pub signal: Signal,
+    pub doubts: Vec<Doubt>,
+}
+
+impl Series {
+    /// The values that may be used without confirmation. There may be none.
+    pub fn trusted(&self) -> Signal {
+        series::without_doubted(&self.signal, &self.doubts)
+    }
 }
 
 impl Reading {
@@ -68,8 +83,9 @@ fn read_for(audience: Audience, bytes: &[u8], options: &Options) -> Result<Readi
         Document::Grids(grids) => grids,
         Document::Tree(root) => match providers::in_tree(&root)? {
             Some(offer) => return series::read(offer, options, audience),
-            None => vec![root.to_grid()?],
+            None => table::lists::grids(&root)?,
         },
     };
+    let grids = grids.into_iter().map(providers::arranged).collect::<Result<Vec<_>, _>>()?;
     series::read(providers::in_grids(&grids)?, options, audience)
 }

@@ -22,7 +22,7 @@ pub enum Limit {
 }
 
 impl Limit {
-    const fn most(self) -> usize {
+    const fn max(self) -> usize {
         match self {
             Self::Bytes => MAX_BYTES,
             Self::Rows => 4_000_000,
@@ -36,7 +36,7 @@ impl Limit {
     }
 
     pub(crate) fn check(self, count: usize) -> Result<(), ReadError> {
-        if count > self.most() { Err(Cause::TooLarge(self).into()) } else { Ok(()) }
+        if count > self.max() { Err(Cause::TooLarge(self).into()) } else { Ok(()) }
     }
 }
 
@@ -52,6 +52,6 @@ impl fmt::Display for Limit {
             Self::Series => "series",
             Self::Sheets => "sheets",
         };
-        write!(f, "{} {things}", self.most())
+        write!(f, "{} {things}", self.max())
     }
 }

@@ -1,5 +1,6 @@
 //! Numbers as providers, spreadsheets and people spell them.
 
+use crate::Cause;
 use crate::unit::UnitClues;
 
 /// Marks that only ever separate thousands.
@@ -52,6 +53,17 @@ pub fn parse(cell: &str) -> Option<Number> {
     // Adding zero turns -0 into 0.
     let value = if signs == 1 { -magnitude + 0.0 } else { magnitude };
     (signs <= 1 && value.is_finite()).then_some(Number { value, mark, unit })
+}
+
+/// A number without a unit, or `None` if `cell` is none. One like `1,234` is refused unless its
+/// mark is the `decimal_mark` of its [`Grid`](crate::Grid).
+pub fn plain_number(cell: &str, decimal_mark: Option<char>) -> Result<Option<f64>, Cause> {
+    match parse(cell).filter(|number| number.unit == UnitClues::default()) {
+        Some(Number { mark: Mark::Ambiguous(mark), .. }) if decimal_mark != Some(mark) => {
+            Err(Cause::AmbiguousNumber(cell.into()))
+        }
+        number => Ok(number.map(|number| number.value)),
+    }
 }
 
 fn split_exponent(text: &str) -> (&str, &str) {

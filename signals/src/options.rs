@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use ebbtide_scheduler::Span;
 use jiff::tz::TimeZone;
 use serde::{Deserialize, Deserializer};
 
@@ -19,6 +20,8 @@ pub struct Options {
     pub timezone: Option<Zone>,
     pub unit: Option<Unit>,
     pub date_order: Option<DateOrder>,
+    pub stamps: Option<Edge>,
+    pub interval: Option<IntervalLength>,
 }
 
 /// Reads a list of strings, or one string as a list of one.
@@ -43,6 +46,10 @@ pub enum OptionError {
     Unit(String),
     #[error("`{0}` is not an order of day and month; write dmy or mdy")]
     DateOrder(String),
+    #[error("`{0}` is not where a time lies in its interval; write start or end")]
+    Stamps(String),
+    #[error("`{0}` is not the length of an interval; write it like 15m or 1h, from 1m to 366d")]
+    Interval(String),
 }
 
 /// A named time zone or a fixed offset from UTC.
@@ -115,5 +122,63 @@ impl fmt::Display for DateOrder {
             Self::DayFirst => "dmy",
             Self::MonthFirst => "mdy",
         })
+    }
+}
+
+/// Where in its interval a row's time lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Edge {
+    Start,
+    End,
+}
+
+impl FromStr for Edge {
+    type Err = OptionError;
+
+    fn from_str(text: &str) -> Result<Self, OptionError> {
+        match text.to_ascii_lowercase().as_str() {
+            "start" => Ok(Self::Start),
+            "end" => Ok(Self::End),
+            _ => Err(OptionError::Stamps(text.into())),
+        }
+    }
+}
+
+impl fmt::Display for Edge {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Start => "start",
+            Self::End => "end",
+        })
+    }
+}
+
+/// How long each value of a file holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct IntervalLength(pub(crate) Span);
+
+impl FromStr for IntervalLength {
+    type Err = OptionError;
+
+    fn from_str(text: &str) -> Result<Self, OptionError> {
+        let allowed = Span::from_mins(1)..=Span::from_hours(366 * 24);
+        let length = text.parse().ok().filter(|length| allowed.contains(length));
+        length.map(Self).ok_or_else(|| OptionError::Interval(text.into()))
+    }
+}
+
+impl TryFrom<String> for IntervalLength {
+    type Error = OptionError;
+
+    fn try_from(text: String) -> Result<Self, OptionError> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for IntervalLength {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
     }
 }

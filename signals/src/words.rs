@@ -12,7 +12,9 @@ pub fn split(text: &str) -> Vec<String> {
     let mut spaced = String::new();
     let mut previous = ' ';
     for letter in text.nfkc() {
-        if previous.is_lowercase() && letter.is_uppercase() {
+        // `kWh` is one word.
+        let is_prefix = previous == 'k' && matches!(letter, 'W' | 'V');
+        if previous.is_lowercase() && letter.is_uppercase() && !is_prefix {
             spaced.push(' ');
         }
         spaced.push(letter);

@@ -24,6 +24,8 @@ impl Services {
             timezone: given(&request.timezone)?.or(configured.timezone),
             unit: given(&request.unit)?.or(configured.unit),
             date_order: given(&request.date_order)?.or(configured.date_order),
+            stamps: given(&request.stamps)?.or(configured.stamps),
+            interval: given(&request.interval)?.or(configured.interval),
         };
         // The folder's series may be meant for another file.
         let read =

@@ -11,7 +11,7 @@ use std::{fs, io};
 use ebbtide_proto::StateDir;
 use ebbtide_scheduler::cluster::{self, Liveness, Rating};
 use ebbtide_scheduler::{Span, energy, placement, planning};
-use ebbtide_signals::{DateOrder, Replay, Tariff, Unit, Zone};
+use ebbtide_signals::{DateOrder, Edge, IntervalLength, Replay, Tariff, Unit, Zone};
 use itertools::Itertools;
 use serde::Deserialize;
 
@@ -152,14 +152,16 @@ pub struct Signals {
     pub timezone: Option<Zone>,
     pub unit: Option<Unit>,
     pub date_order: Option<DateOrder>,
+    pub stamps: Option<Edge>,
+    pub interval: Option<IntervalLength>,
     pub tariff: Option<Tariff>,
     pub replay: Option<Replay>,
 }
 
 impl Signals {
     pub(crate) fn options(&self) -> ebbtide_signals::Options {
-        let Self { series, timezone, unit, date_order, .. } = self.clone();
-        ebbtide_signals::Options { series, timezone, unit, date_order }
+        let Self { series, timezone, unit, date_order, stamps, interval, .. } = self.clone();
+        ebbtide_signals::Options { series, timezone, unit, date_order, stamps, interval }
     }
 }
 

@@ -110,9 +110,10 @@ async fn take(file: File, options: Options, reread: bool, handle: &Handle) -> Re
 
 fn understand(file: File, options: &Options) -> Result<Content, String> {
     let bytes = file.bytes.map_err(|error| error.to_string())?;
-    let text = str::from_utf8(&bytes).ok();
-    let is_toml = |text: &&str| file.name.ends_with(".toml") || text.contains("[[restrictions]]");
-    let Some(text) = text.filter(is_toml) else {
+    let text = ebbtide_signals::decode(&bytes);
+    let is_toml = file.name.to_lowercase().ends_with(".toml")
+        || text.as_ref().is_ok_and(|text| text.contains("[[restrictions]]"));
+    if !is_toml {
         let reading = ebbtide_signals::read_from_folder(&bytes, options);
         return reading.map(Content::Signals).map_err(|error| {
             match error.cause.names_an_option() {
@@ -122,10 +123,11 @@ fn understand(file: File, options: &Options) -> Result<Content, String> {
                 false => error.to_string(),
             }
         });
-    };
-    let parsed = toml::from_str::<RestrictionFile>(text).map_err(|error| {
+    }
+    let text = text.map_err(|cause| cause.to_string())?;
+    let parsed = toml::from_str::<RestrictionFile>(&text).map_err(|error| {
         let start = error.span().map_or(0, |span| span.start);
-        let line = bytes.iter().take(start).filter(|&&byte| byte == b'\n').count() + 1;
+        let line = text.bytes().take(start).filter(|&byte| byte == b'\n').count() + 1;
         format!("line {line}: {}", error.message())
     });
     Some(parsed?.into_restrictions())

@@ -1,16 +1,18 @@
 //! Rows of text cells, stored compactly.
 
 use super::tidy;
+use crate::number::{self, Mark};
 use crate::{Limit, ReadError};
 
+/// The rows of a table that are not empty, with their cells trimmed.
 #[derive(Default)]
 pub struct Grid {
     /// The sheet's name, in a workbook.
     pub name: String,
     /// Whether `1.234` is sure to have decimals, because the file keeps the comma for itself.
     pub point_is_decimal: bool,
-    /// Whether a decimal comma without quotes would have split a cell in two.
-    pub split_at_commas: bool,
+    /// Of a text file.
+    pub separator: Option<char>,
     /// Whether the last row lacks a line end, as it does when a file is cut short.
     pub ends_abruptly: bool,
     text: String,
@@ -30,7 +32,7 @@ pub struct Row<'a> {
 
 impl Grid {
     /// Adds a row with its cells tidied, unless all of them are empty.
-    pub fn push<'c>(
+    pub(crate) fn push<'c>(
         &mut self,
         line: usize,
         cells: impl IntoIterator<Item = &'c str>,
@@ -60,6 +62,24 @@ impl Grid {
         })
     }
 
+    /// The decimal mark that the grid's numbers show. `None` if `1.234` and `1,234` could be
+    /// either a little over one or over a thousand.
+    pub fn decimal_mark(&self) -> Option<char> {
+        let shows = |mark| {
+            let cells = self.rows().flat_map(Row::cells).filter(|cell| cell.contains(mark));
+            cells.filter_map(number::parse).any(|number| number.mark == Mark::Decimal(mark))
+        };
+        let marks = if self.separator == Some(';') { [',', '.'] } else { ['.', ','] };
+        marks.into_iter().find(|&mark| shows(mark)).or(self.point_is_decimal.then_some('.'))
+    }
+
+    /// An empty grid for this one's cells in another arrangement.
+    pub(crate) fn emptied(&self) -> Self {
+        let Self { point_is_decimal, separator, ends_abruptly, .. } = *self;
+        let name = self.name.clone();
+        Self { name, point_is_decimal, separator, ends_abruptly, ..Self::default() }
+    }
+
     /// The number of cells and of bytes.
     pub(super) fn size(&self) -> (usize, usize) {
         (self.ends.len(), self.text.len())
@@ -77,7 +97,7 @@ impl<'a> Row<'a> {
         &self.text[column.checked_sub(1).map_or(self.start, |before| self.ends[before])..end]
     }
 
-    pub fn cells(self) -> impl Iterator<Item = &'a str> {
+    pub fn cells(self) -> impl Iterator<Item = &'a str> + Clone {
         (0..self.width()).map(move |column| self.cell(column))
     }
 }

@@ -4,14 +4,15 @@ mod archive;
 mod delimited;
 mod grid;
 mod json;
+mod text;
 mod tree;
 mod workbook;
 mod xml;
 
 use std::borrow::Cow;
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 pub use grid::{Grid, Row};
+pub use text::decode;
 pub use tree::Node;
 
 use crate::{Cause, Limit, ReadError};
@@ -41,16 +42,24 @@ pub fn open(bytes: &[u8]) -> Result<Document, ReadError> {
     }
 }
 
+/// The sheets of a workbook, or the one grid of a text with separators.
+pub fn open_grids(bytes: &[u8]) -> Result<Vec<Grid>, ReadError> {
+    match open(bytes)? {
+        Document::Grids(grids) => Ok(grids),
+        Document::Tree(_) => Err(Cause::Unsupported("JSON or XML").into()),
+    }
+}
+
 fn open_text(bytes: &[u8]) -> Result<Document, ReadError> {
     if let Some((_, format)) = UNSUPPORTED.iter().find(|(magic, _)| bytes.starts_with(magic)) {
         return Err(Cause::Unsupported(format).into());
     }
-    let text = decode(bytes);
+    let text = decode(bytes)?;
     let start: String = text.trim_start().chars().take(2000).collect();
     if start.is_empty() {
         Err(Cause::Empty.into())
     } else if start.chars().filter(|c| c.is_control() && !c.is_whitespace()).count() > 100 {
-        Err(Cause::Unsupported("binary data").into())
+        Err(Cause::NotText.into())
     } else if is_web_page(&start) {
         Err(Cause::WebPage.into())
     } else if start.starts_with('<') {
@@ -73,19 +82,6 @@ fn is_json(start: &str) -> bool {
     let list = start.strip_prefix('[').is_some_and(|rest| !rest.starts_with(char::is_alphabetic));
     let mut lines = start.lines().map(str::trim_start);
     list || lines.find(|line| !line.starts_with("//")).is_some_and(|line| line.starts_with('{'))
-}
-
-/// The text, with `\n` for every kind of line end.
-fn decode(bytes: &[u8]) -> Cow<'_, str> {
-    let encoding: &Encoding = match (bytes, std::str::from_utf8(bytes)) {
-        ([1..=127, 0, _, 0, ..], _) => UTF_16LE,
-        ([0, 1..=127, 0, ..], _) => UTF_16BE,
-        (_, Err(error)) if error.error_len().is_some() => WINDOWS_1252,
-        _ => UTF_8,
-    };
-    // A byte-order mark overrides the guess.
-    let (text, _, _) = encoding.decode(bytes);
-    if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n").into() } else { text }
 }
 
 /// A cell or value without its padding. Only prose is long, and cutting it short bounds the work

@@ -1,9 +1,6 @@
 //! JSON and XML in one shape, with the line of every value.
 
-use std::collections::HashMap;
-
-use super::Grid;
-use crate::{Cause, Limit, ReadError};
+use crate::{Cause, ReadError};
 
 /// A JSON value or an XML element. Members, items, elements and attributes are all children.
 #[derive(Debug, Default)]
@@ -53,40 +50,5 @@ impl Node {
     pub fn records_with(&self, field: &str) -> Option<Vec<&Node>> {
         let records: Vec<_> = self.walk().filter(|node| node.get(field).is_some()).collect();
         (!records.is_empty()).then_some(records)
-    }
-
-    /// The longest list of records as a grid, with the names of their fields for a header.
-    pub fn to_grid(&self) -> Result<Grid, ReadError> {
-        let list = self.walk().max_by_key(|node| node.records().count()).unwrap_or(self);
-        let mut names = Vec::new();
-        let mut columns = HashMap::new();
-        for field in list.records().flat_map(Self::fields) {
-            columns.entry(&field.name).or_insert_with(|| {
-                names.push(&*field.name);
-                names.len() - 1
-            });
-            Limit::Columns.check(names.len())?;
-        }
-        Limit::Cells.check(names.len() * list.records().count())?;
-        let mut grid = Grid::default();
-        grid.point_is_decimal = true;
-        grid.push(list.line, names.iter().copied())?;
-        for record in list.records() {
-            let mut cells = vec![""; names.len()];
-            record.fields().for_each(|field| cells[columns[&field.name]] = &field.text);
-            grid.push(record.line, cells)?;
-        }
-        Ok(grid)
-    }
-
-    /// The children that have children, and the same name as the last of those.
-    fn records(&self) -> impl Iterator<Item = &Node> {
-        let parents = self.children.iter().filter(|child| !child.children.is_empty());
-        let name = parents.clone().next_back().map(|last| &last.name);
-        parents.filter(move |child| Some(&child.name) == name)
-    }
-
-    fn fields(&self) -> impl Iterator<Item = &Node> {
-        self.walk().filter(|node| node.children.is_empty() && !node.name.is_empty())
     }
 }

@@ -21,7 +21,7 @@ mod watttime;
 
 use crate::input::{Grid, Node};
 use crate::series::{Candidate, Offer};
-use crate::table::{Clock, Table};
+use crate::table::{Clock, Table, wide};
 use crate::{Cause, Limit, ReadError};
 
 /// `None` if the file is another provider's.
@@ -76,7 +76,12 @@ fn complaint(root: &Node) -> Option<Cause> {
     Some(Cause::ProviderSays(text.text[..].into()))
 }
 
-/// Where several sheets hold series, a sheet's name is a part of theirs.
+/// The grid with a row for each time, unless its provider reads it as it is.
+pub fn arranged(grid: Grid) -> Result<Grid, ReadError> {
+    if omie::in_grid(&grid).is_some() { Ok(grid) } else { wide::unpivot(grid) }
+}
+
+/// Where several sheets or lists hold series, the name of each is a part of theirs.
 pub fn in_grids(grids: &[Grid]) -> Result<Offer<'_>, ReadError> {
     let mut offers = Vec::new();
     let mut lack = Cause::NoTable;
@@ -110,9 +115,12 @@ fn in_grid(grid: &Grid) -> Result<Offer<'_>, ReadError> {
     }
     let mut table = Table::find(grid)?;
     let clock = Clock::find(&table)?;
+    let providers_clock = Clock { is_providers: true, ..clock.clone() };
     let mut providers = TABLES.iter();
     providers
-        .find_map(|(provider, find)| Some(offer(provider, find(&mut table, clock.clone())?)))
+        .find_map(|(provider, find)| {
+            Some(offer(provider, find(&mut table, providers_clock.clone())?))
+        })
         .unwrap_or_else(|| offer("plain table", plain::candidates(&table, &clock)))
 }
 

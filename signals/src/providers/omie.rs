@@ -9,7 +9,7 @@ use jiff::civil::Date;
 use super::{Found, grouped};
 use crate::input::{Grid, Row};
 use crate::series::{Candidate, Entry, Label, Records};
-use crate::table::{Clock, Table};
+use crate::table::{Clock, Numbering, Table};
 use crate::time::{self, Dash, LocalDay, zones};
 use crate::unit::UnitClues;
 use crate::{Cause, DateOrder, ReadError, words};
@@ -79,8 +79,11 @@ fn report<'a>(grid: &'a Grid, title: Row) -> Found<'a> {
 
 /// The same report with a row for each period.
 pub fn in_table<'a>(table: &mut Table<'a>, clock: Clock) -> Found<'a> {
-    clock.numbers?;
-    let clock = Clock { order: Some(DateOrder::DayFirst), ..clock.or_in(ZONE) };
+    // Its days are always whole, so 24 periods are hours.
+    let numbering =
+        clock.numbering.map(|numbering| Numbering { counts_hours: true, ..numbering })?;
+    let clock =
+        Clock { order: Some(DateOrder::DayFirst), numbering: Some(numbering), ..clock.or_in(ZONE) };
     let rows = table.whole();
     let candidates = table.columns_with(PRICE).map(|column| {
         rows.candidate(&clock, column, label_of(column.name), UnitClues::find(column.name))

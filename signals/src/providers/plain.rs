@@ -5,16 +5,14 @@ use itertools::Itertools;
 
 use crate::input::Row;
 use crate::series::{Candidate, Label};
-use crate::table::{Clock, Column, Table};
-use crate::unit::UnitClues;
+use crate::table::headers::{self, Meaning};
+use crate::table::{Clock, Column, Group, Table, ZONE_WORDS};
+use crate::unit::{self, UnitClues};
 use crate::{Cause, Limit, ReadError, number, words};
 
-const PRICE_PARTS: &str = "price preis prix precio preco prezzo prijs pris hinta cena tarif lmp";
-const CARBON_PARTS: &str = "carbon co2 intensit emission moer";
 /// Marks of a column that is not a signal, unless it states a signal's whole unit.
-const OTHER_WORDS: &str = "mw kw gw mwh kwh gwh percent percentage share volume load consumption \
-    id index no nr";
-const ZONE_WORDS: &str = "zone area region node location country hub bzn";
+const OTHER_WORDS: &str = "mwh kwh percent percentage share volume load demand totaldemand \
+    consumption id index no nr";
 
 /// A column of numbers, with what the table says of its unit.
 struct Values<'t, 'a> {
@@ -32,18 +30,34 @@ pub fn candidates<'a>(table: &Table<'a>, clock: &Clock) -> Result<Vec<Candidate<
         let mut taken = [units, currencies].into_iter().flatten().map(|c| c.index);
         clock.columns.contains(&column.index) || taken.contains(&column.index)
     };
-    let (values, texts): (Vec<_>, Vec<_>) = (table.columns.iter().filter(|c| !is_taken(c)))
+    let (mut values, texts): (Vec<_>, Vec<_>) = (table.columns.iter().filter(|c| !is_taken(c)))
         .map(|column| Values::of(column).ok_or(column))
         .partition_result();
+    let titles = table.titles.iter().map(|row| row.cells().join(" ")).collect_vec();
+    let in_titles = titles.iter().map(|title| UnitClues::find(title)).filter(is_whole);
+    let in_titles = in_titles.exactly_one().ok();
+    // As in `Load in MW` above a column called `value`.
+    let titles_are_foreign = in_titles.is_none()
+        && titles.iter().any(|title| unit::is_foreign(title))
+        && titles.iter().all(|title| unit::kind_in_name(title).is_none());
+    values.retain(|values| {
+        let is_foreign = unit::is_foreign(&values.column.heading())
+            || (!is_whole(&values.unit) && values.has_foreign_cells())
+            || (titles_are_foreign && values.unit.kind.is_none());
+        !is_foreign
+    });
     if values.iter().all(|values| values.is_other) {
         return Err(Cause::NoValueColumn.into());
     }
-    let key = key_column(table, clock, &texts);
-    let groups = table.groups(&[key])?;
+    let keys = key_columns(table, clock, &texts);
+    let (key, details) = (keys.first().copied(), keys.get(1..).unwrap_or_default());
+    let groups = table.groups(&keys.iter().copied().map(Some).collect_vec())?;
     Limit::Series.check(groups.len() * values.len())?;
 
-    let in_titles = table.titles.iter().map(|row| UnitClues::find(&row.cells().join(" ")));
-    let in_titles = in_titles.filter(|clues| clues.conversion().is_some()).exactly_one().ok();
+    let detail = |group: &Group| details.iter().map(|&key| group.first(Some(key))).join(" ");
+    // Beside an LMP, its components are read only on request.
+    let is_signal = |group: &Group| unit::kind_in_name(&detail(group)).is_some();
+    let some_are_signals = groups.iter().any(is_signal);
     let labels = values.iter().map(|column| column.label(&values)).collect_vec();
     let mut candidates = Vec::new();
     for group in &groups {
@@ -53,6 +67,12 @@ pub fn candidates<'a>(table: &Table<'a>, clock: &Clock) -> Result<Vec<Candidate<
         for (values, label) in values.iter().zip(&labels) {
             let mut label = label.clone();
             label.zone = group.first(key).into();
+            if !details.is_empty() {
+                let detail = detail(group);
+                label.detail = format!("{detail} {}", label.detail);
+                label.on_request |= some_are_signals && !is_signal(group);
+                label = label.alias(&detail).alias(&format!("{} {detail}", group.first(key)));
+            }
             let unit = values.unit.or(in_rows).or(in_titles.unwrap_or_default());
             let units =
                 units.or(currencies).filter(|_| values.unit.kind.or(in_rows.kind) == in_rows.kind);
@@ -66,25 +86,37 @@ fn is_whole(unit: &UnitClues) -> bool {
     unit.conversion().is_some()
 }
 
-/// The column that tells zones apart, where each has rows of its own.
-fn key_column<'t, 'a>(
-    table: &Table,
+/// The columns that tell series apart, where each has rows of its own. The zone comes first.
+fn key_columns<'t, 'a>(
+    table: &Table<'a>,
     clock: &Clock,
     texts: &[&'t Column<'a>],
-) -> Option<&'t Column<'a>> {
-    let mut texts = texts.iter().copied().filter(|column| !column.sample.is_empty());
-    if let Some(named) = texts.clone().find(|column| words::has_word(column.name, ZONE_WORDS)) {
-        return Some(named);
-    }
-    // A column of remarks or of "peak" and "off-peak" must not split a series.
-    texts.clone().next()?;
-    let time = |row: &Row| {
-        let columns = [Some(clock.start.date), clock.start.time, clock.numbers];
-        columns.map(|column| column.map(|column| row.cell(column).to_owned()))
+) -> Vec<&'t Column<'a>> {
+    const MAX_KEYS: usize = 3;
+    const MAX_TRIES: usize = 8;
+    let texts = texts.iter().copied().filter(|column| !column.sample.is_empty());
+    let named = texts.clone().find(|column| words::has_word(column.name, ZONE_WORDS));
+    let mut keys = Vec::from_iter(named);
+    let numbers = clock.numbering.iter().flat_map(|n| [Some(n.column), n.part.map(|p| p.column())]);
+    let times = [Some(clock.start.date), clock.start.time].into_iter().chain(numbers);
+    let times = times.flatten().collect_vec();
+    let distinct = |keys: &[&Column]| {
+        let columns = || times.iter().copied().chain(keys.iter().map(|key| key.index));
+        let key = |row: &Row<'a>| columns().map(|column| row.cell(column)).collect_vec();
+        table.rows().iter().map(key).unique().count()
     };
-    let times = table.rows().iter().map(time).unique().count();
-    let times_repeat = 3 * times <= 2 * table.rows().len() && times > 1;
-    texts.find(|column| times_repeat && !column.sample.iter().all_equal())
+    // A column of remarks or of "peak" and "off-peak" must not split a series.
+    for column in texts.filter(|column| !column.sample.iter().all_equal()).take(MAX_TRIES) {
+        let before = distinct(&keys);
+        if 3 * before > 2 * table.rows().len() || before < 2 || keys.len() == MAX_KEYS {
+            break;
+        }
+        keys.push(column);
+        if distinct(&keys) == before {
+            keys.pop();
+        }
+    }
+    keys
 }
 
 impl<'t, 'a> Values<'t, 'a> {
@@ -92,9 +124,9 @@ impl<'t, 'a> Values<'t, 'a> {
         let heading = column.heading();
         let first_number = column.sample.iter().find_map(|cell| number::parse(cell));
         let stated = UnitClues::find(&heading).or(first_number.map(|n| n.unit).unwrap_or_default());
-        let named = [(PRICE_PARTS, SignalKind::Price), (CARBON_PARTS, SignalKind::Carbon)];
-        let named = named.iter().find(|(parts, _)| words::has_part(&heading, parts));
-        let unit = stated.or(UnitClues::of_kind(named.map(|&(_, kind)| kind)));
+        let is_price = headers::meaning(column.name) == Some(Meaning::Price);
+        let named = unit::kind_in_name(&heading).or(is_price.then_some(SignalKind::Price));
+        let unit = stated.or(UnitClues::of_kind(named));
         let is_other = !is_whole(&unit)
             && (heading.contains('%')
                 || words::has_part(&heading, "percent")
@@ -108,6 +140,11 @@ impl<'t, 'a> Values<'t, 'a> {
         let is_named = !column.name.is_empty();
         let rank = [!is_other, unit.kind.is_some(), is_whole(&unit), !is_direct, is_named];
         is_values.then_some(Self { column, unit, is_other, rank })
+    }
+
+    /// As in `20 kWh`.
+    fn has_foreign_cells(&self) -> bool {
+        self.column.sample.first().is_some_and(|cell| unit::is_foreign(cell))
     }
 
     /// A column is read only on request if a better one could be of the same kind.

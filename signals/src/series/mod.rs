@@ -1,6 +1,7 @@
 //! From what a provider's file offers to the signals that the user means.
 
 mod choice;
+mod doubts;
 mod label;
 mod timeline;
 mod values;
@@ -8,6 +9,7 @@ mod warnings;
 
 pub use choice::Audience;
 use choice::Choice;
+pub use doubts::{Doubt, without_doubted};
 use ebbtide_scheduler::{Signal, Span};
 use itertools::Itertools;
 use jiff::tz::TimeZone;
@@ -43,6 +45,10 @@ pub struct Records<'a> {
     pub step: Option<Span>,
     /// Whether each entry's time is that at which its interval ends.
     pub times_are_ends: bool,
+    /// Whether the ends were supplied for bare dates, and not stated.
+    pub ends_are_assumed: bool,
+    /// Whether the file may have been cut off within the last entry's value.
+    pub last_may_be_cut: bool,
     /// Whether `1.234` might be over a thousand.
     pub point_may_group: bool,
     pub warnings: Vec<String>,
@@ -165,13 +171,15 @@ fn read_one(
     let name = candidate.label.name();
     let (unit, conversion) = settle_unit(candidate.unit, &name, options, &mut records.warnings)?;
     let values = values::read(&records, unit, &conversion)?;
-    let intervals = timeline::intervals(&mut records, &values, options)?;
-    let signal = Signal::new(conversion.to.clone(), intervals)
+    let placed = timeline::intervals(&mut records, &values, options)?;
+    let signal = Signal::new(conversion.to.clone(), placed.iter().map(|p| p.interval).collect())
         .expect("the timeline has checked every interval");
     signal.coverage().ok_or(Cause::NoData)?;
+    let doubts = doubts::find(&placed, &records, &conversion);
     warnings.extend(records.warnings);
-    warnings.extend(warnings::about(&signal, &conversion));
-    Ok(Series { name, signal })
+    warnings.extend(warnings::gaps(&signal));
+    warnings.extend(doubts.iter().map(|doubt| doubt.reason.clone()));
+    Ok(Series { name, signal, doubts })
 }
 
 fn settle_unit(

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use ebbtide_scheduler::{Instant, Interval, Span};
 use itertools::Itertools;
+use jiff::SignedDuration;
 use jiff::tz::{AmbiguousOffset, TimeZone};
 
 use super::warnings::Tally;
@@ -12,16 +13,28 @@ use crate::time::Moment;
 use crate::{Cause, Options, ReadError, Zone};
 
 const HOUR: Span = Span::from_hours(1);
+/// The day on which the clocks go back.
+const LONGEST_DAY: Span = Span::from_hours(25);
 const TICK: Span = Span::from_millis(1);
 /// How many equal steps in a row show a resolution, and not gaps.
 const STEPS_OF_A_RESOLUTION: usize = 3;
 
 #[derive(Clone, Copy)]
 struct Point {
+    entry: usize,
     line: usize,
     start: Instant,
     end: Option<Instant>,
     value: Option<f64>,
+}
+
+/// An interval, and how it came about.
+pub struct Placed {
+    pub interval: Interval,
+    /// Its index among the records' entries.
+    pub entry: usize,
+    /// Whether it lasts over an hour, although nothing says so and the file's times do not show it.
+    pub length_is_guessed: bool,
 }
 
 /// The intervals that have values, in order. `values` runs parallel to the entries.
@@ -29,15 +42,20 @@ pub fn intervals(
     records: &mut Records,
     values: &[Option<f64>],
     options: &Options,
-) -> Result<Vec<Interval>, ReadError> {
+) -> Result<Vec<Placed>, ReadError> {
     let mut points = place(records, values, options)?;
     points.sort_by_key(|point| (point.start, point.line));
     let steps = points.iter().tuple_windows().map(|(a, b)| b.start - a.start);
-    let smallest_step = steps.filter(|&step| step > Span::ZERO).min().unwrap_or(HOUR);
+    let steps = steps.filter(|&step| step > Span::ZERO).collect_vec();
+    let smallest_step = steps.iter().copied().min().unwrap_or(HOUR);
+    let shows_resolution = steps.len() >= 2 && smallest_step <= LONGEST_DAY;
+    let given = options.interval.map(|length| length.0);
+    let applies = |&given: &Span| !shows_resolution && steps.iter().all(|&step| given <= step);
+    let step = records.step.or(given.filter(applies));
     let points = keep_one_value_each(points, &mut records.warnings)?;
 
     let mut steps = points.iter().tuple_windows().map(|(a, b)| b.start - a.start).collect_vec();
-    let lengths = match (records.step, records.times_are_ends) {
+    let lengths = match (step, records.times_are_ends) {
         (Some(step), _) => vec![step; points.len()],
         (None, false) => lengths(&steps, smallest_step),
         (None, true) => {
@@ -45,7 +63,7 @@ pub fn intervals(
             lengths(&steps, smallest_step).into_iter().rev().collect()
         }
     };
-    let mut intervals = Vec::<Interval>::with_capacity(points.len());
+    let mut intervals = Vec::<Placed>::with_capacity(points.len());
     for (index, (point, length)) in points.iter().zip(lengths).enumerate() {
         let (start, end) = match records.times_are_ends {
             true => (point.start - length, point.start),
@@ -53,12 +71,26 @@ pub fn intervals(
         };
         if end <= start {
             return Err(Cause::Backwards.at(point.line));
-        } else if intervals.last().is_some_and(|previous| previous.end > start) {
+        } else if intervals.last().is_some_and(|previous| previous.interval.end > start) {
             let other_line = points[index - 1].line;
             return Err(Cause::TwoValues { at: start, other_line }.at(point.line));
         }
-        intervals.extend(point.value.map(|value| Interval { start, end, value }));
+        let is_stated = match point.end {
+            Some(_) => !records.ends_are_assumed || given == Some(Span::from_hours(24)),
+            None => step.is_some(),
+        };
+        let length_is_guessed = !is_stated && !shows_resolution && end - start > HOUR;
+        intervals.extend(point.value.map(|value| Placed {
+            interval: Interval { start, end, value },
+            entry: point.entry,
+            length_is_guessed,
+        }));
     }
+    let has_length = |given| intervals.iter().any(|p| p.interval.end - p.interval.start == given);
+    let unused = options.interval.filter(|given| !has_length(given.0));
+    let unused =
+        unused.map(|given| format!("the file has its own intervals, so {given} is not applied"));
+    records.warnings.extend(unused);
     Ok(intervals)
 }
 
@@ -70,22 +102,27 @@ fn place(
 ) -> Result<Vec<Point>, ReadError> {
     let given = options.timezone.as_ref().map(Zone::rules);
     let zone = records.zone.as_ref().or(given);
-    let mut entries = records.entries.iter().zip(values).collect_vec();
+    let mut entries = records.entries.iter().zip(values).enumerate().collect_vec();
     if is_newest_first(&records.entries) {
         entries.reverse();
     }
+    // Some markets end both passes of the repeated hour at the time at which the second one ends.
+    let ends = records.entries.iter().take_while(|_| records.times_are_ends);
+    let repeated_ends: HashSet<_> = ends.map(|entry| entry.start.wall).duplicates().collect();
     let mut seen_once = HashSet::new();
     let mut skipped = Tally::default();
     let mut option_differs = false;
     let mut points = Vec::with_capacity(entries.len());
-    for (&Entry { line, start, end, .. }, &value) in entries {
+    for (entry, (&Entry { line, start, end, .. }, &value)) in entries {
         let zone = || zone.ok_or(Cause::NoZone.at(line));
         let offsets = match start.offset {
             Some(offset) => AmbiguousOffset::Unambiguous { offset },
+            None if repeated_ends.contains(&start.wall) => offsets_before(zone()?, start),
             None => offsets(zone()?, start),
         };
-        if start.offset.is_none() && records.zone.is_some() {
-            option_differs |= given.is_some_and(|given| self::offsets(given, start) != offsets);
+        if let Some((given, own)) = given.zip(records.zone.as_ref()) {
+            option_differs |=
+                start.offset.is_none() && self::offsets(given, start) != self::offsets(own, start);
         }
         let start = match offsets {
             AmbiguousOffset::Unambiguous { offset } => start.at(offset),
@@ -103,7 +140,7 @@ fn place(
             Some(end @ Moment { offset: None, .. }) => Some(wall_end(start, end, zone()?)),
             end => end.and_then(Moment::instant),
         };
-        points.push(Point { line, start, end, value });
+        points.push(Point { entry, line, start, end, value });
     }
     records.warnings.extend(skipped.warning("a time that the clocks skipped is left out"));
     let unused = options.timezone.as_ref().filter(|_| option_differs);
@@ -115,6 +152,15 @@ fn place(
 
 fn offsets(zone: &TimeZone, moment: Moment) -> AmbiguousOffset {
     zone.to_ambiguous_timestamp(moment.wall).offset()
+}
+
+/// The offsets just before `moment`, if the clocks passed that time twice.
+fn offsets_before(zone: &TimeZone, moment: Moment) -> AmbiguousOffset {
+    let wall = moment.wall.saturating_sub(SignedDuration::from_secs(1));
+    match offsets(zone, Moment { wall, ..moment }) {
+        fold @ AmbiguousOffset::Fold { .. } => fold,
+        _ => offsets(zone, moment),
+    }
 }
 
 fn is_newest_first(entries: &[Entry]) -> bool {

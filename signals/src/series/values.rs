@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use super::{Entry, Records};
 use crate::number::{self, Mark, Number};
-use crate::unit::{Conversion, UnitClues};
+use crate::unit::{self, Conversion, UnitClues};
 use crate::{Cause, ReadError};
 
 /// One converted value for each entry, or `None` where it is missing.
@@ -14,9 +14,12 @@ pub fn read(
     conversion: &Conversion,
 ) -> Result<Vec<Option<f64>>, ReadError> {
     let valued = || records.entries.iter().filter(|entry| !number::is_missing(entry.value));
-    let mut own_units = valued().dedup_by(|a, b| a.unit == b.unit);
-    if let Some(entry) = own_units.find(|entry| unit.contradicts(UnitClues::find(entry.unit))) {
-        return Err(Cause::MixedUnits(entry.unit.into()).at(entry.line));
+    for entry in valued().dedup_by(|a, b| a.unit == b.unit) {
+        if unit::is_foreign(entry.unit) {
+            return Err(Cause::OtherQuantity(entry.unit.into()).at(entry.line));
+        } else if unit.contradicts(UnitClues::find(entry.unit)) {
+            return Err(Cause::MixedUnits(entry.unit.into()).at(entry.line));
+        }
     }
     let numbers: Vec<_> = records.entries.iter().map(|entry| parse(entry, unit)).try_collect()?;
     let shows = |mark| numbers.iter().flatten().any(|n| n.mark == Mark::Decimal(mark));

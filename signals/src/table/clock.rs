@@ -1,19 +1,28 @@
 //! Finds the columns that tell a table's times.
 
+use ebbtide_scheduler::Span;
 use itertools::Itertools;
-use jiff::tz::TimeZone;
+use jiff::tz::{Offset, TimeZone};
 
+use super::headers::{self, Meaning};
+use super::numbered::{self, Numbering, Part};
+use super::repeated::Flag;
 use super::rows::{is_date, stamp};
 use super::{Column, Table};
-use crate::time::{Stamp, zones};
-use crate::{Cause, DateOrder, number, words};
+use crate::time::zones::Suffix;
+use crate::time::{self, Dash, SECONDS_A_DAY, Stamp, zones};
+use crate::{Cause, DateOrder, Edge, number, words};
 
 const TIME_NAMES: &str = "date time datum zeit fecha day tag jour start begin from end hour heure \
     utc epoch unix period mtu";
+const START_WORDS: &str = "from start starts starting begin beginning beginn von hb";
 const END_WORDS: &str = "end ends ending to until till bis ende fin hasta stop he";
 const END_PARTS: &str = "endtime enddate endzeit intervalend periodend hourend";
-const HOUR_WORDS: &str = "hour hours hr he stunde heure hora ora uur hourending";
-const PERIOD_WORDS: &str = "period periodo periode";
+const HOUR_WORDS: &str = "hour hours hr he stunde heure hora ora uur hourending deliveryhour \
+    pricinghour";
+const PERIOD_WORDS: &str = "period periodo periode interval quarter viertelstunde slot block isp \
+    ptu mtu settlementperiod";
+const MINUTE_WORDS: &str = "minute minuto";
 /// Times that are about the record and not about the electricity.
 const BOOKKEEPING: &str = "updat creat publi generat modif record export retriev issued";
 
@@ -21,11 +30,17 @@ const BOOKKEEPING: &str = "updat creat publi generat modif record export retriev
 pub struct Clock {
     pub start: When,
     pub end: Option<When>,
-    /// A column that numbers each day's hours or periods.
-    pub numbers: Option<usize>,
+    pub numbering: Option<Numbering>,
     /// A column of offsets or of abbreviations such as EDT.
     pub suffixes: Option<usize>,
-    pub times_are_ends: bool,
+    pub flag: Option<Flag>,
+    /// Where the times lie in their intervals, if the table says.
+    pub edge: Option<Edge>,
+    /// The length of an interval that is alone in its file, if the header is known to have one.
+    pub lone_length: Option<Span>,
+    /// Whether the table is a known provider's, whose times start their intervals unless it says
+    /// otherwise.
+    pub is_providers: bool,
     pub zone: Option<TimeZone>,
     /// The provider's habit, for when no date in the column shows the order.
     pub order: Option<DateOrder>,
@@ -45,43 +60,44 @@ enum Role {
     DateAndTime,
     Date,
     Time,
-    Number,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Edge {
-    Start,
-    End,
+    Hour,
+    Period,
+    Minute,
 }
 
 struct TimeColumn<'a> {
     column: &'a Column<'a>,
     role: Role,
-    edge: Edge,
+    /// `None` if its name does not say.
+    edge: Option<Edge>,
     zone: Option<TimeZone>,
-    has_offset: bool,
+    /// That of its first time.
+    suffix: Option<Suffix>,
     is_bookkeeping: bool,
 }
 
-/// The best ones first: those in UTC or with offsets, then those that name a zone.
+/// The best ones first: those with local offsets, those in UTC, then those that name a zone.
 struct TimeColumns<'a>(Vec<TimeColumn<'a>>);
 
 impl Clock {
     pub fn find(table: &Table) -> Result<Self, Cause> {
         let mut found = TimeColumns::of(table)?;
-        let zone_column = table.column("timezone tz utcoffset offset zeitzone");
-        let columns =
-            found.0.iter().map(|c| c.column).chain(zone_column).map(|c| c.index).collect();
+        let zone_column = (table.column("timezone tz utcoffset offset zeitzone"))
+            .or_else(|| table.columns.iter().find(|column| holds_seasons(column)));
+        let flag = table.columns.iter().find_map(Flag::of);
+        let columns = found.0.iter().map(|c| c.column).chain(zone_column).map(|c| c.index);
+        let columns = columns.chain(flag.map(|flag| flag.column)).collect();
         found.0.retain(|column| !column.is_bookkeeping);
 
-        let (date, time) = (found.timed(Edge::Start))
+        let (date, time) = (found.better_end().map(|end| (end, None)))
+            .or_else(|| found.timed(Edge::Start))
             .or_else(|| found.timed(Edge::End).filter(|_| found.only_ends_have_times()))
             .or_else(|| found.date(Edge::Start).map(|date| (date, None)))
             .ok_or(Cause::NoTable)?;
-        let numbers = found.0.iter().find(|column| column.role == Role::Number);
-        let numbers = numbers.filter(|_| date.role == Role::Date && time.is_none());
-        let finest = time.or(numbers).unwrap_or(date);
-        let times_are_ends = finest.edge == Edge::End && finest.role != Role::Date;
+        let numbering = found.numbering().filter(|_| date.role == Role::Date && time.is_none());
+        let finest = time.or(numbering.map(|(numbers, _)| numbers)).unwrap_or(date);
+        let edge = finest.edge.filter(|_| finest.role != Role::Date);
+        let edge = edge.or_else(|| found.ends_a_range(finest, table).then_some(Edge::End));
 
         let zone_name = zone_column.and_then(|c| c.sample.iter().all_equal_value().ok());
         let named_zone = zone_name.filter(|name| name.contains('/')).and_then(|n| zones::find(n));
@@ -89,10 +105,18 @@ impl Clock {
         let zone = finest.zone.clone().or(date.zone.clone()).or(named_zone);
         Ok(Self {
             start: When::of(date, time),
-            end: found.end(date).filter(|_| finest.edge == Edge::Start && numbers.is_none()),
-            numbers: numbers.map(|numbers| numbers.column.index),
+            end: found.end(date).filter(|_| {
+                edge != Some(Edge::End) && finest.side() == Edge::Start && numbering.is_none()
+            }),
+            numbering: numbering.map(|(_, numbering)| numbering),
             suffixes: suffixes.map(|column| column.index),
-            times_are_ends,
+            flag,
+            edge,
+            lone_length: match headers::meaning(finest.column.name) {
+                Some(Meaning::End(length)) => Some(length),
+                _ => None,
+            },
+            is_providers: false,
             zone: zone.or_else(|| zone_in_titles(table)),
             order: order_in_name(&date.column.heading()),
             columns,
@@ -121,13 +145,76 @@ impl<'a> TimeColumns<'a> {
             let first = TimeColumn::with_role(first.ok_or(Cause::NoTable)?, Role::DateAndTime);
             found.push(TimeColumn { is_bookkeeping: false, ..first });
         }
-        let is_exact = |c: &TimeColumn| c.has_offset || c.zone == Some(TimeZone::UTC);
-        found.sort_by_key(|column| (!is_exact(column), column.zone.is_none()));
+        // A known end at midnight looks like a bare date. Beside other times, it is one.
+        let is_alone = found.len() == 1;
+        for column in found.iter_mut().filter(|column| column.role == Role::Date) {
+            if let Some(Meaning::End(_)) = headers::meaning(column.column.name) {
+                if is_alone { column.role = Role::DateAndTime } else { column.edge = None }
+            }
+        }
+        // A provider works its UTC column out from the local one, and errs in the repeated hour.
+        let is_local = |c: &TimeColumn| c.suffix.is_some_and(|s| s != Suffix::Offset(Offset::UTC));
+        found.sort_by_key(|c| (!is_local(c), !c.is_exact(), c.zone.is_none()));
         Ok(Self(found))
     }
 
+    fn all(&self, role: Role, edge: Edge) -> impl Iterator<Item = &TimeColumn<'a>> {
+        self.0.iter().filter(move |column| column.role == role && column.side() == edge)
+    }
+
     fn first(&self, role: Role, edge: Edge) -> Option<&TimeColumn<'a>> {
-        self.0.iter().find(|column| column.role == role && column.edge == edge)
+        self.all(role, edge).next()
+    }
+
+    /// A column of ends beside a column that is not named as the start, and may be the same end:
+    /// because its times are the same, or are in another zone.
+    fn better_end(&self) -> Option<&TimeColumn<'a>> {
+        let other = self.first(Role::DateAndTime, Edge::Start).filter(|c| c.edge.is_none())?;
+        self.all(Role::DateAndTime, Edge::End).find(|end| {
+            end.column.sample == other.column.sample
+                || (end.is_exact() && end.suffix.is_none() && !other.is_exact())
+        })
+    }
+
+    /// Whether a column of ranges such as `00:00 - 00:15` shows that `times` are their ends.
+    fn ends_a_range(&self, times: &TimeColumn, table: &Table) -> bool {
+        let of_day = |stamp: Stamp| stamp.seconds.map(|seconds| seconds % SECONDS_A_DAY);
+        let mut ranges = self.0.iter().filter(|c| c.role == Role::Time && c.zone == times.zone);
+        times.role == Role::DateAndTime
+            && ranges.any(|ranges| {
+                table.rows().iter().take(3).all(|row| {
+                    let range = time::parse(row.cell(ranges.column.index), Dash::Range);
+                    let end = range.and_then(|(_, end)| of_day(end?));
+                    end.is_some() && end == stamp(row.cell(times.column.index)).and_then(of_day)
+                })
+            })
+    }
+
+    /// Hours, perhaps with a column that divides them, or else periods.
+    fn numbering(&self) -> Option<(&TimeColumn<'a>, Numbering)> {
+        let with = |role| self.0.iter().find(|column| column.role == role);
+        let (hours, periods) = (with(Role::Hour), with(Role::Period));
+        // Periods that are numbered through the day do not need the hour.
+        let hours = hours.filter(|hours| {
+            periods.is_none_or(|periods| {
+                let mut numbers = periods.column.sample.iter().filter_map(|c| numbered::count(c));
+                periods.column.sample == hours.column.sample || numbers.all(|number| number <= 12)
+            })
+        });
+        let parts = periods.filter(|p| hours.is_none_or(|h| h.column.sample != p.column.sample));
+        let part = (with(Role::Minute).map(|minutes| Part::Minute(minutes.column.index)))
+            .or(parts.map(|parts| Part::Interval(parts.column.index)));
+        let numbers = hours.or(periods)?;
+        let numbering = Numbering {
+            column: numbers.column.index,
+            counts_hours: hours.is_some(),
+            length: periods.and_then(|periods| match headers::meaning(periods.column.name) {
+                Some(Meaning::Period(length)) => Some(length),
+                _ => None,
+            }),
+            part: part.filter(|_| hours.is_some()),
+        };
+        Some((numbers, numbering))
     }
 
     /// One column of dates may serve both the start and the end.
@@ -138,7 +225,12 @@ impl<'a> TimeColumns<'a> {
     /// A column of dates and times, or one of each.
     fn timed(&self, edge: Edge) -> Option<(&TimeColumn<'a>, Option<&TimeColumn<'a>>)> {
         let whole = self.first(Role::DateAndTime, edge).map(|whole| (whole, None));
-        whole.or(self.date(edge).zip(self.first(Role::Time, edge).map(Some)))
+        whole.or_else(|| {
+            // A time in UTC may belong to another date than the local one.
+            let date = self.date(edge)?;
+            let time = self.all(Role::Time, edge).min_by_key(|time| time.zone != date.zone)?;
+            Some((date, Some(time)))
+        })
     }
 
     /// A start at midnight looks like a bare date, and is still the start beside a whole end.
@@ -149,8 +241,8 @@ impl<'a> TimeColumns<'a> {
     fn end(&self, start: &TimeColumn) -> Option<When> {
         // A wall clock in another zone than the start's would be misread.
         let is_comparable =
-            |c: &TimeColumn| c.has_offset || c.zone.is_none() || c.zone == start.zone;
-        let is_whole_end = |c: &TimeColumn| c.edge == Edge::End && c.role == Role::DateAndTime;
+            |c: &TimeColumn| c.suffix.is_some() || c.zone.is_none() || c.zone == start.zone;
+        let is_whole_end = |c: &TimeColumn| c.side() == Edge::End && c.role == Role::DateAndTime;
         let whole = self.0.iter().find(|column| is_whole_end(column) && is_comparable(column));
         match (whole, self.first(Role::Date, Edge::End), self.first(Role::Time, Edge::End)) {
             (Some(only), ..) | (None, None, Some(only)) => Some(When::of(only, None)),
@@ -162,11 +254,12 @@ impl<'a> TimeColumns<'a> {
 impl<'a> TimeColumn<'a> {
     fn new(column: &'a Column<'a>) -> Option<Self> {
         let is_numeric = column.is_mostly(|cell| number::parse(cell).is_some());
-        let is_count = |cell: &str| cell.parse::<u16>().is_ok_and(|count| count <= 300);
-        let counts = [HOUR_WORDS, PERIOD_WORDS].iter().any(|w| words::has_word(column.name, w));
         let is_named = words::has_part(column.name, TIME_NAMES);
-        let role = if counts && column.is_mostly(is_count) && !words::has_word(column.name, "per") {
-            Role::Number
+        let is_count = |cell: &str| numbered::count(cell).is_some_and(|count| count <= 300);
+        let role = if Flag::of(column).is_some() {
+            return None;
+        } else if let Some(role) = counted(column.name).filter(|_| column.is_mostly(is_count)) {
+            role
         } else if (is_numeric && !is_named) || !column.is_mostly(|cell| stamp(cell).is_some()) {
             return None;
         } else {
@@ -186,15 +279,26 @@ impl<'a> TimeColumn<'a> {
     fn with_role(column: &'a Column<'a>, role: Role) -> Self {
         let first = column.sample.first().and_then(|cell| stamp(cell));
         let has_word = |words| words::has_word(column.name, words);
-        let names_end = has_word(END_WORDS) || words::has_part(column.name, END_PARTS);
+        let names_end = has_word(END_WORDS)
+            || words::has_part(column.name, END_PARTS)
+            || matches!(headers::meaning(column.name), Some(Meaning::End(_)));
         Self {
             column,
             role,
-            edge: if names_end && !has_word("from start von") { Edge::End } else { Edge::Start },
+            edge: has_word(START_WORDS).then_some(Edge::Start).or(names_end.then_some(Edge::End)),
             zone: zones::find(&column.heading()),
-            has_offset: first.is_some_and(|start| start.zone.is_some()),
-            is_bookkeeping: words::has_part(column.name, BOOKKEEPING),
+            suffix: first.and_then(|start| start.zone),
+            is_bookkeeping: is_bookkeeping(column.name),
         }
+    }
+
+    /// A time that is not named as an end may be the start.
+    fn side(&self) -> Edge {
+        self.edge.unwrap_or(Edge::Start)
+    }
+
+    fn is_exact(&self) -> bool {
+        self.suffix.is_some() || self.zone == Some(TimeZone::UTC)
     }
 
     fn has_date(&self) -> bool {
@@ -202,11 +306,49 @@ impl<'a> TimeColumn<'a> {
     }
 }
 
+/// What a column of this name counts, if it holds small whole numbers.
+fn counted(name: &str) -> Option<Role> {
+    if let Some(Meaning::Period(_)) = headers::meaning(name) {
+        return Some(Role::Period);
+    }
+    // Neither `price per hour` nor `interval (minutes)` numbers anything.
+    let is_amount = words::has_word(name, "per min mins minutes length duration")
+        || crate::unit::kind_in_name(name).is_some();
+    // A `quarter hour` is a period.
+    let roles = [("quarter half", Role::Period), (HOUR_WORDS, Role::Hour)];
+    let mut roles =
+        roles.into_iter().chain([(PERIOD_WORDS, Role::Period), (MINUTE_WORDS, Role::Minute)]);
+    roles.find(|(names, _)| !is_amount && words::has_word(name, names)).map(|(_, role)| role)
+}
+
+/// Whether a field of JSON or XML says when its record applies.
+pub fn tells_time(name: &str, text: &str) -> bool {
+    let may_be_time =
+        || name.is_empty() || words::has_part(name, TIME_NAMES) || number::parse(text).is_none();
+    let is_time = (stamp(text).is_some() && may_be_time())
+        || (numbered::count(text).is_some() && counted(name).is_some());
+    is_time && !is_bookkeeping(name)
+}
+
+pub fn is_bookkeeping(name: &str) -> bool {
+    words::has_part(name, BOOKKEEPING)
+}
+
+/// Whether a column holds only names such as CET and CEST. By themselves, `WEST` and `EST` are more
+/// likely places.
+fn holds_seasons(column: &Column) -> bool {
+    let is_season = |cell: &&str| cell.starts_with(char::is_alphabetic) && cell.len() > 1;
+    let is_place =
+        |cell: &&str| ["WEST", "EST"].iter().any(|place| place.eq_ignore_ascii_case(cell));
+    column.sample.iter().all(|cell| is_season(cell) && Suffix::parse(cell).is_some())
+        && !column.sample.iter().all(is_place)
+}
+
 /// From a title such as `All times in UTC`, but not from `Exported 2026-01-31 12:00 UTC`.
 fn zone_in_titles(table: &Table) -> Option<TimeZone> {
     let titles = table.titles.iter().map(|row| row.cells().join(" "));
     titles
-        .filter(|title| words::has_part(title, "timezone times zeitzone zeiten fuseau"))
+        .filter(|title| words::has_part(title, "timezone times hours zeitzone zeiten fuseau"))
         .find_map(|title| zones::find(&title))
 }
 

@@ -1,21 +1,31 @@
 //! A grid with its titles, header and footers told from its data.
 
 mod clock;
+pub mod headers;
+pub mod lists;
+mod numbered;
+mod repeated;
 mod rows;
 mod times;
 mod truncation;
+pub mod wide;
 
 use std::collections::HashMap;
 use std::rc::Rc;
 
 pub use clock::{Clock, When};
 use itertools::Itertools;
+pub use numbered::Numbering;
 use rows::{data_rows, first_data_row, is_header, is_unit_row};
 
 use crate::input::{Grid, Row};
 use crate::series::{Candidate, Label};
 use crate::unit::UnitClues;
 use crate::{Cause, Limit, ReadError, number, words};
+
+/// Words in the name of a column that says where a value applies.
+pub const ZONE_WORDS: &str =
+    "zone area region regionid node pnode location country hub bzn geo point";
 
 pub struct Table<'a> {
     grid: &'a Grid,
@@ -59,7 +69,7 @@ impl<'a> Table<'a> {
         rows.retain(|&row| !is_header_again(row));
         let width = names.unwrap_or(all[first_data]).width();
         let spills = |row: &&Row| (width..row.width()).any(|column| !row.cell(column).is_empty());
-        if let Some(row) = rows.iter().find(spills).filter(|_| grid.split_at_commas) {
+        if let Some(row) = rows.iter().find(spills).filter(|_| grid.separator == Some(',')) {
             return Err(Cause::ExtraCells.at(row.line));
         }
         let sampled = rows.iter().take(30).chain(rows.iter().step_by(rows.len() / 101 + 1));
@@ -172,7 +182,7 @@ impl<'a> Group<'a> {
                 entry.unit = units.map_or("", |units| row.cell(units));
             }
             records.point_may_group = !grid.point_is_decimal;
-            records.warnings.extend(truncation::check_last_value(grid, &rows, values)?);
+            truncation::check_last_value(grid, &rows, values, &mut records)?;
             Ok(records)
         })
     }

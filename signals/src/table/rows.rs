@@ -8,7 +8,7 @@ use crate::unit::UnitClues;
 use crate::{number, words};
 
 /// How far down the header may be.
-const MAX_TITLE_ROWS: usize = 200;
+pub const MAX_TITLE_ROWS: usize = 200;
 const SUMMARIES: &str = "total totals subtotal sum average avg mean median min minimum max maximum \
     count summe gesamt mittelwert durchschnitt moyenne somme media";
 
@@ -48,6 +48,12 @@ pub fn first_data_row(rows: &[Row]) -> Option<(usize, usize)> {
 }
 
 pub fn is_header(row: Row) -> bool {
+    // pandas names its columns 0, 1 and so on, after an index without a name.
+    let mut numbered = row.cells().skip(1).enumerate();
+    if row.width() > 1 && row.cell(0).is_empty() && numbered.all(|(n, cell)| cell == n.to_string())
+    {
+        return true;
+    }
     let filled = row.cells().filter(|cell| !cell.is_empty()).count();
     let is_value = |cell: &str| is_number(cell) || is_date(cell) || is_mostly_digits(cell);
     row.width() > 1

@@ -1,25 +1,33 @@
 //! Reads the times of a table's rows, with what only a whole column can settle.
 
-use std::collections::BTreeMap;
-
+use ebbtide_scheduler::Span;
 use itertools::Itertools;
-use jiff::civil::{Date, Time};
+use jiff::civil::Time;
+use jiff::tz::{AmbiguousOffset, TimeZone};
 use jiff::{SignedDuration, ToSpan};
 
 use super::clock::{Clock, When};
+use super::numbered::NumberedRows;
+use super::repeated::{self, split_label};
 use crate::input::Row;
 use crate::series::{Entry, Records};
 use crate::time::zones::Suffix;
 use crate::time::{self, Dash, Day, LocalDay, Moment, SECONDS_A_DAY, Stamp};
-use crate::{Cause, DateOrder, Options, ReadError};
+use crate::{Cause, DateOrder, Edge, Options, ReadError, Zone};
+
+/// A row's time, and its end if it has one.
+type RowStamps = (Stamp, Option<Stamp>);
+
+const SECONDS_AN_HOUR: i32 = 3600;
 
 /// One entry for each row, still without its value.
 pub fn read<'a>(clock: &Clock, rows: &[Row], options: &Options) -> Result<Records<'a>, ReadError> {
-    let stamps = stamps(clock, rows)?;
+    let mut stamps = stamps(clock, rows)?;
+    move_closing_midnights(&mut stamps);
     let mut days = stamps.iter().flat_map(|(start, end)| [start.day, end.and_then(|end| end.day)]);
     let order =
         days.find_map(|day| day.and_then(Day::order)).or(clock.order).or(options.date_order);
-    let entry = |(row, &(start, end)): (&Row, &(Stamp, Option<Stamp>))| {
+    let entry = |(row, &(start, end)): (&Row, &RowStamps)| {
         let moments = moments(start, end, order, row.cell(clock.start.date));
         let (start, end) = moments.map_err(|cause| cause.at(row.line))?;
         Ok::<_, ReadError>(Entry { line: row.line, start, end, value: "", unit: "" })
@@ -27,37 +35,120 @@ pub fn read<'a>(clock: &Clock, rows: &[Row], options: &Options) -> Result<Record
     let mut records = Records {
         entries: rows.iter().zip(&stamps).map(entry).try_collect()?,
         zone: clock.zone.clone(),
-        times_are_ends: clock.times_are_ends,
         ..Records::default()
     };
-
+    let zone = clock.zone.as_ref().or(options.timezone.as_ref().map(Zone::rules));
+    let given_edge = options.stamps.filter(|_| !clock.is_providers);
+    let edge = clock.edge.or(given_edge);
     let has_time = |seconds| stamps.iter().any(|(start, _)| start.seconds == Some(seconds));
     let is_bare_date = |entry: &Entry| {
         entry.start.wall.time() == Time::MIN && entry.start.offset.is_none() && entry.end.is_none()
     };
-    if let Some(column) = clock.numbers {
-        number_periods(&mut records, rows, column, options)?;
-    } else if has_time(SECONDS_A_DAY) && !has_time(0) && stamps.iter().all(|(_, end)| end.is_none())
+    if let Some(numbering) = clock.numbering {
+        let (zone, given_length) = (zone.ok_or(Cause::NoZone)?, options.interval.map(|i| i.0));
+        NumberedRows { numbering, rows, zone, edge, given_length }.place(&mut records)?;
+    } else if stamps.iter().any(|(_, end)| end.is_some()) {
+        zone.into_iter().for_each(|zone| place_elapsed_ranges(&mut records, &stamps, zone));
+    } else if records.entries.iter().all(is_bare_date)
+        && !has_time(SECONDS_A_DAY)
+        && (rows.len() > 1 || !has_time(0))
     {
-        records.times_are_ends = true;
-        records
-            .warnings
-            .push("the times run to 24:00, so each is taken to end its interval".into());
-    } else if records.entries.iter().all(is_bare_date) && (rows.len() > 1 || !has_time(0)) {
+        records.ends_are_assumed = true;
         for Entry { start, end, .. } in &mut records.entries {
             *end = Some(Moment { wall: start.wall.saturating_add(1.day()), offset: None });
         }
+    } else {
+        if edge.is_none() && has_time(SECONDS_A_DAY) && !has_time(0) {
+            records.times_are_ends = true;
+            let warning = "the times run to 24:00, so each is taken to end its interval";
+            records.warnings.push(warning.into());
+        } else if edge.is_none() && !clock.is_providers && closes_whole_days(&records.entries) {
+            return Err(Cause::UnclearStamps.into());
+        } else {
+            records.times_are_ends = edge == Some(Edge::End);
+        }
+        if let Ok(lone) = records.entries.iter().map(|entry| entry.start).all_equal_value() {
+            records.step = clock.lone_length.or(options.interval.map(|length| length.0));
+            if records.step.is_none() && lone.wall.minute() != 0 && !clock.is_providers {
+                return Err(Cause::UnclearLength.into());
+            }
+        }
+    }
+    if let Some(given) = given_edge.filter(|&given| edge != Some(given)) {
+        let warning = format!("the header says where its times lie, so `{given}` is not applied");
+        records.warnings.push(warning);
+    }
+    if let Some(zone) = zone {
+        let numbers = clock.numbering.map(|numbering| numbering.column);
+        let labelled = numbers.or(clock.start.time).unwrap_or(clock.start.date);
+        repeated::resolve(&mut records, rows, zone, clock.flag, labelled);
     }
     Ok(records)
 }
 
-fn stamps(clock: &Clock, rows: &[Row]) -> Result<Vec<(Stamp, Option<Stamp>)>, ReadError> {
+/// Whether the times run from one step after a midnight to a midnight, as the ends of whole days'
+/// intervals do.
+fn closes_whole_days(entries: &[Entry]) -> bool {
+    let walls = entries.iter().map(|entry| entry.start.wall).sorted().dedup().collect_vec();
+    let [first, second, .., last] = walls[..] else { return false };
+    last.time() == Time::MIN
+        && first.time().duration_since(Time::MIN) == second.duration_since(first)
+}
+
+/// Where each day's rows run from 01:00 to 00:00 under one date, that midnight is its 24:00.
+fn move_closing_midnights(stamps: &mut [RowStamps]) {
+    let closes_day = |day: &[RowStamps]| {
+        let [before @ .., (last, None)] = day else { return false };
+        let seconds = || before.iter().map(|(stamp, _)| stamp.seconds.unwrap_or(0));
+        // The clocks go back by an hour at most.
+        last.seconds == Some(0)
+            && before.len() > 1
+            && seconds().all(|seconds| seconds > 0)
+            && seconds().tuple_windows().all(|(a, b)| b > a - SECONDS_AN_HOUR)
+            && seconds().next_back() >= Some(SECONDS_A_DAY - SECONDS_AN_HOUR)
+    };
+    let days = stamps.chunk_by_mut(|a, b| a.0.day == b.0.day);
+    for day in days.filter(|day| closes_day(day)) {
+        day[day.len() - 1].0.seconds = Some(SECONDS_A_DAY);
+    }
+}
+
+/// On a day when the clocks change, ranges such as `02-03` count elapsed time if they run to
+/// `24-25`, or if they include the skipped hour and stop at `22-23`.
+fn place_elapsed_ranges(records: &mut Records, stamps: &[RowStamps], zone: &TimeZone) {
+    let seconds = |&(start, end): &RowStamps| {
+        let end = end.filter(|end| end.day.is_none() && start.zone.is_none())?;
+        Some((start.seconds?, end.seconds?))
+    };
+    let date = |entry: &Entry, start: i32| {
+        entry.start.wall.saturating_sub(SignedDuration::from_secs(start.into())).date()
+    };
+    let ranges = records.entries.iter_mut().zip(stamps);
+    let ranges = ranges.filter_map(|(entry, stamps)| Some((entry, seconds(stamps)?)));
+    for (date, ranges) in ranges.into_group_map_by(|(entry, (start, _))| date(entry, *start)) {
+        let day = LocalDay::new(date, zone);
+        let last_end =
+            ranges.iter().map(|&(_, (start, end))| end.max(start + 1)).max().unwrap_or(0);
+        let is_skipped = |entry: &Entry| {
+            let offset = zone.to_ambiguous_timestamp(entry.start.wall).offset();
+            matches!(offset, AmbiguousOffset::Gap { .. })
+        };
+        let is_elapsed = day.length() == Span::from_secs(last_end.into())
+            && (last_end > SECONDS_A_DAY || ranges.iter().any(|(entry, _)| is_skipped(entry)));
+        for (entry, (start, end)) in ranges.into_iter().filter(|_| is_elapsed) {
+            let at = |seconds: i32| Moment::from(day.start + Span::from_secs(seconds.into()));
+            (entry.start, entry.end) = (at(start), Some(at(end)));
+        }
+    }
+}
+
+fn stamps(clock: &Clock, rows: &[Row]) -> Result<Vec<RowStamps>, ReadError> {
     let dash = dash(rows, clock.start.time.unwrap_or(clock.start.date));
     let mut day_above = None;
     let mut stamps_of = |row: Row| {
         let (mut start, range_end) = stamp(row, clock.start, dash)?;
         // People write the date only beside a day's first hour.
-        if clock.start.time.or(clock.numbers).is_some() {
+        if clock.start.time.is_some() || clock.numbering.is_some() {
             start.day = start.day.or(day_above);
             day_above = start.day;
         }
@@ -71,8 +162,11 @@ fn stamps(clock: &Clock, rows: &[Row]) -> Result<Vec<(Stamp, Option<Stamp>)>, Re
     rows.iter().map(|&row| stamps_of(row).map_err(|cause: Cause| cause.at(row.line))).collect()
 }
 
-fn stamp(row: Row, when: When, dash: Dash) -> Result<(Stamp, Option<Stamp>), Cause> {
-    let parse = |cell: &str| time::parse(cell, dash).ok_or_else(|| Cause::NotATime(cell.into()));
+fn stamp(row: Row, when: When, dash: Dash) -> Result<RowStamps, Cause> {
+    let parse = |cell: &str| {
+        let parsed = time::parse(cell, dash).or_else(|| time::parse(&split_label(cell).0, dash));
+        parsed.ok_or_else(|| Cause::NotATime(cell.into()))
+    };
     let Some(time) = when.time else { return parse(row.cell(when.date)) };
     let day = match row.cell(when.date) {
         "" => None,
@@ -117,43 +211,4 @@ fn moments(
     };
     until.wall = until.wall.saturating_add(SignedDuration::from_secs(short_by));
     Ok((from, Some(until)))
-}
-
-/// Hours 0 to 23 are the clock's. Periods from 1 on are elapsed time, and fill their day.
-fn number_periods(
-    records: &mut Records,
-    rows: &[Row],
-    column: usize,
-    options: &Options,
-) -> Result<(), ReadError> {
-    let not_a_time = |row: &Row| Cause::NotATime(row.cell(column).into()).at(row.line);
-    let number = |row: &Row| row.cell(column).parse::<u16>().map_err(|_| not_a_time(row));
-    let numbers: Vec<u16> = rows.iter().map(number).try_collect()?;
-    let named_as_ends = std::mem::take(&mut records.times_are_ends);
-    if numbers.contains(&0) && !named_as_ends {
-        for ((entry, &hour), row) in records.entries.iter_mut().zip(&numbers).zip(rows) {
-            let time = i8::try_from(hour).ok().and_then(|hour| Time::new(hour, 0, 0, 0).ok());
-            entry.start.wall =
-                entry.start.wall.date().to_datetime(time.ok_or_else(|| not_a_time(row))?);
-        }
-        return Ok(());
-    }
-    let zone = records.zone.as_ref().or(options.timezone.as_ref().map(|zone| zone.rules()));
-    let zone = zone.ok_or(Cause::NoZone)?;
-    let mut counts = BTreeMap::<Date, u16>::new();
-    for (entry, &number) in records.entries.iter().zip(&numbers) {
-        let count = counts.entry(entry.start.wall.date()).or_default();
-        *count = number.max(*count);
-    }
-    for ((entry, &number), row) in records.entries.iter_mut().zip(&numbers).zip(rows) {
-        let date = entry.start.wall.date();
-        let day = LocalDay::new(date, zone);
-        let hourly = day.resolution(24).filter(|_| named_as_ends);
-        let resolution = day.resolution(counts[&date]).or(hourly);
-        let resolution = resolution.ok_or(Cause::IncompleteDay(date).at(row.line))?;
-        let period = number.checked_sub(1).and_then(|index| day.period(index, resolution));
-        let (start, end) = period.ok_or_else(|| not_a_time(row))?;
-        (entry.start, entry.end) = (start.into(), Some(end.into()));
-    }
-    Ok(())
 }

@@ -1,6 +1,7 @@
 //! Signs that a table was cut off in its last line. One that was cut between lines shows none.
 
 use crate::input::{Grid, Row};
+use crate::series::Records;
 use crate::{Cause, ReadError};
 
 /// Refuses a last row that lacks its line end and cells that all the rows before it have.
@@ -15,17 +16,18 @@ pub fn check_last_row(grid: &Grid, rows: &[Row]) -> Result<(), ReadError> {
     }
 }
 
-/// Looks at a value that the file ends in. If it has fewer decimals than nearly all the others, it
-/// draws a warning; if a program evidently gave all the others the same number, a refusal.
+/// Looks at a value that the file ends in. If it has fewer digits than nearly all the others, it
+/// is doubted; if a program evidently gave all the others the same decimals, the file is refused.
 pub fn check_last_value(
     grid: &Grid,
     rows: &[Row],
     column: usize,
-) -> Result<Option<String>, ReadError> {
-    let Some((last, others)) = rows.split_last() else { return Ok(None) };
+    records: &mut Records,
+) -> Result<(), ReadError> {
+    let Some((last, others)) = rows.split_last() else { return Ok(()) };
     let ends_file = grid.rows().next_back().is_some_and(|row| row.line == last.line);
     if !(grid.ends_abruptly && ends_file && column + 1 == last.width()) {
-        return Ok(None);
+        return Ok(());
     }
     let decimals = |row: &Row| row.cell(column).rsplit_once(['.', ',']).map_or(0, |(_, d)| d.len());
     let longer = others.iter().filter(|row| decimals(row) > decimals(last)).count();
@@ -34,8 +36,17 @@ pub fn check_last_value(
     if last.cell(column).ends_with(['.', ',']) || (is_fixed && longer > 0) {
         return Err(Cause::Truncated.at(last.line));
     }
-    let warning = format!("line {}: the file may be truncated in its last value", last.line);
-    let is_short = longer >= 3 && 10 * longer >= 8 * others.len();
-    let is_lost = last.cell(column).is_empty() && others.iter().all(|r| !r.cell(column).is_empty());
-    Ok((is_short || is_lost).then_some(warning))
+    let digits = |row: &Row| row.cell(column).bytes().filter(u8::is_ascii_digit).count();
+    let is_short = |longer: usize| longer >= 2 && 10 * longer >= 8 * others.len();
+    // A whole number is compared with those just before it, since prices drift.
+    let mut recent = others.iter().rev().take(3);
+    records.last_may_be_cut = is_short(longer)
+        || (decimals(last) == 0
+            && !others.is_empty()
+            && recent.all(|row| digits(row) > digits(last)));
+    if last.cell(column).is_empty() && others.iter().all(|row| !row.cell(column).is_empty()) {
+        let line = last.line;
+        records.warnings.push(format!("line {line}: the file may be truncated in its last value"));
+    }
+    Ok(())
 }

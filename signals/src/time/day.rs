@@ -7,7 +7,7 @@ use jiff::tz::TimeZone;
 /// From one midnight to the next, which is 23, 24 or 25 hours.
 #[derive(Clone, Copy)]
 pub struct LocalDay {
-    start: Instant,
+    pub start: Instant,
     end: Instant,
 }
 
@@ -18,11 +18,15 @@ impl LocalDay {
         Self { start, end }
     }
 
+    pub fn length(self) -> Span {
+        self.end - self.start
+    }
+
     /// The market resolution at which `count` periods fill this day.
     pub fn resolution(self, count: u16) -> Option<Span> {
         let minutes = [60, 30, 15, 5]
             .into_iter()
-            .find(|minutes| Span::from_mins(minutes * i64::from(count)) == self.end - self.start);
+            .find(|minutes| Span::from_mins(minutes * i64::from(count)) == self.length());
         minutes.map(Span::from_mins)
     }
 

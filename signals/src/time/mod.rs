@@ -20,7 +20,7 @@ pub const SECONDS_A_DAY: i32 = 86_400;
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Stamp {
     pub day: Option<Day>,
-    /// Since midnight, up to and including 24:00.
+    /// Since midnight, up to and including 24:00, or 25:00 in a range of whole hours.
     pub seconds: Option<i32>,
     pub zone: Option<Suffix>,
 }

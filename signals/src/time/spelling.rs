@@ -46,10 +46,10 @@ pub fn parse(cell: &str, dash: Dash) -> Option<(Stamp, Option<Stamp>)> {
     text.rest.is_empty().then_some((start, end))
 }
 
-/// A range of whole hours, such as `13-14`.
+/// A range of whole hours, such as `13-14`, or `24-25` on the day when the clocks go back.
 fn hours(cell: &str) -> Option<(Stamp, Option<Stamp>)> {
     let hour = |digits: &str| {
-        let hour = small(digits.trim()).filter(|hour| (0..=24).contains(hour))?;
+        let hour = small(digits.trim()).filter(|hour| (0..=25).contains(hour))?;
         Some(Stamp { seconds: Some(i32::from(hour) * 3600), ..Stamp::default() })
     };
     let (start, end) = cell.split_once(['-', '–'])?;

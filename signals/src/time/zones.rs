@@ -104,7 +104,7 @@ pub fn parse_offset(text: &str) -> Option<Offset> {
 /// The zone in a header such as `MTU (CET/CEST)`, `start_utc` or `Time [Europe/Oslo]`.
 ///
 /// European markets write CET all year for the local time. American ones also publish in
-/// standard time all year, so EST without EDT settles nothing.
+/// standard time all year, so EST without EDT settles nothing unless "standard time" is spelled out.
 pub fn find(header: &str) -> Option<TimeZone> {
     let header = header.replace(" +", "+").replace("+ ", "+").replace('−', "-");
     let mut tokens = header.split([' ', '(', ')', '[', ']', ',', ';']);
@@ -118,10 +118,18 @@ pub fn find(header: &str) -> Option<TimeZone> {
     let seasons = SEASONS.iter().filter(|s| words::has_word(&header, &s.name.to_lowercase()));
     let seasons: Vec<_> = seasons.collect();
     let by_season = seasons.first().filter(|first| first.hours >= 0 || seasons.len() > 1);
+    // As in `GMTIntervalEnd`.
+    let begins_with_utc = header.starts_with("GMT") || header.starts_with("UTC");
     spelled_out
         .or_else(|| by_season.map(|season| named(season.zone)))
+        .or_else(|| {
+            let season = seasons.first().filter(|_| words::has_part(&header, "standardtime"))?;
+            Some(TimeZone::fixed(Offset::constant(season.hours)))
+        })
         .or_else(|| words::has_word(&header, "ept").then(|| named(US_EASTERN)))
-        .or_else(|| words::has_word(&header, "utc gmt").then_some(TimeZone::UTC))
+        .or_else(|| {
+            (begins_with_utc || words::has_word(&header, "utc gmt")).then_some(TimeZone::UTC)
+        })
 }
 
 #[cfg(test)]
@@ -142,6 +150,8 @@ mod tests {
             ("Time (GMT/BST)", Some(1)),
             ("Time (EST/EDT)", Some(-4)),
             ("Time (EST)", None),
+            ("Eastern Standard Time (EST)", Some(-5)),
+            ("GMTIntervalEnd", Some(0)),
             ("Date/Time", None),
             ("local time", None),
         ] {

@@ -9,7 +9,8 @@ use std::str::FromStr;
 use ebbtide_scheduler::{SignalKind, SignalUnit};
 use serde::Deserialize;
 use vocabulary::{
-    CROWNS, CURRENCIES, DOLLARS, Sign, currency, hundredth, is_filler, kilograms, per_mwh, words,
+    CROWNS, CURRENCIES, DOLLARS, Sign, currency, hundredth, is_filler, is_other_unit, kilograms,
+    per_mwh, words,
 };
 
 use crate::OptionError;
@@ -39,17 +40,53 @@ impl Conversion {
         (value * self.factor * 1e9).round() / 1e9
     }
 
-    /// The converted magnitudes that electricity has, scarcity included.
+    /// The converted magnitudes that electricity has for hours on end, scarcity included.
     pub fn plausible(&self) -> RangeInclusive<f64> {
-        match &self.to {
-            SignalUnit::GramsPerKwh => 2.0..=2000.0,
-            SignalUnit::PerMwh(code) => {
-                let power = CURRENCIES.iter().position(|codes| codes.contains(code)).unwrap_or(0);
-                let per_euro = 10_f64.powi(power as i32);
-                per_euro..=5000.0 * per_euro
-            }
-        }
+        let SignalUnit::PerMwh(code) = &self.to else { return 2.0..=2000.0 };
+        let power = CURRENCIES.iter().position(|codes| codes.contains(code)).unwrap_or(0);
+        let per_euro = 10_f64.powi(power as i32);
+        // A little above the markets' price caps. Texas stayed at 9,000 for days in 2021.
+        let cap = match &code[..] {
+            "AUD" | "NZD" => 25_000.0,
+            "USD" => 10_000.0,
+            "GBP" => 6000.0,
+            _ => 5000.0,
+        };
+        per_euro..=cap * per_euro
     }
+}
+
+/// Whether `text` states a unit that no signal has, such as `kW`, `°C`, `EUR/t` or a bare `MWh`.
+/// No option can turn such a column into prices.
+pub(crate) fn is_foreign(text: &str) -> bool {
+    let clues = UnitClues::find(text);
+    if clues.conversion().is_some() {
+        return false;
+    }
+    let text = text.to_lowercase();
+    let words = words(&text.replace('/', " per "));
+    let is_money = |word: &str| word == "$" || currency(word).is_some() || word == "ct";
+    let is_money_per_other = words.windows(3).any(|three| {
+        is_money(&three[0]) && three[1] == "per" && clues.per_mwh.is_none() && !is_money(&three[2])
+    });
+    let is_named = || kind_in_name(&text).is_some();
+    let is_energy = clues.per_mwh.is_some()
+        && clues.kind.is_none()
+        && !words.iter().any(|word| is_filler(word))
+        && !is_named();
+    is_money_per_other
+        || is_energy
+        || words.iter().any(|word| is_other_unit(word))
+        || ["°", "(w)", "[w]", "m/s", "km/h"].iter().any(|unit| text.contains(unit))
+        || ["w", "%"].contains(&text.trim())
+}
+
+/// The kind of signal that a column's name suggests.
+pub(crate) fn kind_in_name(name: &str) -> Option<SignalKind> {
+    const PRICE: &str = "price preis prix precio preco prezzo prijs pris hinta cena tarif lmp";
+    const CARBON: &str = "carbon co2 intensit emission moer";
+    let kinds = [(PRICE, SignalKind::Price), (CARBON, SignalKind::Carbon)];
+    kinds.into_iter().find(|(parts, _)| crate::words::has_part(name, parts)).map(|(_, kind)| kind)
 }
 
 /// As much of a unit as some text gives away: `Price (EUR)` lacks the amount of energy.

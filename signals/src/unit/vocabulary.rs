@@ -44,7 +44,7 @@ pub fn words(text: &str) -> Vec<String> {
     let mut spaced = String::new();
     for letter in text.nfkc().flat_map(char::to_lowercase) {
         match letter {
-            '€' | '$' | '£' | '¢' => spaced.extend([' ', letter, ' ']),
+            '€' | '$' | '£' | '¢' | '円' => spaced.extend([' ', letter, ' ']),
             _ if letter.is_alphanumeric() => spaced.push(letter),
             _ => spaced.push(' '),
         }
@@ -55,6 +55,13 @@ pub fn words(text: &str) -> Vec<String> {
 
 pub fn is_filler(word: &str) -> bool {
     word.starts_with("co2") || matches!(word, "per" | "pro" | "par" | "je" | "e" | "eq")
+}
+
+/// Units of what is often listed beside prices: power, fuel and weather.
+pub fn is_other_unit(word: &str) -> bool {
+    const UNITS: &str =
+        "kw mw gw kva mva kvar mvar wh gwh twh watt watts hz kv mmbtu therm gj m2 m3";
+    UNITS.split(' ').any(|unit| unit == word)
 }
 
 pub fn per_mwh(word: &str) -> Option<f64> {
@@ -79,6 +86,7 @@ pub fn currency(word: &str) -> Option<&'static str> {
     match word {
         "€" | "euro" | "euros" | "eurocent" | "eurocents" | "eurct" => Some("EUR"),
         "£" => Some("GBP"),
+        "円" | "yen" => Some("JPY"),
         "zł" => Some("PLN"),
         "kč" => Some("CZK"),
         _ => CURRENCIES

@@ -2,7 +2,7 @@
 
 use crate::{accepted, assert_refused, assert_warns, fixture, fixture_text, outline};
 
-fn hourly(unit: &str, values: &[&str]) -> String {
+pub fn hourly(unit: &str, values: &[&str]) -> String {
     let row = |(hour, value)| format!("2026-01-13T{hour:02}:00Z,{value}\n");
     format!("time,{unit}\n{}", values.iter().enumerate().map(row).collect::<String>())
 }
@@ -170,22 +170,6 @@ fn a_missing_value_is_a_visible_gap_and_never_made_up() {
     assert_eq!(outline(&reading), "EUR/MWh 2026-01-13T00:00:00Z 1h=5 (1h) 1h=7");
     assert_warns(&reading, "line 3: a time without a value");
     assert_warns(&reading, "gap from 2026-01-13T01:00:00Z to 2026-01-13T02:00:00Z");
-}
-
-#[test]
-fn a_long_tail_of_zeros_draws_a_warning_and_a_short_one_does_not() {
-    let reading = accepted(hourly("EUR/MWh", &["50", "0", "0", "0", "0", "0"]), "");
-    assert_warns(&reading, "zero from 2026-01-13T01:00:00Z to the end");
-    assert_eq!(accepted(hourly("EUR/MWh", &["50", "0", "0"]), "").warnings, [""; 0]);
-}
-
-#[test]
-fn an_implausible_magnitude_draws_a_warning() {
-    let odd = [("EUR/MWh", "0.25"), ("EUR/kWh", "95"), ("gCO2/kWh", "0.4"), ("gCO2/kWh", "-9")];
-    for (unit, value) in odd {
-        assert_warns(&accepted(hourly(unit, &[value]), ""), "implausible");
-    }
-    assert_eq!(accepted(hourly("HUF/MWh", &["45000"]), "").warnings, [""; 0]);
 }
 
 #[test]

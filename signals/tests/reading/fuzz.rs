@@ -20,8 +20,9 @@ const HANG: Duration = Duration::from_secs(120);
 const TOKENS: &str = "\0|\n|\r|\t|;|,|\"|'|-|+|.|:|/| |[|]|{|}|<|>|&|(|)|€|é|−|０|\u{feff}|0|1|24|25|60|\
     99|65535|4294967296|99999999999999999999|1e308|1e-308|NaN|null|[]|{}|Z|T| PM|+14:00| CEST|UTC|\
     24:00|1970-01-01|2200-12-31|9999|PT1M|PT0S|*|Total|hour|end|EUR/MWh|ct/kWh|gCO2/kWh";
-const SETTINGS: [&str; 7] = [
+const SETTINGS: [&str; 8] = [
     "",
+    "timezone = 'America/Chicago'\nunit = 'USD/MWh'\nstamps = 'end'\ninterval = '30m'",
     "timezone = 'Europe/Berlin'\nunit = 'EUR/MWh'\ndate_order = 'dmy'",
     "timezone = 'America/Santiago'\nunit = 'lb/MWh'\nseries = 'e'",
     "series = ['ES', 'FR', 'SE3', 'NO1', 'DE-LU', 'west', 'np15', 'London']",

@@ -1,8 +1,10 @@
 //! Reads small files, all with invented values, through the crate's public API.
 
 mod archives;
+mod doubts;
 mod faults;
 mod fuzz;
+mod layouts;
 mod providers;
 mod resaved;
 mod round_trip;

@@ -9,7 +9,7 @@ const TWO_HOURS: &str = "EUR/MWh 2026-01-13T09:00:00Z 1h=1234.5 1h=-7";
 
 /// Each table has `|` for its line ends.
 #[track_caller]
-fn assert_all_read(settings: &str, expected: &str, tables: &[&str]) {
+pub fn assert_all_read(settings: &str, expected: &str, tables: &[&str]) {
     for table in tables {
         let reading = crate::try_read(table.replace('|', "\n") + "\n", settings);
         let seen = reading.map(|reading| (outline(&reading), reading.warnings));
@@ -80,19 +80,43 @@ fn encodings_and_line_ends_make_no_difference() {
     let text = "Zeit;Börsenpreis €/MWh\n13.01.2026 10:00;1234,5\n13.01.2026 11:00;-7\n";
     let utf16 =
         |text: &str, bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect();
-    let files: [Vec<u8>; 7] = [
+    let files: [Vec<u8>; 5] = [
         text.replace('\n', "\r").into(),
         format!("\u{feff}{}", text.replace('\n', "\r\n")).into(),
         encoding_rs::WINDOWS_1252.encode(text).0.into(),
         utf16(&format!("\u{feff}{text}"), u16::to_le_bytes),
         utf16(&format!("\u{feff}{text}"), u16::to_be_bytes),
-        utf16(text, u16::to_le_bytes),
-        utf16(text, u16::to_be_bytes),
     ];
     for file in files {
         let reading = accepted(file, BERLIN);
         assert_eq!(reading.series[0].name, "Börsenpreis €/MWh");
         assert_eq!(outline(&reading), TWO_HOURS);
+    }
+    let unmarked: Vec<u8> = utf16(text, u16::to_le_bytes);
+    assert_refused(unmarked, BERLIN, "UTF-16 without a byte order mark");
+}
+
+#[test]
+fn a_currency_sign_survives_the_code_page_that_excel_saves_in() {
+    use encoding_rs::{SHIFT_JIS, WINDOWS_1252};
+    for (encoding, header, unit) in [
+        (WINDOWS_1252, "time;€/MWh", "EUR/MWh"),
+        (WINDOWS_1252, "time;price (€/MWh)", "EUR/MWh"),
+        (WINDOWS_1252, "time;price (£/MWh)", "GBP/MWh"),
+        (WINDOWS_1252, "time;£/MWh", "GBP/MWh"),
+        (WINDOWS_1252, "time;price ¢/kWh", "USD/MWh"),
+        (WINDOWS_1252, "tid;pris (öre/kWh)", "SEK/MWh"),
+        (WINDOWS_1252, "tid;pris (NOK øre/kWh)", "NOK/MWh"),
+        (WINDOWS_1252, "début;prix (c€/kWh)", "EUR/MWh"),
+        (SHIFT_JIS, "日時;価格(円/kWh)", "JPY/MWh"),
+    ] {
+        let text = format!("{header}\n2026-01-13T09:00Z;50\n");
+        let seen = crate::try_read(encoding.encode(&text).0, "");
+        assert_eq!(
+            seen.map(|r| r.series[0].signal.unit().to_string()),
+            Ok(unit.into()),
+            "{header}"
+        );
     }
 }
 

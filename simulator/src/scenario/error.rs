@@ -33,6 +33,15 @@ pub enum Fault {
     RepeatedColumn(String),
     #[error("the row has {found} cells and the header {expected}; check for a stray separator")]
     RowLength { found: usize, expected: usize },
+    #[error("the sheets `{0}` and `{1}` both have the columns; keep one")]
+    SeveralSheets(String, String),
+    #[error("`{0}` or `{1}` holds a `|`; run sacct again without one of these fields")]
+    BarInText(String, String),
+    #[error(
+        "the row ends early: the file is cut short, or a job's name holds a line break; \
+         run sacct again without fields of text such as JobName"
+    )]
+    BrokenRow,
     #[error("`{name}` is `{value}`; it must be {expected}")]
     Value { name: &'static str, value: String, expected: &'static str },
     #[error("there are no nodes; add a [[nodes]] table with gpu_type, count and gpus")]
@@ -52,7 +61,9 @@ pub enum Fault {
     #[error("signals need `start`, the instant of time 0, such as start = 2026-01-05T00:00:00Z")]
     NoStart,
     #[error("{0}")]
-    Signal(ebbtide_signals::Cause),
+    Reader(ebbtide_signals::Cause),
+    #[error("{0}; if the values are right, set `confirm = true` beside `file`")]
+    Doubted(String),
     #[error("it has no {0} series; name one with `series`")]
     NoSeries(SignalKind),
     #[error("the {0} series in it has no value on the scenario's first day; check `start`")]

@@ -3,14 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use ebbtide_scheduler::{GpuType, Instant, Signal, SignalKind, Span, Watts};
-use ebbtide_signals::{DateOrder, Options, Unit, Zone, one_or_many};
+use ebbtide_signals::{DateOrder, Edge, IntervalLength, Options, Unit, Zone, one_or_many};
 use serde::Deserialize;
 use toml::Spanned;
 
 use super::error::Expected::{self, Count, NotNegative, Seconds};
 use super::error::{Fault, ScenarioError};
 use super::sacct::SacctHistory;
-use super::table::read_text;
+use super::table::read_bytes;
 use super::{Infeasible, NodeGroup, PowerLimit, Scenario, Signals};
 
 const MAX_GPUS: u32 = 1_000_000;
@@ -61,6 +61,11 @@ struct SignalFile {
     timezone: Option<Zone>,
     unit: Option<Unit>,
     date_order: Option<DateOrder>,
+    stamps: Option<Edge>,
+    interval: Option<IntervalLength>,
+    /// Whether to use the values that the reader doubts.
+    #[serde(default)]
+    confirm: bool,
 }
 
 #[derive(Deserialize)]
@@ -75,7 +80,9 @@ struct RestrictionSettings {
 impl Scenario {
     /// Reads a scenario and the files that it names, which are relative to it.
     pub fn load(file: &Path) -> Result<Self, ScenarioError> {
-        let source = ScenarioText { file, text: read_text(file)? };
+        let bytes = read_bytes(file)?;
+        let text = ebbtide_signals::decode(&bytes).map_err(|e| Fault::Reader(e).at(file, None))?;
+        let source = ScenarioText { file, text: text.into() };
         let settings: ScenarioFile = toml::from_str(&source.text).map_err(|error| {
             let line = error.span().map(|span| source.line(span.start));
             Fault::Syntax(error.message().replace("f64", "a number")).at(file, line)
@@ -231,21 +238,36 @@ impl ScenarioText<'_> {
         warnings: &mut Vec<String>,
     ) -> Result<Signal, ScenarioError> {
         let file = self.beside(named.file.get_ref());
-        let bytes =
-            std::fs::read(&file).map_err(|error| Fault::Unreadable(error).at(&file, None))?;
         let options = Options {
             series: named.series.clone(),
             timezone: named.timezone.clone(),
             unit: named.unit.clone(),
             date_order: named.date_order,
+            stamps: named.stamps,
+            interval: named.interval,
         };
-        let reading = ebbtide_signals::read(&bytes, &options)
-            .map_err(|error| Fault::Signal(error.cause).at(&file, error.line))?;
+        let reading = ebbtide_signals::read(&read_bytes(&file)?, &options)
+            .map_err(|error| Fault::Reader(error.cause).at(&file, error.line))?;
         warnings.extend(reading.warnings.iter().map(|text| format!("{}: {text}", file.display())));
-        let signal = reading.signal(kind).ok_or_else(|| Fault::NoSeries(kind).at(&file, None))?;
-        match signal.within(start, start + Span::from_hours(24)).next() {
-            Some(_) => Ok(signal.clone()),
-            None => Err(Fault::SignalElsewhere(kind).at(&file, None)),
+        let series = reading.series.iter().find(|series| series.signal.kind() == kind);
+        let series = series.ok_or_else(|| Fault::NoSeries(kind).at(&file, None))?;
+        let doubt = series.doubts.first().filter(|_| !named.confirm);
+        let signal = if named.confirm { series.signal.clone() } else { series.trusted() };
+        let has_first_day =
+            |signal: &Signal| signal.within(start, start + Span::from_hours(24)).next().is_some();
+        match doubt {
+            _ if !has_first_day(&series.signal) => {
+                Err(Fault::SignalElsewhere(kind).at(&file, None))
+            }
+            Some(doubt) if !has_first_day(&signal) => {
+                Err(Fault::Doubted(doubt.reason.clone()).at(&file, None))
+            }
+            Some(_) => {
+                let left_out = Fault::Doubted(format!("the doubted {kind} is left out"));
+                warnings.push(left_out.at(&file, None).to_string());
+                Ok(signal)
+            }
+            None => Ok(signal),
         }
     }
 }

@@ -1,80 +1,117 @@
-//! A CSV file with named columns, as people and spreadsheets save it.
+//! A table with named columns, as people, spreadsheets and `sacct` save it.
 
 use std::path::{Path, PathBuf};
 
-use csv::{ReaderBuilder, StringRecord, Trim};
-use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
+use ebbtide_signals::{Cause, Grid, ReadError};
+use itertools::Itertools;
 
 use super::error::{Expected, Fault, ScenarioError};
 
-/// A title and notes may stand above the header, but not more lines than this.
-const MAX_LINES_ABOVE_HEADER: usize = 20;
+/// A title and notes may stand above the header, but not more rows than this.
+const MAX_ROWS_ABOVE_HEADER: usize = 20;
+/// The fields in which `sacct` prints users' text as it is, its own separator included.
+const FREE_TEXT: [&str; 8] = [
+    "jobname",
+    "comment",
+    "admincomment",
+    "systemcomment",
+    "constraints",
+    "extra",
+    "submitline",
+    "workdir",
+];
 
 pub(crate) struct Table {
     file: PathBuf,
-    decimal_comma: bool,
+    grid: Grid,
+    decimal_mark: Option<char>,
+    /// The header's index among the grid's rows.
+    header: usize,
     columns: Vec<String>,
-    /// Each with its line.
-    records: Vec<(usize, StringRecord)>,
+    /// The first and last column whose cells may hold the separator unquoted.
+    free_text: Option<(usize, usize)>,
 }
 
 pub(crate) struct Row<'a> {
     table: &'a Table,
-    line: usize,
-    record: &'a StringRecord,
+    cells: ebbtide_signals::Row<'a>,
 }
 
-pub(super) fn read_text(file: &Path) -> Result<String, ScenarioError> {
-    let bytes = std::fs::read(file).map_err(|error| Fault::Unreadable(error).at(file, None))?;
-    let unmarked = if str::from_utf8(&bytes).is_ok() { UTF_8 } else { WINDOWS_1252 };
-    let encoding = Encoding::for_bom(&bytes).map_or(unmarked, |(encoding, _)| encoding);
-    Ok(encoding.decode(&bytes).0.replace("\r\n", "\n").replace('\r', "\n"))
+pub(super) fn read_bytes(file: &Path) -> Result<Vec<u8>, ScenarioError> {
+    std::fs::read(file).map_err(|error| Fault::Unreadable(error).at(file, None))
 }
 
 impl Table {
+    /// Of a workbook, this reads the sheet that has the `needed` columns.
     pub fn read(file: &Path, needed: &'static [&'static str]) -> Result<Self, ScenarioError> {
-        let text = read_text(file)?;
-        let lines: Vec<_> = text.split_inclusive('\n').take(MAX_LINES_ABOVE_HEADER + 1).collect();
+        let mut grids = ebbtide_signals::open_grids(&read_bytes(file)?)
+            .map_err(|ReadError { line, cause }| Fault::Reader(cause).at(file, line))?;
         let missing = |columns: &[String]| {
-            needed.iter().filter(|name| !columns.iter().any(|c| c == *name)).collect::<Vec<_>>()
+            needed.iter().filter(|name| !columns.iter().any(|c| c == *name)).collect_vec()
         };
-        let (above, separator, columns) = itertools::iproduct!(0..lines.len(), *b",;\t|")
-            .map(|(index, separator)| (index, separator, column_names(lines[index], separator)))
-            .min_by_key(|(.., columns)| missing(columns).len())
-            .unwrap_or((0, b',', Vec::new()));
+        let headers = grids.iter().enumerate().filter_map(|(sheet, grid)| {
+            let top = grid.rows().take(MAX_ROWS_ABOVE_HEADER + 1).enumerate();
+            let top = top.map(|(index, row)| (sheet, index, row.line, column_names(row)));
+            top.min_by_key(|(.., columns)| missing(columns).len())
+        });
+        let mut best = headers.min_set_by_key(|(.., columns)| missing(columns).len()).into_iter();
+        let (sheet, header, line, columns) =
+            best.next().ok_or_else(|| Fault::Reader(Cause::Empty).at(file, None))?;
         if let Some(missing) = missing(&columns).first() {
-            return Err(Fault::MissingColumn { missing, needed }.at(file, above + 1));
-        }
-        let named = columns.iter().filter(|name| !name.is_empty());
-        if let Some(name) = itertools::Itertools::duplicates(named).next() {
-            return Err(Fault::RepeatedColumn(name.clone()).at(file, above + 1));
+            return Err(Fault::MissingColumn { missing, needed }.at(file, line));
+        } else if let Some((other, ..)) = best.next() {
+            let [one, other] = [sheet, other].map(|sheet| grids[sheet].name.clone());
+            return Err(Fault::SeveralSheets(one, other).at(file, None));
+        } else if let Some(name) = columns.iter().filter(|c| !c.is_empty()).duplicates().next() {
+            return Err(Fault::RepeatedColumn(name.clone()).at(file, line));
         }
 
-        let body = &text[lines[..=above].iter().map(|line| line.len()).sum::<usize>()..];
-        let mut records = Vec::new();
-        for record in reader(body, separator).into_records() {
-            let record = record.map_err(|error| Fault::Syntax(error.to_string()).at(file, None))?;
-            // The reader's position is that of any blank lines before the record.
-            let (offset, line) = record.position().map_or((0, 1), |at| (at.byte(), at.line()));
-            let blank =
-                body.bytes().skip(offset as usize).take_while(|&byte| byte == b'\n').count();
-            let line = above + 1 + line as usize + blank;
-            let (found, expected) = (record.len(), columns.len());
-            if record.iter().skip(expected).any(|cell| !cell.is_empty()) {
-                return Err(Fault::RowLength { found, expected }.at(file, line));
-            } else if record.iter().any(|cell| !cell.is_empty()) {
-                records.push((line, record));
-            }
-        }
-        // Spreadsheets turn to semicolons where the comma is the decimal mark.
-        let mut cells = records.iter().flat_map(|(_, record)| record);
-        let decimal_comma =
-            separator == b';' && cells.any(|cell| cell.contains(',') && with_comma(cell).is_some());
-        Ok(Self { file: file.into(), decimal_comma, columns, records })
+        let grid = grids.swap_remove(sheet);
+        let free_text = columns.iter().positions(|name| FREE_TEXT.contains(&name.as_str()));
+        let free_text = free_text.minmax().into_option().filter(|_| grid.separator == Some('|'));
+        let decimal_mark = grid.decimal_mark();
+        let table = Self { file: file.into(), grid, decimal_mark, header, columns, free_text };
+        table.check_widths(needed)?;
+        Ok(table)
     }
 
+    fn check_widths(&self, needed: &[&str]) -> Result<(), ScenarioError> {
+        let expected = self.columns.len();
+        // With text on both sides of a column, nothing tells on which the extra separator is.
+        let enclosed = self.free_text.and_then(|(first, last)| {
+            self.columns[first..last].iter().find(|name| needed.contains(&name.as_str()))?;
+            Some((first, last))
+        });
+        for row in self.rows() {
+            let found = row.cells.width();
+            if let Some((first, last)) = enclosed.filter(|_| found > expected) {
+                let [first, last] = [first, last].map(|index| self.columns[index].clone());
+                return Err(row.refuse(Fault::BarInText(first, last)));
+            }
+            let spills = row.cells.cells().skip(expected).any(|cell| !cell.is_empty());
+            match self.free_text {
+                Some(_) if found < expected => return Err(row.refuse(Fault::BrokenRow)),
+                None if spills => return Err(row.refuse(Fault::RowLength { found, expected })),
+                _ => {}
+            }
+        }
+        // People leave out empty cells at the end of a row, but not in the last row alone.
+        let mut short = self.rows().filter(|row| row.cells.width() < expected);
+        let last_line = self.grid.rows().next_back().map(|row| row.line);
+        match short.next().filter(|row| Some(row.cells.line) == last_line) {
+            Some(row) if self.grid.ends_abruptly => {
+                Err(row.refuse(Fault::Reader(Cause::Truncated)))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Without the repeats of the header that joined files have.
     pub fn rows(&self) -> impl Iterator<Item = Row<'_>> {
-        self.records.iter().map(|(line, record)| Row { table: self, line: *line, record })
+        let mut rows = self.grid.rows().skip(self.header);
+        let header = rows.next();
+        rows.filter(move |row| !header.is_some_and(|header| header.cells().eq(row.cells())))
+            .map(|cells| Row { table: self, cells })
     }
 
     /// A warning for each column that is not among the `known`, since it may be one misspelt.
@@ -84,31 +121,26 @@ impl Table {
     }
 }
 
-fn reader(text: &str, separator: u8) -> csv::Reader<&[u8]> {
-    let mut builder = ReaderBuilder::new();
-    builder.delimiter(separator).has_headers(false).flexible(true).trim(Trim::All);
-    builder.from_reader(text.as_bytes())
-}
-
-/// Beside decimal commas a point marks thousands, or a mistake.
-fn with_comma(text: &str) -> Option<f64> {
-    text.replace(',', ".").parse().ok().filter(|_| !text.contains('.'))
-}
-
-fn column_names(line: &str, separator: u8) -> Vec<String> {
-    let record = reader(line, separator).into_records().flatten().next().unwrap_or_default();
-    record.iter().map(|name| name.to_lowercase().replace([' ', '-'], "_")).collect()
+fn column_names(row: ebbtide_signals::Row) -> Vec<String> {
+    row.cells().map(|name| name.to_lowercase().replace([' ', '-'], "_")).collect()
 }
 
 impl Row<'_> {
     pub fn refuse(&self, fault: Fault) -> ScenarioError {
-        fault.at(&self.table.file, self.line)
+        fault.at(&self.table.file, self.cells.line)
     }
 
     /// Empty if the table has no such column.
     pub fn text(&self, column: &str) -> &str {
-        let index = self.table.columns.iter().position(|name| name == column);
-        index.and_then(|index| self.record.get(index)).unwrap_or_default()
+        let Table { columns, free_text, .. } = self.table;
+        let Some(index) = columns.iter().position(|name| name == column) else { return "" };
+        match free_text {
+            // What follows the free text is counted from the row's end.
+            Some((_, last)) if index > *last => {
+                self.cells.cell(index + self.cells.width().saturating_sub(columns.len()))
+            }
+            _ => self.cells.cell(index),
+        }
     }
 
     pub fn name(&self, column: &'static str) -> Result<&str, Fault> {
@@ -118,7 +150,11 @@ impl Row<'_> {
 
     pub fn number(&self, column: &'static str, expected: Expected) -> Result<f64, Fault> {
         let text = self.text(column);
-        let number = if self.table.decimal_comma { with_comma(text) } else { text.parse().ok() };
+        let number =
+            ebbtide_signals::plain_number(text, self.table.decimal_mark).map_err(|_| {
+                let expected = "written without a thousands mark, or with one more decimal";
+                Fault::Value { name: column, value: text.into(), expected }
+            })?;
         expected.check(column, text, number)
     }
 

@@ -24,6 +24,7 @@ fn load(settings: &str, profiles: &str, jobs: impl AsRef<[u8]>) -> Result<Scenar
     for (name, text) in [("s.toml", settings), ("profiles.csv", profiles), ("prices.csv", prices)] {
         fs::write(folder.path().join(name), text).unwrap();
     }
+    fs::write(folder.path().join("doubtful.csv"), prices.replace("mwh", "kwh")).unwrap();
     fs::write(folder.path().join("jobs.csv"), jobs).unwrap();
     let prefix = format!("{}/", folder.path().display());
     Scenario::load(&folder.path().join("s.toml")).map_err(|e| e.to_string().replace(&prefix, ""))
@@ -73,7 +74,7 @@ fn a_bad_job_is_refused_with_its_file_and_line() {
         let jobs = format!("{HEADER}a,0,,small,1,1,rigid\n\n{row}\n");
         assert_refused(load(SETTINGS, PROFILES, jobs), &format!("jobs.csv:4: {expected}"));
     }
-    assert_refused(load(SETTINGS, PROFILES, ""), "jobs.csv:1: there is no column `job`");
+    assert_refused(load(SETTINGS, PROFILES, ""), "jobs.csv: it is empty");
     assert_refused(load(SETTINGS, PROFILES, HEADER), "jobs.csv: there are no jobs");
     let thousands = format!("{}a;0,5;28.839;small;1;1;rigid", HEADER.replace(',', ";"));
     assert_refused(load(SETTINGS, PROFILES, thousands), "jobs.csv:2: `deadline_s` is `28.839`");
@@ -115,4 +116,37 @@ fn a_misspelt_optional_column_or_gpu_type_is_pointed_out() {
     assert!(scenario.warnings[0].ends_with("the column `wats` is ignored"));
     let scenario = load(SETTINGS, &PROFILES.replace("huge,a100", "huge,a10"), ONE_JOB).unwrap();
     assert!(scenario.warnings[0].ends_with("no node has `a10`, so its rows are not used"));
+}
+
+#[test]
+fn a_table_that_is_cut_in_its_last_row_is_refused() {
+    let profiles = format!("{PROFILES}huge,a100,4,3.");
+    assert_refused(load(SETTINGS, &profiles, ONE_JOB), "profiles.csv:5: it is truncated");
+}
+
+#[test]
+fn numbers_are_read_with_the_marks_that_their_table_shows() {
+    let plain = load(SETTINGS, PROFILES, format!("{HEADER}a,0.5,12000.5,small,2000,1,rigid\n"));
+    for (separator, row) in [
+        (",", "a,0.5,\"12,000.5\",small,2e3,1,rigid"),
+        (";", "a;0,5;12.000,5;small;2 000;1;rigid"),
+        ("\t", "a\t0,5\t12000,5\tsmall\t2000\t1\trigid"),
+    ] {
+        let header = HEADER.replace(',', separator);
+        assert_eq!(load(SETTINGS, PROFILES, format!("{header}{row}\n{header}")), plain, "{row}");
+    }
+    let unclear = format!("{}a;0;;small;2.000;1;rigid\n", HEADER.replace(',', ";"));
+    assert_refused(load(SETTINGS, PROFILES, unclear), "jobs.csv:2: `steps` is `2.000`");
+}
+
+#[test]
+fn doubted_prices_are_simulated_only_once_they_are_confirmed() {
+    let settings = |more| {
+        let price = format!("[signals]\nprice = {{ file = 'doubtful.csv'{more} }}");
+        format!("start = 2026-01-05T00:00:00Z\n{SETTINGS}{price}")
+    };
+    let error = load(&settings(""), PROFILES, ONE_JOB).unwrap_err();
+    assert!(error.contains("implausible") && error.contains("confirm = true"), "{error}");
+    let confirmed = load(&settings(", confirm = true"), PROFILES, ONE_JOB).unwrap();
+    assert_eq!(confirmed.signals.price.unwrap().intervals()[0].value, 10_000.0);
 }

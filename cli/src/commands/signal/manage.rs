@@ -23,6 +23,8 @@ pub fn add(source: &Source, global: &Global) -> anyhow::Result<()> {
         timezone: source.timezone.iter().join(""),
         unit: source.unit.iter().join(""),
         date_order: source.date_order.iter().join(""),
+        stamps: source.stamps.iter().join(""),
+        interval: source.interval.iter().join(""),
     };
     let file = client::block_on(async {
         Ok(global.control().await?.add_signal(request).await?.into_inner())

@@ -11,7 +11,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
-use ebbtide_signals::{Cause, DateOrder, Limit, MAX_BYTES, Options, Unit, Zone};
+use ebbtide_signals::{
+    Cause, DateOrder, Edge, IntervalLength, Limit, MAX_BYTES, Options, Unit, Zone,
+};
 
 use super::Global;
 
@@ -54,6 +56,12 @@ struct Source {
     /// dmy or mdy, if the file has only dates like 01/02/2026
     #[arg(long, value_name = "ORDER")]
     date_order: Option<DateOrder>,
+    /// start or end: where a row's time lies in its interval, if the header does not say
+    #[arg(long, value_name = "EDGE")]
+    stamps: Option<Edge>,
+    /// How long each value holds, such as 15m, if the file does not show it
+    #[arg(long, value_name = "LENGTH")]
+    interval: Option<IntervalLength>,
 }
 
 pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
@@ -72,6 +80,8 @@ impl Source {
             timezone: self.timezone.clone(),
             unit: self.unit.clone(),
             date_order: self.date_order,
+            stamps: self.stamps,
+            interval: self.interval,
         }
     }
 
@@ -100,9 +110,8 @@ impl Source {
             return Err(too_large).context(self.name());
         }
         ensure!(
-            !bytes
-                .split(|&byte| byte == b'\n')
-                .any(|line| line.trim_ascii() == b"[[restrictions]]"),
+            !ebbtide_signals::decode(&bytes)
+                .is_ok_and(|text| text.lines().any(|line| line.trim() == "[[restrictions]]")),
             "{} holds restrictions, not a signal; put it in the watched folder, and see with \
              `ebbtide signal list` whether it was accepted",
             self.name()

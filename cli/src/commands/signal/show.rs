@@ -29,7 +29,7 @@ pub fn run(source: &Source, global: &Global) -> anyhow::Result<()> {
 }
 
 /// All times are in UTC, so that the text is the same wherever the file is checked.
-fn describe(provider: &str, Series { name, signal }: &Series) -> Option<String> {
+fn describe(provider: &str, Series { name, signal, .. }: &Series) -> Option<String> {
     let (from, until) = signal.coverage()?;
     let intervals = signal.intervals();
     let (low, high) = intervals.iter().map(|interval| interval.value).minmax().into_option()?;
@@ -102,7 +102,7 @@ impl<'a> ReadingJson<'a> {
 }
 
 impl<'a> From<&'a Series> for SeriesJson<'a> {
-    fn from(Series { name, signal }: &'a Series) -> Self {
+    fn from(Series { name, signal, .. }: &'a Series) -> Self {
         let intervals = signal.intervals().iter().map(|&Interval { start, end, value }| {
             IntervalJson { start: start.timestamp(), end: end.timestamp(), value }
         });

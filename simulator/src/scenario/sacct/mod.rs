@@ -1,12 +1,13 @@
 //! A site's own jobs, from the output of `sacct --parsable2`.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use ebbtide_scheduler::planning::Allotment;
 use ebbtide_scheduler::{GpuType, Instant, Span, Watts};
-use ebbtide_signals::Zone;
+use ebbtide_signals::{Excerpt, Zone};
 use itertools::Itertools;
 use jiff::civil::DateTime;
 use serde::Deserialize;
@@ -56,7 +57,7 @@ struct PastRun {
 }
 
 /// Why a job is left out, to follow "jobs that".
-type Skip = &'static str;
+type Skip = Cow<'static, str>;
 
 impl SacctHistory {
     /// Adds the jobs in `file` to a scenario that has its start and its nodes. `settings` is the
@@ -73,8 +74,8 @@ impl SacctHistory {
         let mut starts = HashMap::<String, Vec<Instant>>::new();
         for row in Table::read(file, COLUMNS)?.rows() {
             let id = row.text("jobid");
-            // A dot marks a step, such as `12.batch`. Joined exports repeat the header.
-            if id.contains('.') || id.eq_ignore_ascii_case("jobid") {
+            // A dot marks a step, such as `12.batch`.
+            if id.contains('.') {
                 continue;
             }
             let run = self.run(&row).map_err(|fault| row.refuse(fault))?;
@@ -82,7 +83,7 @@ impl SacctHistory {
                 // A job that was requeued has a row for each run.
                 let earlier = starts.entry(id.into()).or_default();
                 if earlier.contains(&run.start) {
-                    return Err("repeat an earlier row");
+                    return Err("repeat an earlier row".into());
                 }
                 earlier.push(run.start);
                 let name =
@@ -127,10 +128,10 @@ impl SacctHistory {
         let times = (self.time(row, "submit")?, self.time(row, "start")?, self.time(row, "end")?);
         let (gpus, gpu_type) = gpus(row.text("alloctres"))?;
         Ok(match times {
-            (None, ..) | (_, None, _) => Err("never started"),
-            (.., None) => Err("had not ended"),
-            (_, Some(start), Some(end)) if end <= start => Err("ran for no time"),
-            _ if gpus == 0 => Err("had no GPU"),
+            (None, ..) | (_, None, _) => Err("never started".into()),
+            (.., None) => Err("had not ended".into()),
+            (_, Some(start), Some(end)) if end <= start => Err("ran for no time".into()),
+            _ if gpus == 0 => Err("had no GPU".into()),
             (Some(submit), Some(start), Some(end)) => {
                 Ok(PastRun { submit, start, end, gpus, gpu_type })
             }
@@ -172,11 +173,12 @@ impl SacctHistory {
         };
         let groups = capacity.iter().filter(|(gpu_type, _)| named(gpu_type)).collect_vec();
         if run.submit < start {
-            return Err("were submitted before the scenario's start");
-        } else if groups.is_empty() {
-            return Err("ran on a GPU type that [[nodes]] does not have");
+            return Err("were submitted before the scenario's start".into());
+        } else if let Some(name) = run.gpu_type.as_ref().filter(|_| groups.is_empty()) {
+            let (name, known) = (Excerpt::from(name.as_str()), capacity.keys().join(", "));
+            return Err(format!("ran on the GPU type `{name}`, while [[nodes]] has {known}").into());
         } else if groups.iter().all(|&(_, &count)| count < run.gpus) {
-            return Err("had more GPUs than there are");
+            return Err("had more GPUs than there are".into());
         }
         let length = run.end - run.start;
         // The recorded length includes one start, and a short job's cannot have been long.

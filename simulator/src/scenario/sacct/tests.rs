@@ -8,8 +8,12 @@ const BERLIN: &str = "timezone = 'Europe/Berlin'\n";
 const HEADER: &str = "JobID|State|Submit|Start|End|AllocTRES\n";
 
 fn load(settings: &str, rows: &str) -> Result<Scenario, String> {
+    load_text(settings, &format!("{HEADER}{rows}"))
+}
+
+fn load_text(settings: &str, text: &str) -> Result<Scenario, String> {
     let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join("sacct.txt"), format!("{HEADER}{rows}")).unwrap();
+    std::fs::write(folder.path().join("sacct.txt"), text).unwrap();
     let file = folder.path().join("scenario.toml");
     std::fs::write(&file, format!("{SCENARIO}{settings}")).unwrap();
     Scenario::load(&file).map_err(|error| error.to_string())
@@ -66,7 +70,7 @@ fn the_jobs_that_are_left_out_are_counted_by_reason() {
     ];
     let scenario = load(BERLIN, &rows.concat()).unwrap();
     assert_eq!(scenario.jobs.iter().map(|job| job.name.as_str()).collect_vec(), ["6", "6#2"]);
-    let reasons = ["never started", "not ended", "no GPU", "more GPUs", "GPU type", "repeat"];
+    let reasons = ["never started", "not ended", "no GPU", "more GPUs", "type `h100`", "repeat"];
     for reason in reasons {
         let told = |warning: &String| warning.contains(reason) && warning.ends_with("(1)");
         assert!(scenario.warnings.iter().any(told), "{reason}: {:?}", scenario.warnings);
@@ -94,4 +98,25 @@ fn a_history_without_a_usable_job_is_refused_with_the_reasons() {
         error.ends_with("no job to simulate; left out the jobs that had no GPU (1)"),
         "{error}"
     );
+}
+
+#[test]
+fn a_jobs_name_may_hold_bars_and_quotes_wherever_its_column_stands() {
+    let cells = ["9", "1774700000", "1774700000", "1774701800", "cpu=2,gres/gpu=2"];
+    let header = ["JobID", "Submit", "Start", "End", "AllocTRES"];
+    let with = |cells: [&str; 5], at, text| {
+        let mut cells = cells.to_vec();
+        cells.insert(at, text);
+        cells.join("|") + "\n"
+    };
+    let history = |at, name| load_text("", &(with(header, at, "JobName") + &with(cells, at, name)));
+    let plain = history(1, "train").unwrap();
+    for (at, name) in (0..=5).cartesian_product(["a|b", "|", "\"best", "\"a|b\" c", "1,2,3;4"]) {
+        assert_eq!(history(at, name).as_ref(), Ok(&plain), "{name} in column {at}");
+    }
+    assert!(history(1, "a\nb").unwrap_err().contains("holds a line break"));
+
+    let enclosed = "JobName|JobID|Submit|Start|End|AllocTRES|Comment\na|b|9|0|0|0|cpu=1|\n";
+    let error = load_text("", enclosed).unwrap_err();
+    assert!(error.contains(":2: `jobname` or `comment` holds a `|`"), "{error}");
 }
