@@ -3,6 +3,7 @@
 With EBBTIDE_TEST_GPU=1 the workers train on the GPU instead, and communicate through NCCL.
 """
 
+import shutil
 import signal
 import sys
 
@@ -113,7 +114,8 @@ def test_an_exception_fails_the_job_with_its_traceback_and_a_new_job_resumes(clu
     older, newer = sorted(cluster.home.glob("checkpoints/*.pt"), key=lambda p: p.stat().st_mtime)
     newer.write_bytes(newer.read_bytes()[:-9])
 
-    second = Training(cluster, "--gpus=1..1", folder, name="second")
+    shutil.rmtree(first.remote.folder)
+    second = Training(cluster, "--gpus=1..1", folder, name="first")
     second.finish()
     assert older.stem.endswith(f"-step{second.remote.steps()[0][0]}")
 

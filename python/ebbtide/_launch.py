@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
+import shlex
 import signal
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,8 +22,14 @@ class Enrolment:
     """Who this worker is to the manager."""
 
     state_dir: Path
+    job: int
     worker: int
     token: str = field(repr=False)
+
+    @property
+    def job_key(self) -> str:
+        """Unlike its number, this tells the job from those of other instances."""
+        return hashlib.sha256(self.token.encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -38,14 +47,27 @@ class Launch:
     checkpoint_dir: Path | None
     checkpoint_interval: float | None
     checkpoints_kept: int | None
+    resume_from: Path | None
     gpu_share: float | None
+    # The script and its arguments, and its place in an array.
+    command: str
+
+    @property
+    def has_default_folder(self) -> bool:
+        """Whether `checkpoint_dir` is one that nobody chose."""
+        if not (self.enrolment and self.checkpoint_dir):
+            return False
+        default = self.enrolment.state_dir / "checkpoints" / str(self.enrolment.job)
+        return self.checkpoint_dir.resolve() == default.resolve()
 
     @classmethod
     def from_environment(cls) -> Launch:
         state_dir = _read("EBBTIDE_DIR", Path)
         token = _read("EBBTIDE_JOB_TOKEN", str)
-        worker = _read("EBBTIDE_WORKER_ID", int) or 0
-        enrolment = Enrolment(state_dir, worker, token) if state_dir and token else None
+        job, worker = _read("EBBTIDE_JOB_ID", int) or 0, _read("EBBTIDE_WORKER_ID", int) or 0
+        enrolment = Enrolment(state_dir, job, worker, token) if state_dir and token else None
+        command = shlex.join([Path(sys.argv[0]).name, *sys.argv[1:]])
+        index = _read("EBBTIDE_ARRAY_INDEX", str) or _read("SLURM_ARRAY_TASK_ID", str)
         return cls(
             rank=_read("RANK", int) or 0,
             size=_read("WORLD_SIZE", int) or 1,
@@ -58,7 +80,9 @@ class Launch:
             checkpoint_dir=_read("EBBTIDE_CHECKPOINT_DIR", Path),
             checkpoint_interval=_read("EBBTIDE_CHECKPOINT_INTERVAL_S", float),
             checkpoints_kept=_read("EBBTIDE_CHECKPOINTS_KEPT", int),
+            resume_from=_read("EBBTIDE_RESUME_FROM", Path),
             gpu_share=_read("EBBTIDE_GPU_SHARE", float),
+            command=f"{command} [{index}]" if index else command,
         )
 
 

@@ -3,7 +3,6 @@
 import copy
 import os
 import signal
-from collections import namedtuple
 
 import pytest
 import torch
@@ -15,7 +14,6 @@ import ebbtide.torch
 import recipe
 from ebbtide import EbbtideError, MismatchError
 from ebbtide.torch._device import interface_of
-from ebbtide.torch._micro import cut
 
 DATA = TensorDataset(torch.linspace(-1, 1, 46).reshape(23, 2), torch.linspace(0, 1, 23)[:, None])
 
@@ -52,23 +50,13 @@ def test_uneven_micro_batches_train_as_plain_pytorch_does_on_whole_ones():
     torch.testing.assert_close(model.module.state_dict(), plain.state_dict())
 
 
-def test_micro_batches_keep_the_shape_of_a_collated_batch():
-    pair = namedtuple("Pair", "names extra")
-    batch = [torch.arange(2), pair(["a", "b"], {"ids": torch.eye(2), "task": "sum"})]
-    numbers, (names, extra) = cut(batch, 2, slice(1, 2))
-    assert (numbers.tolist(), names, extra["task"]) == ([1], ["b"], "sum")
-    assert extra["ids"].tolist() == [[0, 1]]
-    with pytest.raises(ValueError, match="put the samples first"):
-        cut(torch.zeros(5, 2), 2, slice(0, 1))
-
-
 def test_a_stopped_script_resumes_exactly_from_a_checkpoint_that_torch_load_opens(tmp_path):
     expected = recipe.train(ebbtide.torch.init(), epochs=40)
     with pytest.raises(SystemExit) as stopped:
         recipe.train(ebbtide.torch.init(checkpoint_dir=tmp_path), stop_at(121), epochs=40)
     assert stopped.value.code == 128 + signal.SIGTERM
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    (path,) = tmp_path.iterdir()
+    (path,) = tmp_path.glob("*.pt")
     checkpoint = torch.load(path)
     assert checkpoint.keys() == {"model", "optimizer", "scheduler", "scaler", "journal", "ebbtide"}
     assert checkpoint["model"].keys() == expected["weights"].keys()
@@ -100,10 +88,10 @@ def test_gradients_that_the_script_sums_over_several_steps_survive_a_stop(tmp_pa
 def test_a_checkpoint_of_other_data_or_another_model_is_refused(tmp_path):
     with pytest.raises(SystemExit):
         recipe.train(ebbtide.torch.init(checkpoint_dir=tmp_path), stop_at(0))
-    with pytest.raises(MismatchError, match="had 211 samples, not 100"):
+    with pytest.raises(MismatchError, match="length was 211, not 100"):
         recipe.train(ebbtide.torch.init(checkpoint_dir=tmp_path), samples=100)
     job, _, _ = set_up(checkpoint_dir=tmp_path)
-    with pytest.raises(MismatchError, match="does not fit this script"):
+    with pytest.raises(MismatchError, match="what is tracked was"):
         next(job.batches(range(211), global_batch=4))
 
 
@@ -205,11 +193,19 @@ def test_a_forgotten_optimizer_is_caught_at_its_first_step():
     batches.close()
 
 
-def test_a_forgotten_scheduler_earns_a_warning():
+def test_a_scheduler_that_cannot_be_found_earns_a_warning():
     job, _, optimizer = set_up()
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
     with pytest.warns(UserWarning, match="scheduler that is not tracked"):
-        job.batches(DATA, global_batch=4)
+        list(job.batches(DATA, global_batch=4))
+
+
+def test_a_loop_by_steps_runs_on_through_the_epochs():
+    job, _, _ = set_up()
+    seen = [(job.epoch, len(x)) for x in job.batches(range(7), global_batch=4, steps=5)]
+    assert seen == [(0, 4), (0, 3), (1, 4), (1, 3), (2, 4)]
+    job, _, _ = set_up()
+    assert len(list(job.batches(range(7), global_batch=4, steps=5, epochs=1))) == 2
 
 
 def test_batch_norm_earns_a_warning():

@@ -1,10 +1,11 @@
 import random
+from dataclasses import replace
 
 import pytest
 from torch.utils.data import DistributedSampler
 
 from ebbtide.torch._loader import Loader
-from ebbtide.torch._order import Order, Position
+from ebbtide.torch._order import ENDLESS, Order, Position
 
 
 def positions(order):
@@ -18,6 +19,10 @@ def random_order(rng):
     samples = rng.randint(1, 60)
     schedule = {epoch: rng.randint(1, samples) for epoch in [0, *rng.sample(range(1, 6), 2)]}
     return Order(samples, schedule, rng.randint(0, 5), seed=7, drop_last=rng.random() < 0.3)
+
+
+def by_steps(order, rng):
+    return replace(order, epochs=rng.choice([order.epochs, ENDLESS]), steps=rng.randint(0, 40))
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -42,7 +47,8 @@ def test_any_number_of_workers_trains_on_the_same_samples_with_the_same_weight(s
 
 @pytest.mark.parametrize("seed", range(40))
 def test_the_outlook_foretells_the_steps_and_the_changes_of_batch(seed):
-    order = random_order(random.Random(seed))
+    rng = random.Random(seed)
+    order = by_steps(random_order(rng), rng) if seed % 2 else random_order(rng)
     batches = [order.batch(at) for at in positions(order)]
     for at in positions(order):
         later = range(at.step + 1, len(batches))
@@ -75,12 +81,12 @@ def test_the_shuffle_is_that_of_a_distributed_sampler():
 def test_a_prefetching_loader_follows_resizes_and_repeated_steps(options):
     rng = random.Random(0)
     order = Order(23, {0: 5, 2: 7}, epochs=4)
-    loader = Loader(range(23), order, options, shield_from=None)
-    loader.warm_up(0, 1)
+    loader = Loader(range(23), options, shield_from=None)
+    loader.start()
     for at in positions(order):
         for _ in range(rng.choice([1, 1, 2])):
             rank, size = rng.choice([(0, 1), (0, 1), (1, 2), (2, 3)])
-            batch, shard = loader.load(at, rank, size)
+            batch, shard = loader.load(order, at, rank, size)
             assert shard == order.shard(at, rank, size)
             assert batch.tolist() == order.indices(shard)
     loader.close()

@@ -61,8 +61,9 @@ def test_a_batch_set_on_one_rank_only_gets_an_error(tmp_path):
     assert "disagree on the global batch: 35 and 50" in torchrun(2, remote).stderr
 
 
-@pytest.mark.full
-def test_replicas_that_drift_apart_earn_a_warning(tmp_path):
+def test_replicas_that_drift_apart_stop_the_job(tmp_path):
     remote = Remote(tmp_path / "script", epochs=1)
     remote.order(1, "drift")
-    assert "the workers' weights differ at step 1" in torchrun(2, remote).stderr
+    failed = torchrun(2, remote)
+    assert "MismatchError: the workers' weights differ at step 1" in failed.stderr
+    assert failed.returncode

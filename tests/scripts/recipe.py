@@ -111,7 +111,7 @@ class Orders:
         if (job.step, job.world_size) == self.last_step:
             return
         self.last_step = job.step, job.world_size
-        if job.is_main:
+        if job.rank == 0:
             with (self.folder / "steps").open("a") as steps:
                 print(job.step, job.world_size, file=steps)
         if not (self.folder / "hurry").exists():

@@ -44,7 +44,8 @@ class Checkpoints:
             raise ValueError(f"checkpoint_interval={interval} must be a positive number of seconds")
         if kept < 1:
             raise ValueError(f"checkpoints_kept={kept} must be at least 1")
-        self.folder = folder.absolute()
+        # The one that the user named, and the one in it that this training has claimed.
+        self.root = self.folder = folder.absolute()
         self._interval = interval
         self._kept = kept
         self._writer: threading.Thread | None = None
@@ -64,7 +65,9 @@ class Checkpoints:
         kept: int = DEFAULT_KEPT,
     ) -> Checkpoints | None:
         """The job's settings, and the script's where the job has none."""
-        if not (folder := launch.checkpoint_dir or folder):
+        if not (folder and launch.has_default_folder):
+            folder = launch.checkpoint_dir or folder
+        if not folder:
             return None
         return cls(
             Path(folder), launch.checkpoint_interval or interval, launch.checkpoints_kept or kept
@@ -78,30 +81,16 @@ class Checkpoints:
         self._due_at = time.monotonic() + self._interval
 
     def next_run(self) -> int:
-        return 1 + max((stamp.run for stamp, _ in self._files()), default=0)
+        return 1 + max((stamp.run for stamp, _ in _files(self.folder)), default=0)
 
     def newest(self) -> Path | None:
         """The newest checkpoint that is sound."""
-        damaged: list[Path] = []
-        for path in self._complete():
-            try:
-                damage = _damage(path)
-            except FileNotFoundError:
-                continue
-            if damage is None:
-                # Set aside, so that they do not push sound ones out of those kept.
-                for other in damaged:
-                    with suppress(FileNotFoundError):
-                        other.rename(other.with_suffix(".damaged"))
-                return path
-            log.warning("the checkpoint %s is damaged: %s", path, damage)
-            damaged.append(path)
-        if damaged:
-            raise CheckpointError(
-                f"every checkpoint in {self.folder} is damaged; restore one from a backup, or "
-                "move them away to train from the start"
-            )
-        return None
+        path, damaged = _newest(self.folder)
+        # Set aside, so that they do not push sound ones out of those kept.
+        for other in damaged:
+            with suppress(FileNotFoundError):
+                other.rename(other.with_suffix(".damaged"))
+        return path
 
     def partial(self, stamp: Stamp) -> Path:
         """Where to write a checkpoint. It counts once it is published."""
@@ -130,17 +119,17 @@ class Checkpoints:
         self._writer = threading.Thread(target=write, name="ebbtide-checkpoint")
         self._writer.start()
 
-    def save(self, stamp: Stamp, state: dict[str, Any]) -> None:
+    def save(self, stamp: Stamp, state: dict[str, Any], *, overwrite: bool = False) -> None:
         self._await_writer()
-        self._write(stamp, state)
+        self._write(stamp, state, overwrite)
 
     def _await_writer(self) -> None:
         if self._writer:
             self._writer.join()
 
-    def _write(self, stamp: Stamp, state: dict[str, Any]) -> None:
+    def _write(self, stamp: Stamp, state: dict[str, Any], overwrite: bool = False) -> None:
         partial = self.partial(stamp)
-        if partial.with_suffix(".pt").exists():
+        if partial.with_suffix(".pt").exists() and not overwrite:
             return
         try:
             with partial.open("xb") as file:
@@ -158,25 +147,66 @@ class Checkpoints:
 
     def _prune(self, written: Stamp) -> None:
         with suppress(OSError):
-            partial = (
-                p for stamp, p in self._files() if p.suffix == ".partial" and stamp < written
-            )
-            for path in [*self._complete()[self._kept :], *partial]:
+            files = _files(self.folder)
+            partial = (p for stamp, p in files if p.suffix == ".partial" and stamp < written)
+            for path in [*_complete(self.folder)[self._kept :], *partial]:
                 path.unlink(missing_ok=True)
-
-    def _complete(self) -> list[Path]:
-        """Newest first."""
-        return [path for _, path in sorted(self._files(), reverse=True) if path.suffix == ".pt"]
-
-    def _files(self) -> list[tuple[Stamp, Path]]:
-        matches = ((_NAME.fullmatch(path.name), path) for path in self.folder.iterdir())
-        return [(Stamp(*map(int, match.groups()[:3])), path) for match, path in matches if match]
 
     def _unwritable(self, cause: BaseException) -> CheckpointError:
         return CheckpointError(
             f"cannot write a checkpoint in {self.folder} ({cause}); make room there, or choose "
             "another folder with --checkpoint-dir"
         )
+
+
+def read(path: Path) -> dict[str, Any]:
+    state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+    return state
+
+
+def any_in(folder: Path) -> bool:
+    return bool(_complete(folder))
+
+
+def named_by(path: Path) -> Path:
+    """The checkpoint that a user means by a file or a folder. Nothing there is changed."""
+    if path.is_file():
+        if damage := _damage(path):
+            raise CheckpointError(f"the checkpoint {path} is damaged: {damage}")
+        return path
+    if path.is_dir() and (newest := _newest(path)[0]):
+        return newest
+    raise CheckpointError(f"there is no checkpoint to resume from in {path}; check the path")
+
+
+def _newest(folder: Path) -> tuple[Path | None, list[Path]]:
+    """The newest sound checkpoint, and the damaged ones that are newer."""
+    damaged: list[Path] = []
+    for path in _complete(folder):
+        try:
+            damage = _damage(path)
+        except FileNotFoundError:
+            continue
+        if damage is None:
+            return path, damaged
+        log.warning("the checkpoint %s is damaged: %s", path, damage)
+        damaged.append(path)
+    if damaged:
+        raise CheckpointError(
+            f"every checkpoint in {folder} is damaged; restore one from a backup, or "
+            "move them away to train from the start"
+        )
+    return None, []
+
+
+def _complete(folder: Path) -> list[Path]:
+    """Newest first."""
+    return [path for _, path in sorted(_files(folder), reverse=True) if path.suffix == ".pt"]
+
+
+def _files(folder: Path) -> list[tuple[Stamp, Path]]:
+    matches = ((_NAME.fullmatch(path.name), path) for path in folder.iterdir())
+    return [(Stamp(*map(int, match.groups()[:3])), path) for match, path in matches if match]
 
 
 def _damage(path: Path) -> str | None:

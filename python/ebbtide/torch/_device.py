@@ -12,6 +12,7 @@ import torch
 
 from ebbtide._launch import Launch
 from ebbtide.errors import EbbtideError
+from ebbtide.torch import _versions
 
 _SIOCGIFADDR = 0x8915
 # The CUDA context, its libraries and NCCL's buffers, which PyTorch's allocator does not count.
@@ -46,6 +47,7 @@ def prepare_network(launch: Launch) -> None:
     if launch.host and (interface := interface_of(launch.host)):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     if launch.in_place:
+        _versions.choose_abortable_nccl()
         # PyTorch would end the process when a peer fails, and poll a store that is gone.
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"

@@ -6,18 +6,18 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, Store
-from torch.distributed.distributed_c10d import _set_pg_timeout
 
-# All members are known to be present by then, so this is only spent on one that has just died.
-_CONNECT_TIMEOUT = timedelta(seconds=30)
+from ebbtide.torch import _versions
+
+_STUCK_AFTER_S = 10.0
 _TAG_NEVER_SENT = 0x0EBB
 
 
@@ -27,6 +27,8 @@ class PeerLostError(Exception):
 
 class Group:
     """It is also PyTorch's default group, so that a script's own collectives use it."""
+
+    _store: ClassVar[Store | None] = None
 
     def __init__(self, generation: int, device: torch.device, *, replaceable: bool) -> None:
         self.generation = generation
@@ -58,12 +60,14 @@ class Group:
         size: int,
         device: torch.device,
         timeout: timedelta,
+        *,
+        replaceable: bool = True,
     ) -> Group:
         # PyTorch wraps the hook again for each group, and would print every rank ever held.
         excepthook = sys.excepthook
         try:
             dist.init_process_group(
-                _backend(device), store=store, rank=rank, world_size=size, timeout=_CONNECT_TIMEOUT
+                _backend(device), store=store, rank=rank, world_size=size, timeout=_versions.connect_timeout(timeout)
             )
         except BaseException as error:
             # A failed attempt uses up the group's name. Only destroying a group gives it back, and
@@ -76,8 +80,10 @@ class Group:
             raise
         finally:
             sys.excepthook = excepthook
-        _set_pg_timeout(timeout)
-        return cls(generation, device, replaceable=True)
+        _versions.set_timeout(timeout)
+        # PyTorch holds only the C++ half of a store.
+        cls._store = store
+        return cls(generation, device, replaceable=replaceable)
 
     @contextmanager
     def communicating(self) -> Iterator[None]:
@@ -102,16 +108,20 @@ class Group:
         finally:
             self.waiting_since = None
 
-    def connect_devices(self) -> None:
+    def connect_devices(self, on_stuck: Callable[[], None]) -> None:
         """NCCL needs the store at its first collective, and the store may soon be replaced."""
         if self.device.type == "cuda":
-            with self.communicating():
-                dist.all_reduce(torch.zeros(1, device=self.device))
+            with self._unabortable(on_stuck), self.communicating():
+                try:
+                    dist.all_reduce(torch.zeros(1, device=self.device))
+                except RuntimeError as error:
+                    _versions.explain_nccl(error)
+                    raise
                 self.await_device()
 
     def await_device(self) -> None:
         """NCCL only queues its work, and an aborted kernel ends as if it had succeeded."""
-        if self.replaceable and self.device.type == "cuda":
+        if self.replaceable and self.device.type == "cuda" and self.size > 1:
             torch.cuda.current_stream(self.device).synchronize()
             if self.broken:
                 raise PeerLostError("the group was given up")
@@ -140,6 +150,23 @@ class Group:
         with self._aborting:
             self.broken = True
             del self._process_group
+
+    @contextmanager
+    def _unabortable(self, on_stuck: Callable[[], None]) -> Iterator[None]:
+        """NCCL connects without a timeout, and until it has, `abort` finds nothing to end."""
+        over = threading.Event()
+
+        def watch() -> None:
+            while not (self.broken or over.wait(_STUCK_AFTER_S)):
+                pass
+            if not over.wait(_STUCK_AFTER_S):
+                on_stuck()
+
+        threading.Thread(target=watch, name="ebbtide-connecting", daemon=True).start()
+        try:
+            yield
+        finally:
+            over.set()
 
     def _close_sockets(self) -> None:
         # gloo cannot abort, but it closes all of a group's connections when one receive times out.

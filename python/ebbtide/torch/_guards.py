@@ -14,7 +14,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ebbtide.errors import EbbtideError
+from ebbtide.torch._seeds import Generator
 from ebbtide.torch._tracked import Tracked
+from ebbtide.torch._values import Value, Weights
 
 # By name, because importing these classes takes a second, and some are not PyTorch's own.
 _SHARDED = {
@@ -87,10 +89,10 @@ def refuse_untracked(optimizer: Optimizer, tracked: Tracked) -> None:
 def warn_of_untracked_scheduler(tracked: Tracked) -> None:
     # A scheduler leaves this mark on its optimizer. It may be inside any object that is not known.
     scheduled = any("initial_lr" in each.param_groups[0] for each in tracked.of_kind(Optimizer))
-    known = tracked.of_kind(nn.Module) + tracked.of_kind(Optimizer) + tracked.of_kind(GradScaler)
-    if scheduled and len(known) == len(tracked.of_kind(object)):
+    known = nn.Module | Optimizer | GradScaler | Value | Weights | Generator
+    if scheduled and all(isinstance(thing, known) for _, thing in tracked.items()):
         warnings.warn(
             "the optimizer has a scheduler that is not tracked, so a new worker would start its "
             "schedule from the beginning; call job.track(scheduler)",
-            stacklevel=3,
+            stacklevel=4,
         )

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
 import torch
+import torch.distributed as dist
 
 from ebbtide import _api, _fields
 from ebbtide._log import log
@@ -53,8 +56,6 @@ class Membership:
         self._connected = False
         self._closed = False
         self._last_broken = 0
-        # PyTorch holds only the C++ half of a store.
-        self._store: ManagerStore | None = None
 
     @property
     def successor_known(self) -> bool:
@@ -95,7 +96,9 @@ class Membership:
                 )
         return None
 
-    def form(self, generation: Generation, device: torch.device) -> Group:
+    def form(
+        self, generation: Generation, device: torch.device, on_stuck: Callable[[], None]
+    ) -> Group:
         self.current, self.group = generation, None
         number, size = generation.number, len(generation.members)
         rank = generation.members.index(self.worker)
@@ -107,19 +110,12 @@ class Membership:
 
         store = ManagerStore(self._manager, number, give_up)
         try:
-            # gloo's own wait for a peer cannot be interrupted, so meet before connecting.
-            store.set(f"present/{rank}", b"")
-            if rank == 0:
-                store.wait([f"present/{peer}" for peer in range(1, size)])
-                store.set("all-present", b"")
-            else:
-                store.wait(["all-present"])
+            _meet(store, rank, size)
         except RuntimeError as error:
             raise PeerLostError(str(error)) from error
         self.group = Group.connect(store, number, rank, size, device, self._timeout)
-        self._store = store
         self._abort_if_broken()
-        self.group.connect_devices()
+        self.group.connect_devices(on_stuck)
         return self.group
 
     def give_up(self, generation: int, timeout: float) -> bool:
@@ -164,3 +160,40 @@ class Membership:
                 self._refusal = error
             self._connected = False
             time.sleep(_RETRY_S)
+
+
+def meet_again(
+    manager: _api.Training,
+    worker: int,
+    members: tuple[int, ...],
+    meeting: int,
+    device: torch.device,
+    timeout: timedelta,
+) -> Group:
+    """A group for a later training of the job, which is resized in place no more by then."""
+    deadline = time.monotonic() + timeout.total_seconds()
+    rank, size = members.index(worker), len(members)
+    while time.monotonic() < deadline:
+        with suppress(ManagerAwayError, dist.DistStoreError):
+            with closing(manager.Join(_api.JoinRequest(worker=worker))) as generations:
+                number = next(generations).number
+            prefix = f"meeting{meeting}/"
+            store = ManagerStore(manager, number, lambda: time.monotonic() > deadline, prefix)
+            _meet(store, rank, size)
+            group = Group.connect(store, number, rank, size, device, timeout, replaceable=False)
+            group.connect_devices(lambda: None)
+            return group
+        time.sleep(_RETRY_S)
+    raise EbbtideError(
+        "the other workers did not come to this training; all must run the same ones"
+    )
+
+
+def _meet(store: ManagerStore, rank: int, size: int) -> None:
+    """gloo's own wait for a peer cannot be interrupted, so workers meet before they connect."""
+    store.set(f"present/{rank}", b"")
+    if rank == 0:
+        store.wait([f"present/{peer}" for peer in range(1, size)])
+        store.set("all-present", b"")
+    else:
+        store.wait(["all-present"])

@@ -10,6 +10,8 @@ from functools import cached_property, lru_cache
 
 import torch
 
+ENDLESS = 2**62
+
 
 @dataclass(frozen=True)
 class Position:
@@ -39,16 +41,21 @@ class Order:
     samples: int
     # The global batch from each of these epochs on.
     schedule: Mapping[int, int]
+    # Training ends with whichever of `epochs` and `steps` comes first.
     epochs: int
     shuffle: bool = True
     seed: int = 0
     drop_last: bool = False
+    steps: int = ENDLESS
+    # What the seeds of the training's random draws follow from.
+    entropy: int = 0
 
     def __post_init__(self) -> None:
         if self.samples == 0:
             raise ValueError("the dataset is empty")
-        if self.epochs < 0:
-            raise ValueError(f"epochs={self.epochs} is negative")
+        for name in ("epochs", "steps"):
+            if getattr(self, name) < 0:
+                raise ValueError(f"{name}={getattr(self, name)} is negative")
         if min(self.schedule, default=None) != 0:
             raise ValueError("a global_batch schedule must begin at epoch 0, as in {0: 64, 5: 128}")
         for batch in self.schedule.values():
@@ -63,8 +70,17 @@ class Order:
                 "choose a smaller batch"
             )
 
+    def describe(self) -> dict[str, str]:
+        """What the script chose, in words fit for an error message."""
+        length = {"epochs": self.epochs, "steps": self.steps}
+        return {
+            "global_batch": str(dict(sorted(self.schedule.items()))),
+            **{name: "none" if value == ENDLESS else str(value) for name, value in length.items()},
+            **{name: str(getattr(self, name)) for name in ("shuffle", "seed", "drop_last")},
+        }
+
     def is_done(self, at: Position) -> bool:
-        return at.epoch >= self.epochs
+        return at.epoch >= self.epochs or at.step >= self.steps
 
     def batch(self, at: Position) -> int:
         changes = self._changes
@@ -73,28 +89,32 @@ class Order:
     def max_ranks(self, at: Position) -> int:
         return min(self.batch(at), self.samples)
 
+    def steps_left_in_epoch(self, at: Position) -> int:
+        whole, rest = divmod(max(self.samples - at.offset, 0), self.batch(at))
+        return whole + (rest > 0 and not self.drop_last)
+
     def after(self, at: Position, chosen_batch: int | None = None) -> Position:
         """The position after the step at `at`, during which `chosen_batch` may have been set."""
         offset = at.offset + self.batch(at)
         following = Position(at.step + 1, at.epoch, offset, chosen_batch or at.chosen_batch)
-        if self._steps_left_in_epoch(following) > 0:
+        if self.steps_left_in_epoch(following) > 0:
             return following
         following = self._next_epoch(following)
         return replace(following, chosen_batch=chosen_batch) if chosen_batch else following
 
     def outlook(self, at: Position) -> tuple[int, dict[int, int]]:
         """The total number of steps, and the steps at which the batch will change to what."""
-        changes = {}
+        changes, taken = {}, at.step
         while not self.is_done(at):
             batch = self.batch(at)
             # Epochs are alike until the schedule's next entry, and a resize waits for this.
             until = next((epoch for epoch in self._changes if epoch > at.epoch), self.epochs)
-            whole_epochs = (until - at.epoch - 1) * self._steps_left_in_epoch(replace(at, offset=0))
-            step = at.step + self._steps_left_in_epoch(at) + whole_epochs
+            whole_epochs = (until - at.epoch - 1) * self.steps_left_in_epoch(replace(at, offset=0))
+            step = at.step + self.steps_left_in_epoch(at) + whole_epochs
             at = self._next_epoch(replace(at, step=step, epoch=until - 1))
             if not self.is_done(at) and self.batch(at) != batch:
                 changes[at.step] = self.batch(at)
-        return at.step, changes
+        return max(min(at.step, self.steps), taken), changes
 
     def shard(self, at: Position, rank: int, size: int) -> Shard:
         count = min(self.batch(at), self.samples - at.offset)
@@ -113,10 +133,6 @@ class Order:
     def _changes(self) -> list[int]:
         """The epochs of the schedule that training reaches."""
         return sorted(epoch for epoch in self.schedule if epoch < self.epochs or epoch == 0)
-
-    def _steps_left_in_epoch(self, at: Position) -> int:
-        whole, rest = divmod(max(self.samples - at.offset, 0), self.batch(at))
-        return whole + (rest > 0 and not self.drop_last)
 
     def _next_epoch(self, at: Position) -> Position:
         epoch = at.epoch + 1

@@ -42,6 +42,14 @@ def simplify(value: Any, each: Callable[[torch.Tensor], torch.Tensor], path: str
     )
 
 
+def is_plain(value: Any) -> bool:
+    try:
+        simplify(value, lambda tensor: tensor)
+    except TypeError:
+        return False
+    return True
+
+
 def revive(value: Any) -> Any:
     """Gives simplified state its NumPy arrays back."""
     if isinstance(value, dict):

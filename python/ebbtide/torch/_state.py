@@ -3,133 +3,217 @@
 from __future__ import annotations
 
 import pickle
-from dataclasses import asdict
-from pathlib import Path
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
 from ebbtide._log import log
-from ebbtide.errors import MismatchError
-from ebbtide.torch import _plain, _transfer
-from ebbtide.torch._checkpoints import Checkpoints, Stamp
+from ebbtide.errors import CheckpointError, EbbtideError, MismatchError
+from ebbtide.torch import _checkpoints, _fingerprint, _plain, _settings, _transfer, _values
+from ebbtide.torch._checkpoints import Stamp
+from ebbtide.torch._fingerprint import Fingerprint
 from ebbtide.torch._group import Group
+from ebbtide.torch._mirror import Mirror
 from ebbtide.torch._order import Order, Position
-from ebbtide.torch._tracked import RESERVED_NAME, Tracked, to_host
+from ebbtide.torch._storage import Origin, Storage
+from ebbtide.torch._tracked import RESERVED_NAME, Tracked, shown, to_host
 
+# Later releases only add entries.
 _FORMAT = 1
+_SAME_DATA = (
+    "Give every random split, shuffle or sample of the data a fixed seed, sort what comes from a "
+    "set or a folder, and leave the data alone while the job runs"
+)
 
 
 class TrainingState:
-    def __init__(self, tracked: Tracked, order: Order, checkpoints: Checkpoints | None) -> None:
+    def __init__(
+        self,
+        tracked: Tracked,
+        order: Order,
+        data: Fingerprint,
+        storage: Storage | None,
+        chosen_seed: int | None,
+        default_seed: str,
+    ) -> None:
         self.tracked = tracked
         self.order = order
-        self.checkpoints = checkpoints
+        self.storage = storage
+        self.mirror = Mirror(tracked)
         self.position = Position()
         # The generation in which this state was last shared, or None for a newcomer's.
         self.generation: int | None = None
         # The script sums gradients over several steps, and is in the middle of that.
         self.gradients_pending = False
-        self._run = 0
-        # As the script set it up: a step may go on to freeze a layer.
-        self._setup = {
-            **tracked.describe(),
-            "the dataset's length": str(order.samples),
-            "global_batch": str(dict(sorted(order.schedule.items()))),
-            **{
-                name: str(getattr(order, name))
-                for name in ("epochs", "shuffle", "seed", "drop_last")
-            },
-        }
+        self.finished = False
+        # A step has failed halfway and could not be taken back.
+        self.is_spoiled = False
+        self._data = data
+        self._seeds = chosen_seed, default_seed
+        # As the script set it up: a step may go on to freeze a layer, or to lower a rate.
+        self._setup = {**tracked.describe(), "the dataset's length": str(order.samples)}
+        self._settings = _settings.read(tracked)
 
     @property
     def is_held(self) -> bool:
         return self.generation is not None
+
+    @property
+    def is_done(self) -> bool:
+        return self.finished or self.order.is_done(self.position)
 
     def share(self, group: Group, *, suspect: bool) -> None:
         """Brings all members to the state of the one that is furthest, or else of the checkpoint.
 
         `suspect` says that a failure may have left this worker apart from others at the same step.
         """
-        step = self.position.step if self.is_held else -1
-        members = _transfer.exchange(
-            group, {"step": step, "suspect": suspect, "setup": self._setup}
-        )
+        mine = {
+            "step": self.position.step if self.is_held and not self.is_spoiled else -1,
+            "held": self.is_held,
+            "suspect": suspect,
+            "gap": self._gap(),
+            "setup": self._setup,
+            "order": self.order.describe(),
+            "origins": self.tracked.origins,
+        }
+        members = _transfer.exchange(group, mine)
         steps = [member["step"] for member in members]
-        leader = steps.index(max(steps))
-        self._check_setups([member["setup"] for member in members], leader, max(steps) >= 0)
+        leader = max(range(group.size), key=lambda rank: (steps[rank], members[rank]["held"]))
+        if gap := members[leader]["gap"]:
+            raise EbbtideError(f"{gap}, so the job must go back to its last checkpoint")
+        if not all(member["held"] for member in members):
+            self._compare(members, _transfer.exchange(group, self._data), leader, group.rank)
         if group.rank == leader and not self.is_held:
             self._begin_run()
         if min(steps) < max(*steps, 0) or any(member["suspect"] for member in members):
             if group.rank != leader:
-                self._load(_transfer.receive(group, leader))
+                state, place = _transfer.receive(group, leader)
+                self._load(state)
+                if self.storage and place:
+                    self.storage.follow(place)
             elif group.size > 1:
-                _transfer.send(group, self._view())
-        self.generation = group.generation
+                _transfer.send(group, [self._view(), self.storage and self.storage.place()])
+        self.generation, self.is_spoiled = group.generation, False
+        self.mirror.reset(group)
 
     def save(self) -> None:
-        if self.checkpoints and self.is_held:
-            self.checkpoints.save(self._stamp(), self._copy())
-            log.info("saved step %d in %s", self.position.step, self.checkpoints.folder)
+        if self.storage and self.is_held and not self._gap():
+            self.storage.checkpoints.save(self._stamp(self.storage), self._copy())
+            log.info("saved step %d in %s", self.position.step, self.storage.checkpoints.folder)
 
     def save_in_background(self) -> None:
-        if self.checkpoints:
-            self.checkpoints.save_in_background(self._stamp(), self._copy())
+        if self.storage and not self._gap():
+            self.storage.checkpoints.save_in_background(self._stamp(self.storage), self._copy())
+
+    def finish(self, *, is_main: bool) -> None:
+        """From here on, a job that is stopped has only the code after the loop to run again."""
+        was_finished, self.finished = self.finished, True
+        if self.storage and is_main:
+            try:
+                if not was_finished:
+                    stamp = self._stamp(self.storage)
+                    self.storage.checkpoints.save(stamp, self._copy(), overwrite=True)
+                self.storage.note(finished=True)
+            except CheckpointError as error:
+                log.warning("%s", error)
 
     def checksum(self) -> float:
-        """A few weights, summed: enough to see replicas drift apart."""
-        trained = [p.detach() for p in self.tracked.parameters() if p.requires_grad]
-        ends = trained[:1] + trained[-1:]
-        return sum(float(p.flatten()[:1024].abs().sum(dtype=torch.float64)) for p in ends)
+        """A few weights, summed: enough to see replicas drift apart. Each step picks others."""
+        models = self.tracked.models
+        parameters = [p for model in models for p in model.parameters()]
+        trained = [p for p in parameters + self.tracked.trained_outside(models) if p.requires_grad]
+        if trained and not self.is_done:
+            trained = [trained[0], trained[hash((self.position.step,)) % len(trained)], trained[-1]]
+        return sum(float(_values.sample(p).abs().sum(dtype=torch.float64)) for p in trained)
 
-    def _check_setups(self, setups: list[dict[str, str]], leader: int, running: bool) -> None:
-        # A newcomer that differs, because the script was edited, must not end a running job.
-        suspects = [self._setup] if running else setups
-        for setup in suspects:
-            for what, expected in setups[leader].items():
-                if setup.get(what) != expected:
-                    raise MismatchError(
-                        f"the workers disagree on {what}: rank {leader} has {expected}, and rank "
-                        f"{setups.index(setup)} has {setup.get(what)}. Set up the same training on "
-                        "every rank, and leave the script and its data alone while the job runs"
-                    )
+    def _gap(self) -> str | None:
+        """Why this worker's state is not the whole of the training's."""
+        if self.is_spoiled:
+            return "a worker was lost in a step that had already updated some weights"
+        if lacking := self.mirror.lacking:
+            return f"rank 0 was lost, and it alone had changed {', '.join(map(shown, lacking))}"
+        return None
+
+    def _compare(self, members: list[Any], data: list[Any], leader: int, own_rank: int) -> None:
+        is_running = members[leader]["held"]
+        # A newcomer that differs must not end a running job, whose order it simply takes over.
+        for rank in [own_rank] if is_running else range(len(members)):
+            for part in ["setup"] if is_running else ["setup", "order"]:
+                for what, expected in members[leader][part].items():
+                    if (found := members[rank][part].get(what)) != expected:
+                        raise MismatchError(
+                            f"the workers disagree on {what}: rank {leader} has {expected}, and "
+                            f"rank {rank} has {found}. Set up the same training on every rank, "
+                            "and leave the script and its data alone while the job runs"
+                        )
+            if _fingerprint.differ(data[leader], data[rank]):
+                raise MismatchError(
+                    f"the workers disagree on the data: ranks {leader} and {rank} have other "
+                    f"samples at the same indices. {_SAME_DATA}"
+                )
+        self.tracked.compare_origins([member["origins"] for member in members])
 
     def _begin_run(self) -> None:
-        if not self.checkpoints:
+        if not self.storage:
             return
-        run = self.checkpoints.next_run()
-        if path := self.checkpoints.newest():
-            self._resume(path)
-        self._run = run
+        chosen_seed, default_seed = self._seeds
+        settings = self._setup | self.order.describe() | _settings.describe(self._settings)
+        settings["PyTorch's seed"] = "none" if chosen_seed is None else str(chosen_seed)
+        if origin := self.storage.begin_run(settings, self._data, default_seed):
+            try:
+                self._resume(origin)
+            except (KeyError, RuntimeError, ValueError, pickle.UnpicklingError) as error:
+                cause = f"it holds no {error}" if isinstance(error, KeyError) else error
+                raise MismatchError(
+                    f"the checkpoint {origin.path} does not fit this script: {cause}. To train "
+                    "from the start, choose another folder with --checkpoint-dir"
+                ) from None
+            end = ", where this training had finished" if self.is_done else ""
+            log.info("resuming from %s%s", origin.path, end)
 
-    def _resume(self, path: Path) -> None:
-        try:
-            state = torch.load(path, map_location="cpu", weights_only=True)
-            own = state.get(RESERVED_NAME, {})
-            if own.get("format") != _FORMAT:
-                raise ValueError("this release of Ebbtide did not write it")
-            if own["samples"] != self.order.samples:
-                raise ValueError(
-                    f"its dataset had {own['samples']} samples, not {self.order.samples}"
-                )
-            self._load(state)
-        except (KeyError, RuntimeError, ValueError, pickle.UnpicklingError) as error:
-            cause = f"it holds no {error}" if isinstance(error, KeyError) else error
-            raise MismatchError(
-                f"the checkpoint {path} does not fit this script: {cause}. To train from the "
-                "start, choose another folder with --checkpoint-dir"
-            ) from None
-        log.info("resuming from %s", path)
+    def _resume(self, origin: Origin) -> None:
+        state = _checkpoints.read(origin.path)
+        own = state.get(RESERVED_NAME, {})
+        if own.get("format") != _FORMAT:
+            raise ValueError("this release of Ebbtide did not write it")
+        if origin.is_named:
+            self._take_over(state)
+            return
+        if own["samples"] != self.order.samples:
+            raise ValueError(f"its dataset had {own['samples']} samples, not {self.order.samples}")
+        if _fingerprint.differ(own.get("data", self._data), self._data):
+            raise ValueError(f"its dataset had other samples at the same indices. {_SAME_DATA}")
+        self._load(state)
 
-    def _stamp(self) -> Stamp:
-        return Stamp(self._run, self.generation or 0, self.position.step)
+    def _take_over(self, state: dict[str, Any]) -> None:
+        """Carries on from another training's state, with this script's data and settings."""
+        own, settings = state[RESERVED_NAME], self._settings
+        for entry in ("order", "finished"):
+            own.pop(entry, None)
+        self._load(state)
+        _settings.change(self.tracked, self._settings, settings)
+        self._settings = settings
+        if self.order.steps_left_in_epoch(self.position) == 0:
+            self.position = replace(self.position, epoch=self.position.epoch + 1, offset=0)
+
+    def _stamp(self, storage: Storage) -> Stamp:
+        return Stamp(storage.run, self.generation or 0, self.position.step)
 
     def _view(self) -> dict[str, Any]:
-        own = {"format": _FORMAT, "run": self._run, "samples": self.order.samples}
+        state = self.tracked.view()
         gradients = [p.grad for p in self.tracked.parameters()] if self.gradients_pending else None
-        return self.tracked.view() | {
-            RESERVED_NAME: own | asdict(self.position) | {"gradients": gradients}
+        state[RESERVED_NAME] |= asdict(self.position) | {
+            "format": _FORMAT,
+            "run": self.storage.run if self.storage else 0,
+            "samples": self.order.samples,
+            "gradients": gradients,
+            "order": asdict(self.order),
+            "data": self._data,
+            "settings": self._settings,
+            "finished": self.finished,
         }
+        return state
 
     def _copy(self) -> dict[str, Any]:
         copy: dict[str, Any] = _plain.simplify(self._view(), to_host)
@@ -139,10 +223,21 @@ class TrainingState:
         own = state[RESERVED_NAME]
         self.tracked.load(state)
         self.position = Position(**{name: own[name] for name in asdict(self.position)})
-        self._run = own["run"]
+        self.finished = own.get("finished", False)
+        self._settings = own.get("settings", self._settings)
+        if "order" in own:
+            self._adopt(Order(**own["order"]))
         self.gradients_pending = own["gradients"] is not None
-        for index, parameter in enumerate(self.tracked.parameters()):
-            gradient = own["gradients"][index] if self.gradients_pending else None
+        gradients = iter(own["gradients"] or ())
+        for parameter in self.tracked.parameters():
+            gradient = next(gradients, None)
             parameter.grad = (
                 None if gradient is None else torch.empty_like(parameter).copy_(gradient)
             )
+
+    def _adopt(self, order: Order) -> None:
+        """A script that resumes by itself may ask for only the epochs that it thinks are left."""
+        for what, asked in self.order.describe().items():
+            if (kept := order.describe()[what]) != asked:
+                log.info("keeping %s=%s, as the training began, and not %s", what, kept, asked)
+        self.order = order

@@ -24,24 +24,25 @@ class ManagerStore(Store):
     """One generation's keys. A call fails once it is replaced, and waits for an absent manager."""
 
     def __init__(
-        self, manager: _api.Training, generation: int, give_up: Callable[[], bool]
+        self, manager: _api.Training, generation: int, give_up: Callable[[], bool], prefix: str = ""
     ) -> None:
         super().__init__()
         self._manager = manager
         self._generation = generation
         self._give_up = give_up
+        self._prefix = prefix
 
     def set(self, key: str, value: str | bytes) -> None:
         data = value.encode() if isinstance(value, str) else value
-        request = _api.StoreSetRequest(generation=self._generation, key=key, value=data)
+        request = _api.StoreSetRequest(generation=self._generation, key=self._prefix + key, value=data)
         self._retry(lambda: self._manager.StoreSet(request))
 
     def get(self, key: str) -> bytes:
-        request = _api.StoreGetRequest(generation=self._generation, key=key, wait=True)
+        request = _api.StoreGetRequest(generation=self._generation, key=self._prefix + key, wait=True)
         return self._retry(lambda: self._manager.StoreGet(request, timeout=_WAIT_SLICE_S)).value
 
     def add(self, key: str, value: int) -> int:
-        request = _api.StoreAddRequest(generation=self._generation, key=key, amount=value)
+        request = _api.StoreAddRequest(generation=self._generation, key=self._prefix + key, amount=value)
         return self._retry(lambda: self._manager.StoreAdd(request)).sum
 
     def check(self, keys: list[str]) -> bool:
@@ -56,7 +57,7 @@ class ManagerStore(Store):
         return self
 
     def _has(self, key: str) -> bool:
-        request = _api.StoreGetRequest(generation=self._generation, key=key)
+        request = _api.StoreGetRequest(generation=self._generation, key=self._prefix + key)
         return self._retry(lambda: self._manager.StoreGet(request)).HasField("value")
 
     def _retry(self, call: Callable[[], T]) -> T:

@@ -1,19 +1,24 @@
-"""The objects whose state makes up a job's training, and how a failed step is taken back."""
+"""The objects whose state makes up a job's training."""
 
 from __future__ import annotations
 
 import hashlib
-from itertools import count, islice
+import zlib
+from collections.abc import Iterable
+from itertools import count
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils._pytree import tree_map_only
 
-from ebbtide.torch import _plain
+from ebbtide.torch import _plain, _seeds, _values
+from ebbtide.torch._script import Slot
+from ebbtide.torch._values import Signature, Value, Weights, trained_by
 
-# Where a checkpoint keeps what is no tracked object's.
+# Where a checkpoint keeps what the script has not named.
 RESERVED_NAME = "ebbtide"
 _USUAL_NAMES = {
     nn.Module: "model",
@@ -21,8 +26,10 @@ _USUAL_NAMES = {
     LRScheduler: "scheduler",
     torch.amp.GradScaler: "scaler",
 }
-_MAX_VALUES_COPIED_EACH_STEP = 256
-_ATOMS = {bool, int, float, str, type(None)}
+# A smaller module is carried even if it never changes, since its weights may have been drawn.
+_SMALL_MODULE_BYTES = 4 << 20
+# Before the name of an object that was found, so that it cannot be taken for a tracked one's.
+_FOUND = "found "
 
 
 @runtime_checkable
@@ -33,130 +40,184 @@ class Stateful(Protocol):
 
 
 class Tracked:
-    def __init__(self) -> None:
+    """What the script has tracked, and what was found beside it.
+
+    A found object, such as a frozen teacher or a tensor of data, is carried only once it changes.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._objects: dict[str, Stateful] = {}
-        # Copying or even reading these at each step would be slow.
-        self._heavy: set[str] = set()
-        self._optimizers: list[Optimizer] = []
-        self._before_step: dict[str, Any] = {}
-        self._settings_before_step: list[dict[str, Any]] = []
-        self._at_failure: dict[str, Any] | None = None
+        self._found: dict[str, Stateful] = {}
+        self._unchanged: dict[str, Signature] = {}
+        # Of the found modules and generators, as the top of the script left them.
+        self.origins: dict[str, int] = {}
+        # Generators that each worker has seeded differently.
+        self.own_generators: dict[str, _seeds.Generator] = {}
+        self.models: list[nn.Module] = []
 
     def __contains__(self, thing: object) -> bool:
         return any(thing is tracked for tracked in self._objects.values())
 
-    @property
-    def step_failed(self) -> bool:
-        return self._at_failure is not None
-
     def add(self, thing: Stateful, name: str | None = None) -> None:
-        if not isinstance(thing, Stateful):
-            raise TypeError(
-                f"job.track needs state_dict and load_state_dict, which a {type(thing).__name__} "
-                "lacks; keep the value in a small class that has both"
-            )
         if thing in self if name is None else self._objects.get(name) is thing:
             return
         if name == RESERVED_NAME or name in self._objects:
             raise ValueError(f"the name {name!r} is taken; track the object under another")
         name = name or self._name_for(thing)
         # Fail now, not at the first resize.
-        _plain.simplify(thing.state_dict(), lambda tensor: tensor, name)
+        state_of(name, thing)
         self._objects[name] = thing
-        if isinstance(thing, Optimizer):
-            self._optimizers.append(thing)
-        if isinstance(thing, nn.Module | Optimizer | torch.amp.GradScaler):
-            self._heavy.add(name)
+
+    def add_found(self, path: str, thing: Stateful) -> None:
+        name, state = _FOUND + path, state_of(path, thing)
+        self._found[name] = thing
+        signature = _values.signature(thing.state_dict(), thorough=True)
+        if isinstance(thing, Weights | _seeds.Generator):
+            self.origins[name] = zlib.crc32(signature.values.encode())
+        is_small_module = (
+            isinstance(thing, Weights) and _values.size_of(state) < _SMALL_MODULE_BYTES
+        )
+        if not (is_small_module or isinstance(thing, LRScheduler | torch.amp.GradScaler)):
+            self._unchanged[name] = signature
+
+    def compare_origins(self, others: list[dict[str, int]]) -> None:
+        """A module that workers began differently is made alike, and a generator is kept apart."""
+        for name, origin in self.origins.items():
+            if any(other.get(name, origin) != origin for other in others):
+                self._unchanged.pop(name, None)
+                if isinstance(thing := self._found.get(name), _seeds.Generator):
+                    self.own_generators[name] = thing
+                    del self._found[name]
+
+    def items(self) -> list[tuple[str, Any]]:
+        return [*self._objects.items(), *self._found.items()]
 
     def of_kind(self, kind: type) -> list[Any]:
         return [thing for thing in self._objects.values() if isinstance(thing, kind)]
 
-    def parameters(self) -> list[nn.Parameter]:
-        return [p for module in self.of_kind(nn.Module) for p in module.parameters()]
+    def variables(self) -> list[Slot]:
+        return [value.slot for value in self.of_kind(Value)]
+
+    def parameters(self) -> list[torch.Tensor]:
+        """The modules' first, and then those that only an optimizer has."""
+        return [*self._module_parameters(), *self.trained_outside(self.of_kind(nn.Module))]
+
+    def trained_outside(self, modules: Iterable[nn.Module]) -> list[torch.Tensor]:
+        inside = {id(p) for module in modules for p in module.parameters()}
+        trained = (p for optimizer in self.of_kind(Optimizer) for p in trained_by(optimizer))
+        return list({id(p): p for p in trained if id(p) not in inside}.values())
 
     def describe(self) -> dict[str, str]:
         """What must be alike on all workers, in words fit for an error message."""
         models = {
-            f"the {name}": _describe(thing)
+            f"the {name}": describe(thing)
             for name, thing in self._objects.items()
             if isinstance(thing, nn.Module)
         }
         return {"what is tracked": ", ".join(sorted(self._objects)), **models}
 
+    def is_carried(self, name: str) -> bool:
+        if name in self._unchanged:
+            now = _values.signature(self._found[name].state_dict(), thorough=True)
+            if now != self._unchanged[name]:
+                del self._unchanged[name]
+        return name not in self._unchanged
+
     def view(self) -> dict[str, Any]:
         """The state, sharing its tensors with the objects."""
-        return {
-            name: _plain.simplify(thing.state_dict(), lambda tensor: tensor, name)
-            for name, thing in self._objects.items()
-        }
+        named = {name: state_of(name, thing) for name, thing in self._objects.items()}
+        return named | {RESERVED_NAME: self._view_unnamed()}
 
     def load(self, state: dict[str, Any]) -> None:
-        for name, thing in self._objects.items():
-            thing.load_state_dict(_plain.revive(state[name]))
+        """A checkpoint of the first release holds only what is named."""
+        unnamed = state[RESERVED_NAME]
+        if "groups" in unnamed:
+            self._load_layout(unnamed)
+        entries = {name: state[name] for name in self._objects} | unnamed.get("found", {})
+        self.load_some(entries, unnamed.get("on_device", ()))
 
-    def begin_step(self) -> None:
-        """Copies the small state, such as a scheduler's, that a step may change before it fails."""
-        self._before_step = {}
-        for name in self._objects.keys() - self._heavy:
-            try:
-                self._before_step[name] = _copy_if_small(self._objects[name].state_dict())
-            except _TooLargeError:
-                self._heavy.add(name)
-        self._settings_before_step = [dict(group) for group in self._groups()]
+    def load_some(self, entries: dict[str, Any], on_device: Iterable[str] = ()) -> None:
+        for name, thing in self.items():
+            if name in entries:
+                state = _plain.revive(entries[name])
+                if name in on_device:
+                    state = tree_map_only(torch.Tensor, lambda t: t.to(self._device), state)
+                thing.load_state_dict(state)
+                self._unchanged.pop(name, None)
 
-    def fail_step(self) -> None:
-        """Copies the rest, which stays as it was until the gradients are in.
+    def on_device(self) -> list[str]:
+        """The variables whose tensors a new worker has no others to place by."""
+        values = ((name, thing) for name, thing in self.items() if isinstance(thing, Value))
+        return [
+            name
+            for name, value in values
+            if any(getattr(leaf, "is_cuda", False) for leaf in _plain.leaves(value.state_dict()))
+        ]
 
-        So a step that succeeds costs no copy of the model, and the loop's body can run to its end.
-        """
-        if self._at_failure is None:
-            self._at_failure = _plain.simplify(self.view(), to_host) | self._before_step
+    def _view_unnamed(self) -> dict[str, Any]:
+        modules, parameters = self.of_kind(nn.Module), self.parameters()
+        numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
+        return {
+            "found": {n: state_of(n, t) for n, t in self._found.items() if self.is_carried(n)},
+            "on_device": self.on_device(),
+            "loose": [parameter.detach() for parameter in self.trained_outside(modules)],
+            "frozen": [number for number, p in enumerate(parameters) if not p.requires_grad],
+            "training": [layer.training for module in modules for layer in module.modules()],
+            "groups": [
+                [[numbers[id(p)] for p in group["params"]] for group in optimizer.param_groups]
+                for optimizer in self.of_kind(Optimizer)
+            ],
+        }
 
-    def undo_step(self) -> None:
-        if self._at_failure is None:
-            return
-        self.load(self._at_failure)
-        for group, settings in zip(self._groups(), self._settings_before_step, strict=False):
-            group.update({key: v for key, v in settings.items() if not torch.is_tensor(v)})
-        for parameter in self.parameters():
-            parameter.grad = None
-        self._at_failure = None
+    def _load_layout(self, unnamed: dict[str, Any]) -> None:
+        """What a script changes as it unfreezes a model, and no `state_dict` holds."""
+        modules, parameters = self.of_kind(nn.Module), self.parameters()
+        loose = self.trained_outside(modules)
+        if len(loose) != len(unnamed["loose"]):
+            raise ValueError(
+                f"its optimizers train {len(unnamed['loose'])} parameters outside the tracked "
+                f"models, not {len(loose)}"
+            )
+        for parameter, value in zip(loose, unnamed["loose"], strict=True):
+            parameter.data.copy_(value)
+        frozen = set(unnamed["frozen"])
+        for number, parameter in enumerate(parameters):
+            parameter.requires_grad_(number not in frozen)
+        layers = (layer for module in modules for layer in module.modules())
+        for layer, training in zip(layers, unnamed["training"], strict=False):
+            layer.training = training
+        for optimizer, groups in zip(self.of_kind(Optimizer), unnamed["groups"], strict=False):
+            for group in groups[len(optimizer.param_groups) :]:
+                if max(group, default=0) < len(parameters):
+                    optimizer.add_param_group({"params": [parameters[n] for n in group]})
 
-    def _groups(self) -> list[dict[str, Any]]:
-        return [group for each in self._optimizers for group in each.param_groups]
+    def _module_parameters(self) -> list[torch.Tensor]:
+        return [p for module in self.of_kind(nn.Module) for p in module.parameters()]
 
     def _name_for(self, thing: Stateful) -> str:
         usual = (name for kind, name in _USUAL_NAMES.items() if isinstance(thing, kind))
         stem = next(usual, type(thing).__name__.lower())
+        if isinstance(thing, Value) and isinstance(thing.slot.key, str):
+            stem = thing.slot.key
         names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
         return next(name for name in names if name not in self._objects and name != RESERVED_NAME)
+
+
+def state_of(name: str, thing: Stateful) -> Any:
+    """Raises `TypeError` if it is not plain data."""
+    return _plain.simplify(thing.state_dict(), lambda tensor: tensor, shown(name))
+
+
+def shown(name: str) -> str:
+    return name.removeprefix(_FOUND)
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to("cpu", copy=True)
 
 
-class _TooLargeError(Exception):
-    pass
-
-
-def _copy_if_small(value: Any) -> Any:
-    """It runs at every step, so it goes straight through what a scheduler's state is made of."""
-    if type(value) in _ATOMS:
-        return value
-    if type(value) is dict and len(value) <= _MAX_VALUES_COPIED_EACH_STEP:
-        return {key: _copy_if_small(item) for key, item in value.items()}
-    if type(value) is list and len(value) <= _MAX_VALUES_COPIED_EACH_STEP:
-        return [_copy_if_small(item) for item in value]
-    leaves = list(islice(_plain.leaves(value), _MAX_VALUES_COPIED_EACH_STEP + 1))
-    if len(leaves) > _MAX_VALUES_COPIED_EACH_STEP or any(
-        getattr(leaf, "nbytes", 0) > 8192 or getattr(leaf, "is_cuda", False) for leaf in leaves
-    ):
-        raise _TooLargeError
-    return _plain.simplify(value, to_host)
-
-
-def _describe(module: nn.Module) -> str:
+def describe(module: nn.Module) -> str:
     layout = [(name, p.shape, p.dtype, p.requires_grad) for name, p in module.named_parameters()]
     digest = hashlib.sha256(repr(layout).encode()).hexdigest()[:8]
     values = sum(parameter.numel() for parameter in module.parameters())

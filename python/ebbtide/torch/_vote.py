@@ -24,20 +24,29 @@ class Verdict:
     switch: bool
     steps_to_next_vote: int
     drifted: bool
+    # Some have changed tracked objects that others have not.
+    changes_differ: bool
 
 
 def vote(
-    group: Group, *, stop: bool, switch: bool, step_time: float, batch: int, checksum: float
+    group: Group,
+    *,
+    stop: bool,
+    switch: bool,
+    step_time: float,
+    batch: int,
+    checksum: float,
+    changes: int,
 ) -> Verdict:
     mine = torch.tensor(
-        [stop, switch, step_time, batch, checksum], dtype=torch.float64, device="cpu"
+        [stop, switch, step_time, batch, checksum, changes], dtype=torch.float64, device="cpu"
     )
     extremes = torch.stack([mine, -mine])
     if group.size > 1:
         with group.communicating():
             dist.all_reduce(extremes, dist.ReduceOp.MAX)
-    any_stop, _, slowest, largest_batch, highest = extremes[0].tolist()
-    _, all_switch, _, smallest_batch, lowest = extremes[1].neg().tolist()
+    any_stop, _, slowest, largest_batch, highest, some_changes = extremes[0].tolist()
+    _, all_switch, _, smallest_batch, lowest, other_changes = extremes[1].neg().tolist()
     if smallest_batch != largest_batch:
         raise MismatchError(
             f"the workers disagree on the global batch: {smallest_batch:.0f} and "
@@ -50,4 +59,5 @@ def vote(
         switch=bool(all_switch),
         steps_to_next_vote=min(max(steps, 1), _MAX_STEPS_BETWEEN_VOTES),
         drifted=highest - lowest > _DRIFT_TOLERANCE * highest,
+        changes_differ=some_changes != other_changes,
     )

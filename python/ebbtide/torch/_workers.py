@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 import torch
@@ -11,6 +13,7 @@ import torch
 from ebbtide._log import log
 from ebbtide._stop import StopNotice
 from ebbtide.torch._group import Group, PeerLostError
+from ebbtide.torch._history import History
 from ebbtide.torch._state import TrainingState
 from ebbtide.torch.model import Replica
 
@@ -41,6 +44,9 @@ class FixedWorkerGroup:
             torch.distributed.all_reduce(torch.zeros(1, device="cpu"))
         raise SystemExit(self._stop.exit_code)
 
+    def finish(self) -> None:
+        """A later training finds these workers as this one did."""
+
     def close(self) -> None:
         """The group stays, for the code after the loop."""
 
@@ -50,12 +56,15 @@ class ElasticWorkerGroup:
 
     group: Group
 
-    def __init__(self, membership: Membership, device: torch.device, stop: StopNotice) -> None:
+    def __init__(
+        self, membership: Membership, device: torch.device, stop: StopNotice, history: History
+    ) -> None:
         self.membership = membership
         # How long training stood still for the present group, unless this worker is new to it.
         self.pause: float | None = None
         self._device = device
         self._stop = stop
+        self._history = history
         self._peers: tuple[int, ...] = ()
 
     @property
@@ -75,7 +84,7 @@ class ElasticWorkerGroup:
             seen = generation.number
             self._disband()
             try:
-                group = self.membership.form(generation, self._device)
+                group = self.membership.form(generation, self._device, partial(_abandon, state))
                 state.share(group, suspect=suspect)
                 break
             except PeerLostError as error:
@@ -95,6 +104,9 @@ class ElasticWorkerGroup:
         if self.group.rank == 0:
             state.save_in_background()
 
+    def finish(self) -> None:
+        self._history.finish(self._peers)
+
     def close(self) -> None:
         self.membership.close()
 
@@ -105,7 +117,7 @@ class ElasticWorkerGroup:
             if state.is_held:
                 if set(generation.members).isdisjoint(self._peers):
                     self._save_unless_a_peer_will(state)
-                raise SystemExit(0)
+                self._stop.leave()
             seen = generation.number
         state.save()
         raise SystemExit(self._stop.exit_code)
@@ -117,3 +129,12 @@ class ElasticWorkerGroup:
     def _disband(self) -> None:
         if self.membership.group:
             self.membership.group.disband()
+
+
+def _abandon(state: TrainingState) -> None:
+    """The main thread will never return, so another saves the work and ends the process."""
+    log.warning("a worker was lost while NCCL was connecting; this one must start again")
+    try:
+        state.save()
+    finally:
+        os._exit(1)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import gc
+import math
 import operator
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -16,27 +19,31 @@ import torch
 import torch._dynamo
 import torch.distributed as dist
 from torch import nn
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from ebbtide import _api, _fields
 from ebbtide._launch import Launch
-from ebbtide._reporter import Reporter
-from ebbtide._stop import StopNotice
+from ebbtide._log import log
 from ebbtide.errors import EbbtideError
-from ebbtide.torch import _guards, _micro
+from ebbtide.torch import _guards, _micro, _script, _seeds, _values, _versions
+from ebbtide.torch._batches import Batches
 from ebbtide.torch._checkpoints import DEFAULT_INTERVAL_S, DEFAULT_KEPT, Checkpoints
-from ebbtide.torch._device import claim_device, prepare_network
-from ebbtide.torch._group import Group, PeerLostError
+from ebbtide.torch._discover import Discovery
+from ebbtide.torch._group import PeerLostError
 from ebbtide.torch._loader import Loader, count_samples
-from ebbtide.torch._loop import Loop
-from ebbtide.torch._membership import Membership
-from ebbtide.torch._order import Order, Shard
+from ebbtide.torch._loop import Loop, Training
+from ebbtide.torch._order import ENDLESS, Order, Shard
+from ebbtide.torch._process import Process
 from ebbtide.torch._state import TrainingState
+from ebbtide.torch._storage import Storage
 from ebbtide.torch._tracked import Stateful, Tracked
-from ebbtide.torch._workers import ElasticWorkerGroup, FixedWorkerGroup
+from ebbtide.torch._workers import FixedWorkerGroup
 from ebbtide.torch.model import Replica, ResizableModel
 
+Callback = TypeVar("Callback", bound=Callable[[], object])
 Batch = TypeVar("Batch")
 
 
@@ -45,82 +52,66 @@ def init(
     checkpoint_dir: str | os.PathLike[str] | None = None,
     checkpoint_interval: float = DEFAULT_INTERVAL_S,
     checkpoints_kept: int = DEFAULT_KEPT,
+    resume_from: str | os.PathLike[str] | None = None,
     frozen_after: float = 30,
     timeout: float = 1800,
 ) -> Job:
     """Chooses this worker's device and backend. Call it first, in place of `init_process_group`.
 
-    The checkpoint settings serve where the job has none: `ebbtide submit` always gives it a folder.
+    Options of `ebbtide submit` override the checkpoint settings. `resume_from` names another
+    training's checkpoint or folder to carry on from, with this script's data and settings.
     A worker is dropped when its process has given no sign for `frozen_after` seconds, or has kept
     the others waiting in a collective for `timeout` seconds.
 
     Raises `CheckpointError` if the folder cannot be written, and `EbbtideError` if PyTorch is too
     old or an in-place job has already made a process group.
     """
-    if torch.__version__ < "2.7":
-        raise EbbtideError(f"ebbtide.torch needs PyTorch 2.7 or later, not {torch.__version__}")
+    _versions.check()
     if not (frozen_after > 0 and timeout > 0):
         raise ValueError("frozen_after and timeout must be positive numbers of seconds")
     launch = Launch.from_environment()
-    if launch.in_place:
+    if resume_from and not launch.resume_from:
+        launch = replace(launch, resume_from=Path(resume_from))
+    if launch.in_place and not gc.get_freeze_count():
         # A worker holds its GPU until it is gone, and collecting all that was imported takes most
         # of a second at exit.
         gc.freeze()
     checkpoints = Checkpoints.of(launch, checkpoint_dir, checkpoint_interval, checkpoints_kept)
-    return Job(launch, checkpoints, frozen_after, timedelta(seconds=timeout))
+    if launch.resume_from and not checkpoints:
+        raise ValueError("resume_from needs a checkpoint_dir, for this training's own checkpoints")
+    return Job(Process(launch, checkpoints, frozen_after, timedelta(seconds=timeout)))
 
 
 class Job:
     """One worker's handle on the training. `init` makes it.
 
     Call `ddp` and `track`, then loop over `batches` once. The other methods belong in that loop.
+    After it, `ddp` begins another training.
     """
 
-    def __init__(
-        self,
-        launch: Launch,
-        checkpoints: Checkpoints | None,
-        frozen_after: float,
-        timeout: timedelta,
-    ) -> None:
-        self.device = claim_device(launch)
-        prepare_network(launch)
-        self._launch = launch
-        self._checkpoints = checkpoints
-        self._stop = StopNotice(launch.stop_signal)
-        self._tracked = Tracked()
-        self._replicas: list[Replica] = []
-        self._loop: Loop | None = None
-        self._reporter: Reporter | None = None
-        self._opening_sizes: _api.Sizes | None = None
-        self._workers: FixedWorkerGroup | ElasticWorkerGroup
-        if me := launch.enrolment:
-            manager = _api.Training(me.state_dir, me.token)
-            self._reporter = Reporter(manager, me.worker)
-        if me and launch.in_place:
-            if dist.is_initialized():
-                raise EbbtideError(_OWN_GROUP)
-            membership = Membership(manager, me.worker, self._stop, timeout, frozen_after)
-            self._workers = ElasticWorkerGroup(membership, self.device, self._stop)
-        else:
-            self._workers = FixedWorkerGroup(
-                Group.fixed(launch.generation, self.device, timeout), self._stop
-            )
+    _order: Order | None
+    _loop: Loop | None
+    _opening_sizes: _api.Sizes | None
+
+    def __init__(self, process: Process) -> None:
+        self.device = process.device
+        self._process = process
+        self._set_up()
 
     @property
     def rank(self) -> int:
         """It can change between any two steps, as can `world_size` and `is_main`."""
-        return self._workers.group.rank if self._has_begun() else self._launch.rank
+        return self._workers.group.rank if self._has_group() else self._process.launch.rank
 
     @property
     def world_size(self) -> int:
         """The number of workers in this step. Before the loop, the number at the start."""
-        return self._workers.group.size if self._has_begun() else self._launch.size
+        return self._workers.group.size if self._has_group() else self._process.launch.size
 
     @property
     def is_main(self) -> bool:
-        """Whether this worker is rank 0 now. Exactly one is, in each step."""
-        return self.rank == 0
+        """Whether this worker is rank 0 now. None is in the rest of a step that has failed."""
+        return self.rank == 0 and not (self._loop and self._loop.undo.step_failed)
 
     @property
     def step(self) -> int:
@@ -136,7 +127,11 @@ class Job:
     def global_batch(self) -> int:
         """The samples in a whole step of all workers. Raises `EbbtideError` before `batches`."""
         if self._loop is None:
-            raise EbbtideError("job.global_batch is known only once job.batches has been called")
+            if self._order is None:
+                raise EbbtideError(
+                    "job.global_batch is known only once job.batches has been called"
+                )
+            return self._order.schedule[0]
         return self._loop.state.order.batch(self._loop.state.position)
 
     @property
@@ -147,7 +142,7 @@ class Job:
         """
         loop, _ = self._in_step("ends_epoch")
         following = loop.state.order.after(loop.state.position, loop.chosen_batch)
-        return following.epoch > self.epoch and not self._tracked.step_failed
+        return following.epoch > self.epoch and not loop.undo.step_failed
 
     def ddp(self, model: nn.Module, **options: Any) -> ResizableModel:
         """Moves the model to `device`, tracks it, and returns it wrapped as DDP with `options`.
@@ -155,17 +150,24 @@ class Job:
         Call it before `batches`. Raises `TypeError` for an option that Ebbtide chooses itself, and
         `EbbtideError` for a sharded model.
         """
+        if self._loop and self._loop.shard is None:
+            self._set_up()
         self._before_loop("ddp")
         _guards.check_model(model)
         _guards.check_ddp_options(options)
         model.to(self.device)
         self._tracked.add(model)
-        resizable = ResizableModel(model, self.device, options, self._tracked.fail_step)
-        self._replicas.append(resizable._replica)
-        return resizable
+        self._tracked.models.append(model)
+        replica = Replica(model, self.device, options, self._training.gradients)
+        self._training.replicas.append(replica)
+        return ResizableModel(replica)
 
-    def track(self, *things: Stateful, **named: Stateful) -> None:
-        """Adds objects to what newcomers get and checkpoints hold. A keyword names the entry.
+    def track(self, *things: Any, **named: Any) -> None:
+        """Adds to what newcomers get and checkpoints hold. A keyword names the entry.
+
+        It takes anything with `state_dict` and `load_state_dict`, and random generators. With
+        `track(best=best)` it takes a variable that holds a number, a tensor or a container, and
+        sets that variable on a new worker.
 
         Call it before `batches`, alike on all workers. Raises `TypeError` for state that only
         pickle could send, `ValueError` for a name that is taken, and `EbbtideError` for a sharded
@@ -174,14 +176,30 @@ class Job:
         self._before_loop("track")
         for name, thing in [*((None, thing) for thing in things), *named.items()]:
             _guards.refuse_sharded(thing)
-            self._tracked.add(thing.module if isinstance(thing, ResizableModel) else thing, name)
+            if isinstance(thing, ResizableModel):
+                thing = thing.module
+            elif _seeds.is_generator(thing):
+                thing = _seeds.Generator(thing)
+            elif not isinstance(thing, Stateful):
+                thing = _values.Value(_script.slot_of(thing, name))
+            self._tracked.add(thing, name)
+
+    def on_main(self, callback: Callback) -> Callback:
+        """Calls `callback` before this worker's first step as rank 0. It serves as a decorator.
+
+        That is the place to open a log or a metrics writer, since rank 0 can leave.
+        """
+        self._before_loop("on_main")
+        self._training.on_main.append(callback)
+        return callback
 
     def batches(
         self,
         dataset: Any,
         *,
         global_batch: int | Mapping[int, int],
-        epochs: int = 1,
+        epochs: int | None = None,
+        steps: int | None = None,
         shuffle: bool = True,
         seed: int = 0,
         drop_last: bool = False,
@@ -191,7 +209,8 @@ class Job:
         """This worker's part of each batch of all the epochs, from wherever the job has come to.
 
         A worker that is no longer wanted exits in here, so the code after the loop runs only when
-        training is complete. `global_batch` may map epochs to the batch from then on, and
+        training is complete: after `epochs` or `steps`, whichever comes first, or a `break`. With
+        neither it is one epoch. `global_batch` may map epochs to the batch from then on, and
         `on_batch_change(old, new)` is called before the first step of a new size. Other keywords go
         to the DataLoader.
 
@@ -200,35 +219,33 @@ class Job:
         that cannot be shared out, and from the loop `MismatchError` if the workers or the
         checkpoint disagree, or `CheckpointError`.
         """
-        if self._loop:
+        if self._order:
             raise EbbtideError(
                 "job.batches can be called only once, since a worker that starts late must land in "
-                "the right place. Give it all the epochs, and test job.ends_epoch in the loop"
+                "the right place. Give it all the epochs, and test job.ends_epoch in the loop. "
+                "Another training begins with job.ddp"
             )
-        if not self._replicas:
+        if not self._training.replicas:
             raise EbbtideError("there is no model to train; call `model = job.ddp(model)` first")
-        _guards.warn_of_untracked_scheduler(self._tracked)
-        schedule = dict(global_batch) if isinstance(global_batch, Mapping) else {0: global_batch}
+        if epochs is None:
+            epochs = 1 if steps is None else ENDLESS
+        schedule = global_batch if isinstance(global_batch, Mapping) else {0: global_batch}
         order = Order(
-            count_samples(dataset), schedule, operator.index(epochs), shuffle, seed, drop_last
+            count_samples(dataset),
+            {operator.index(epoch): operator.index(size) for epoch, size in schedule.items()},
+            operator.index(epochs),
+            bool(shuffle),
+            operator.index(seed),
+            bool(drop_last),
+            ENDLESS if steps is None else operator.index(steps),
+            *_seeds.derive(1, torch.initial_seed(), operator.index(seed)),
         )
-        state = TrainingState(self._tracked, order, self._checkpoints)
-        launch = self._launch
-        # Each worker augments differently, and none draws from the script's own generator.
-        worker = launch.enrolment.worker if launch.enrolment else launch.rank
-        generator = torch.Generator().manual_seed(hash((seed, worker)) % 2**63)
-        options = {"generator": generator, **loader_options}
-        loader = Loader(dataset, order, options, launch.stop_signal if self._checkpoints else None)
-        self._loop = Loop(
-            self._workers,
-            state,
-            self._replicas,
-            loader,
-            self._stop,
-            self._reporter,
-            on_batch_change,
-        )
-        return self._train(self._loop, loader)
+        process = self._process
+        shield_from = process.launch.stop_signal if process.checkpoints else None
+        loader = Loader(dataset, loader_options, shield_from)
+        self._order, self._training.on_batch_change = order, on_batch_change
+        self._collates_by_default = loader_options.get("collate_fn") is None
+        return Batches(self._train(dataset, order, loader, _seeds.chosen_seed()), self._note_break)
 
     def micro_batches(self, batch: Batch, size: int) -> Iterator[Batch]:
         """Cuts this step's batch into parts of at most `size` samples, whose gradients add up.
@@ -239,12 +256,26 @@ class Job:
         if operator.index(size) < 1:
             raise ValueError(f"a micro-batch must hold at least one sample, not {size}")
         _, shard = self._in_step("micro_batches")
-        return _micro.accumulate(batch, shard, size, self._replicas)
+        samples = shard.stop - shard.start
+        parts = _micro.split(batch, samples, size, by_default=self._collates_by_default)
+        return self._training.gradients.accumulate(parts)
+
+    def weigh(self, count: float | torch.Tensor) -> None:
+        """Says that the next `backward` is of a mean over `count` things, such as tokens.
+
+        The gradient is then that of the mean over all of them, in all micro-batches and on all
+        workers. Every worker must call it, also with 0. Raises `EbbtideError` outside the loop.
+        """
+        self._in_step("weigh")
+        if not 0 <= (count := float(count)) < math.inf:
+            raise ValueError(f"job.weigh takes a count, such as of tokens, not {count}")
+        self._training.gradients.weigh(count)
 
     def mean(self, value: float | torch.Tensor, weight: float | None = None) -> float:
         """The mean over all workers, which must all call it, by default weighted by their samples.
 
-        Unlike a collective of the script's own it survives a lost peer, by returning `value`.
+        Unlike a collective of the script's own it survives a lost peer, by returning `value`. The
+        step is then taken again, unless its only update is already made.
         Raises `EbbtideError` before the first batch.
         """
         if not self._has_begun():
@@ -259,6 +290,10 @@ class Job:
             with self._workers.group.communicating():
                 dist.all_reduce(sums)
         except PeerLostError:
+            if self._loop and self._loop.shard and self._loop.undo.is_possible:
+                self._loop.undo.fail_step()
+            elif not (self._loop and self._loop.undo.step_failed):
+                log.warning("a worker was lost; job.mean returns this worker's own value")
             return own
         return float(sums[0] / sums[1])
 
@@ -280,44 +315,67 @@ class Job:
         sizes = _fields.sizes(min, max)
         if not self._has_begun():
             self._opening_sizes = sizes
-        elif self._reporter:
-            self._reporter.request_resize(sizes)
+        elif self._process.reporter:
+            self._process.reporter.request_resize(sizes)
 
-    def _train(self, loop: Loop, loader: Loader) -> Iterator[Any]:
+    def _set_up(self) -> None:
+        self._workers = self._process.workers()
+        self._tracked = Tracked(self.device)
+        self._training = Training(self.device)
+        self._order = self._loop = self._opening_sizes = None
+        self._collates_by_default = True
+
+    def _train(
+        self, dataset: Any, order: Order, loader: Loader, seed: int | None
+    ) -> Generator[Any]:
+        process, tracked = self._process, self._tracked
         with ExitStack() as cleanup:
-            loader.warm_up(self._launch.rank, self._launch.size)
             cleanup.callback(loader.close)
-            if self._checkpoints:
-                self._stop.listen()
-                cleanup.callback(self._stop.close)
-            cleanup.enter_context(register_optimizer_step_post_hook(self._note_optimizer_step))
+            data = loader.start()
+            discovery = Discovery(tracked, dataset)
+            discovery.run()
+            _guards.warn_of_untracked_scheduler(tracked)
+            storage = Storage(process.checkpoints, process.launch) if process.checkpoints else None
+            state = TrainingState(tracked, order, data, storage, seed, process.default_seed)
+            self._loop = loop = Loop(
+                self._workers,
+                state,
+                self._training,
+                loader,
+                discovery,
+                process.stop,
+                process.reporter,
+            )
+            if storage:
+                cleanup.callback(lambda: process.stop.obey() if state.finished else None)
+                cleanup.callback(storage.owner.release)
+                process.stop.listen()
+                cleanup.callback(process.stop.close)
+            cleanup.enter_context(register_optimizer_step_pre_hook(loop.before_update))
+            cleanup.enter_context(register_optimizer_step_post_hook(loop.after_update))
+            cleanup.callback(self._training.gradients.detach)
             cleanup.callback(self._workers.close)
             loop.assemble()
             # Every newcomer runs the top of the script again, and must not undo later requests.
-            if self._reporter and self._opening_sizes and self.step == 0:
-                self._reporter.request_resize(self._opening_sizes)
+            if process.reporter and self._opening_sizes and self.step == 0:
+                process.reporter.request_resize(self._opening_sizes)
             yield from loop.steps()
 
-    def _note_optimizer_step(self, optimizer: Optimizer, *_: object) -> None:
-        if self._loop and optimizer in self._tracked:
-            self._loop.state.gradients_pending = False
-        else:
-            _guards.refuse_untracked(optimizer, self._tracked)
+    def _note_break(self) -> None:
+        if self._loop:
+            self._loop.left_by_break = True
 
     def _has_begun(self) -> bool:
         return self._loop is not None and self._loop.state.is_held
 
+    def _has_group(self) -> bool:
+        return isinstance(self._workers, FixedWorkerGroup) or self._has_begun()
+
     def _before_loop(self, name: str) -> None:
-        if self._loop:
+        if self._order:
             raise EbbtideError(f"call job.{name} before job.batches, where the workers share state")
 
     def _in_step(self, name: str) -> tuple[Loop, Shard]:
         if self._loop is None or self._loop.shard is None:
             raise EbbtideError(f"job.{name} belongs inside the loop over job.batches")
         return self._loop, self._loop.shard
-
-
-_OWN_GROUP = (
-    "the script has made a process group, but an in-place job gets a new one at each resize; "
-    "remove init_process_group, or submit with --resize restart"
-)

@@ -1,7 +1,7 @@
 """A model whose DistributedDataParallel is made anew for each generation."""
 
 # No `from __future__ import annotations`: DDP compares a hook's annotations with its own classes.
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,22 +13,17 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
+from ebbtide.torch._gradients import Gradients
 from ebbtide.torch._group import Group, PeerLostError
 
 
 class ResizableModel(nn.Module):
     """Stands where DistributedDataParallel would; `module` is the model that it was given."""
 
-    def __init__(
-        self,
-        module: nn.Module,
-        device: torch.device,
-        options: Mapping[str, Any],
-        on_failure: Callable[[], None],
-    ) -> None:
+    def __init__(self, replica: "Replica") -> None:
         super().__init__()
-        self.module = module
-        self._replica = Replica(module, device, options, on_failure)
+        self.module = replica.module
+        self._replica = replica
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._replica.forward(args, kwargs)
@@ -50,17 +45,16 @@ class Replica:
         module: nn.Module,
         device: torch.device,
         options: Mapping[str, Any],
-        on_failure: Callable[[], None] | None,
+        gradients: Gradients,
     ) -> None:
         self.module = module
-        # What the gradients count for in the sum over all workers.
-        self.weight = 1.0
-        self.accumulating = False
         self._device = device
         self._options = options
-        self._on_failure = on_failure or (lambda: None)
+        self._gradients = gradients
         self._group: Group | None = None
         self._ddp: DistributedDataParallel | None = None
+        self._parameters: list[nn.Parameter] = []
+        self._trained: list[bool] = []
         self._reductions: list[dist.Work] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -71,28 +65,32 @@ class Replica:
         """The replicas must already be equal. An old DDP would silently use its old group."""
         self.detach()
         self._group = group
-        self._ddp = DistributedDataParallel(self.module, init_sync=False, **self._options)
-        self._ddp.register_comm_hook(None, self._reduce)
+        self._parameters = list(self.module.parameters())
+        self._trained = [parameter.requires_grad for parameter in self._parameters]
+        if any(self._trained):
+            self._ddp = DistributedDataParallel(self.module, init_sync=False, **self._options)
+            self._ddp.register_comm_hook(None, self._reduce)
 
     def detach(self) -> None:
         if self._ddp is not None:
             self._ddp._remove_autograd_hooks()
         self._ddp, self._group, self._reductions = None, None, []
 
-    def scale_gradients(self, factor: float) -> None:
-        if factor != 1:
-            for parameter in self.module.parameters():
-                if parameter.grad is not None:
-                    parameter.grad.mul_(factor)
-
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._device.type != "cpu":
             args, kwargs = tree_map_only(torch.Tensor, self._to_device, (args, kwargs))
         # Evaluation involves no peer, so one worker can do it alone.
-        if self._ddp is None or self._group is None or not torch.is_grad_enabled():
+        if (group := self._group) is None or not torch.is_grad_enabled():
             return self.module(*args, **kwargs)
-        group = self._group
-        self._ddp.require_backward_grad_sync = not self.accumulating
+        trained = [parameter.requires_grad for parameter in self._parameters]
+        if trained != self._trained and any(trained) and not group.broken:
+            # DDP sums only the gradients of what was trained when it was made.
+            self.attach(group)
+        if self._ddp is None or trained != self._trained:
+            if any(trained):
+                self._gradients.on_failure()
+            return self.module(*args, **kwargs)
+        self._ddp.require_backward_grad_sync = not self._gradients.accumulating
         if not group.replaceable or group.size == 1:
             return self._ddp(*args, **kwargs)
         if not group.broken:
@@ -104,7 +102,7 @@ class Replica:
                 if not (group.broken or isinstance(error, dist.DistError) or "gloo" in str(error)):
                     raise
                 group.abort()
-        self._on_failure()
+        self._gradients.on_failure()
         return self.module(*args, **kwargs)
 
     def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -117,19 +115,20 @@ class Replica:
         and the last waits for all, which spares the backend's threads a callback into Python.
         """
         gradients = bucket.buffer()
-        if self.weight != 1:
-            gradients.mul_(self.weight)
-        group = self._group
-        if group is not None and group.size > 1:
+        if (group := self._group) is not None:
             try:
                 with group.communicating():
-                    self._reductions.append(dist.all_reduce(gradients, async_op=True))
+                    if (factor := self._gradients.factor(group)) != 1:
+                        gradients.mul_(factor)
+                    if group.size > 1:
+                        self._reductions.append(dist.all_reduce(gradients, async_op=True))
                     if bucket.is_last():
+                        self._gradients.arrived(self._parameters)
                         while self._reductions:
                             self._reductions.pop(0).wait()
                         group.await_device()
             except PeerLostError:
-                self._on_failure()
+                self._gradients.on_failure()
         done: Future[torch.Tensor] = Future(devices=[gradients.device] if gradients.is_cuda else [])
         done.set_result(gradients)
         return done

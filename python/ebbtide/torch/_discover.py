@@ -1,0 +1,144 @@
+"""Finds the state that a script keeps and has not tracked, by walking its variables."""
+
+from __future__ import annotations
+
+import math
+import re
+import sys
+from argparse import Namespace
+from collections.abc import Iterable
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import Dataset
+
+from ebbtide._log import log
+from ebbtide.errors import EbbtideError
+from ebbtide.torch import _plain, _script, _seeds, _values
+from ebbtide.torch._script import Slot
+from ebbtide.torch._tracked import Stateful, Tracked
+
+# A number may as well belong to the process, like a timer. These names leave no doubt.
+_LASTING = re.compile(
+    r"best|patience|^((global|train|cur|current)_)?(step|iter|iteration)(_num)?$", re.IGNORECASE
+)
+_MAX_TENSORS = 4096
+
+
+class Discovery:
+    def __init__(self, tracked: Tracked, dataset: object) -> None:
+        self._tracked = tracked
+        self._dataset = dataset
+        modules = tracked.of_kind(nn.Module)
+        tensors = [*tracked.parameters(), *(b for module in modules for b in module.buffers())]
+        self._tensors = {id(tensor) for tensor in tensors}
+        self._memory = {_address(tensor) for tensor in tensors}
+        self._taken: set[int] = set()
+        # Variables that are not carried, and what they were before the first step.
+        self._watched: dict[str, tuple[Slot, object]] = {}
+
+    def run(self) -> None:
+        roots = _script.variables(_script.frames())
+        named = self._tracked.variables()
+        for slot in named:
+            is_over = isinstance(slot.holder, FrameType) and slot.holder not in _script.frames()
+            if is_over and isinstance(slot.get(), int | float | None):
+                raise EbbtideError(
+                    f"the tracked variable {slot.key} belongs to a function that has returned; "
+                    "track it in the function that loops over job.batches"
+                )
+            self._taken.add(id(slot.get()))
+        for path, slot, value in _script.reach(roots, self._enters):
+            if any(slot.holder is other.holder and slot.key == other.key for other in named):
+                continue
+            is_known = id(value) in self._taken and not isinstance(value, int | float | None)
+            if is_known or value is self._dataset or value in self._tracked:
+                continue
+            if thing := self._as_stateful(slot, value, is_variable=path in roots):
+                self._tracked.add_found(path, thing)
+                self._taken.add(id(value))
+            elif path in roots and path != "_" and (mark := _mark(value)) is not None:
+                self._watched[path] = slot, mark
+
+    def warn_of_changes(self) -> None:
+        watched = self._watched.items()
+        if changed := [name for name, (slot, mark) in watched if _mark(slot.get()) != mark]:
+            log.warning(
+                "the loop changes %s, which a pause or a new worker sets back. If the result "
+                "depends on that, call job.track(%s)",
+                ", ".join(changed),
+                ", ".join(f"{name}={name}" for name in changed),
+            )
+            for name in changed:
+                del self._watched[name]
+
+    def _enters(self, value: Any) -> bool:
+        kind = type(value)
+        if id(value) in self._taken or value is self._dataset or value in self._tracked:
+            return False
+        if issubclass(kind, dict | list | tuple | Namespace | SimpleNamespace):
+            return True
+        if kind.__module__.partition(".")[0] in ("builtins", "ebbtide"):
+            return False
+        file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+        is_the_scripts = kind.__module__ == "__main__" or (file and not _script.is_library(file))
+        return bool(is_the_scripts) and not issubclass(kind, Dataset | nn.Module)
+
+    def _as_stateful(self, slot: Slot, value: Any, *, is_variable: bool) -> Stateful | None:
+        kind = type(value)
+        if issubclass(kind, nn.Module):
+            weights = _values.Weights(slot, self._tensors)
+            return weights if weights.state_dict() else None
+        if issubclass(kind, Optimizer):
+            # One that trains a tracked model is refused at its first step.
+            is_apart = self._tensors.isdisjoint(map(id, _values.trained_by(value)))
+            return _values.OwnOptimizer(value) if is_apart else None
+        if _seeds.is_generator(value):
+            return _seeds.Generator(value)
+        if issubclass(kind, LRScheduler | GradScaler) or self._has_state_of_its_own(value):
+            stateful: Stateful = value
+            return stateful
+        # An object that knows the best score also counts the epochs since.
+        is_beside = kind in (int, float) and not is_variable and isinstance(slot.holder, dict)
+        names = list(slot.holder) if is_beside else [slot.key]
+        is_lasting = any(_LASTING.search(name) for name in names if isinstance(name, str))
+        if (is_lasting and _plain.is_plain(value)) or (kind is float and math.isinf(value)):
+            return _values.Value(slot)
+        return _values.Value(slot) if self._is_tensors_of_its_own(value) else None
+
+    def _has_state_of_its_own(self, value: Any) -> bool:
+        kind = type(value)
+        # Asking a loader or a stream for its state can start it.
+        if not issubclass(kind, Stateful) or issubclass(kind, Iterable):
+            return False
+        try:
+            state = _plain.simplify(value.state_dict(), lambda tensor: tensor)
+        except Exception:
+            # The script never asked for this call, so it must not fail by it.
+            return False
+        return self._memory.isdisjoint(map(_address, filter(torch.is_tensor, _plain.leaves(state))))
+
+    def _is_tensors_of_its_own(self, value: Any) -> bool:
+        items = [value]
+        if issubclass(type(value), dict | list) and 0 < len(value) <= _MAX_TENSORS:
+            items = list(value.values() if isinstance(value, dict) else value)
+        return all(map(_values.is_dense, items)) and not all(
+            torch.is_tensor(item) and _address(item) in self._memory for item in items
+        )
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if _values.is_dense(tensor) else id(tensor)
+
+
+def _mark(value: Any) -> object:
+    if type(value) in (int, float):
+        return repr(value)
+    if type(value) is dict and len(value) <= _MAX_TENSORS:
+        return repr([item if type(item) in (int, float) else None for item in value.values()])
+    return len(value) if type(value) in (dict, list, set) else None

@@ -1,0 +1,103 @@
+"""Seeds that follow from where training is, so that no pause or newcomer repeats a draw."""
+
+from __future__ import annotations
+
+import hashlib
+import random
+import struct
+from typing import Any
+
+import numpy as np
+import torch
+
+GENERATOR_TYPES = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+
+
+class Generator:
+    """One interface to the generators of PyTorch, NumPy and Python, and to the last two modules."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+
+    def seed(self, seed: int) -> None:
+        if isinstance(self._generator, torch.Generator):
+            self._generator.manual_seed(seed)
+        elif isinstance(self._generator, np.random.Generator):
+            bits = self._generator.bit_generator
+            bits.state = type(bits)(seed).state
+        else:
+            self._generator.seed(seed)
+
+    def state_dict(self) -> Any:
+        if isinstance(self._generator, np.random.Generator):
+            return self._generator.bit_generator.state
+        if hasattr(self._generator, "getstate"):
+            return self._generator.getstate()
+        return self._generator.get_state()
+
+    def load_state_dict(self, state: Any) -> None:
+        if isinstance(self._generator, np.random.Generator):
+            self._generator.bit_generator.state = state
+        elif hasattr(self._generator, "setstate"):
+            self._generator.setstate(state)
+        else:
+            self._generator.set_state(state)
+
+    def mark(self) -> object:
+        """Changes with each draw."""
+        state = self.state_dict()
+        if isinstance(state, torch.Tensor):
+            return state.numpy().tobytes()
+        if isinstance(state, dict):
+            return repr(state)
+        return (state[1].tobytes(), state[2:]) if isinstance(state[1], np.ndarray) else state
+
+
+GLOBAL = (Generator(torch.default_generator), Generator(np.random), Generator(random))
+
+# A process draws its first seed from a far wider range than people choose theirs from.
+_began_unseeded = torch.initial_seed() >= 2**32
+_marks_at_import = [generator.mark() for generator in GLOBAL]
+# The last seed of PyTorch's that was not the script's choice.
+_own_seed = torch.initial_seed() if _began_unseeded else None
+
+
+def is_generator(thing: object) -> bool:
+    kind = type(thing)
+    return issubclass(kind, GENERATOR_TYPES) and not issubclass(kind, random.SystemRandom)
+
+
+def derive(count: int, *key: object) -> tuple[int, ...]:
+    """`count` unrelated seeds of 32 bits, which is all that the Mersenne Twister takes."""
+    return struct.unpack(f"<{count}I", hashlib.shake_128(repr(key).encode()).digest(4 * count))
+
+
+def chosen_seed() -> int | None:
+    """What the script last gave to `torch.manual_seed`, if anything."""
+    return None if torch.initial_seed() == _own_seed else torch.initial_seed()
+
+
+def seed_torch(device: torch.device, seed: int) -> None:
+    global _own_seed
+    # `torch.manual_seed` visits every kind of device, and takes a hundred times as long.
+    torch.default_generator.manual_seed(seed)
+    _own_seed = seed
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+def seed_all(device: torch.device, *key: object) -> None:
+    for_torch, for_numpy, for_python = derive(3, *key)
+    seed_torch(device, for_torch)
+    np.random.seed(for_numpy)
+    random.seed(for_python)
+
+
+def seed_the_unseeded(device: torch.device, *key: object) -> None:
+    """Has the top of a script that chooses no seed draw the same on each worker and each start."""
+    for_torch, *others = derive(3, *key)
+    if chosen_seed() is None:
+        seed_torch(device, for_torch)
+    for generator, mark, seed in zip(GLOBAL[1:], _marks_at_import[1:], others, strict=True):
+        if _began_unseeded and generator.mark() == mark:
+            generator.seed(seed)

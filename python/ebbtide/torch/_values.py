@@ -1,0 +1,157 @@
+"""Gives `state_dict` and `load_state_dict` to what lacks them, and tells what has changed."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ebbtide.torch import _plain
+from ebbtide.torch._script import Slot
+
+_SCALARS = (int, float, str, bytes, np.generic)
+_MAX_LEAVES = 8192
+_LIST_TAIL = 256
+_VALUES_SAMPLED = 128
+
+
+class Value:
+    """A number, tensor or container, wherever the script's variable has come to point."""
+
+    def __init__(self, slot: Slot) -> None:
+        self.slot = slot
+
+    def state_dict(self) -> Any:
+        value = self.slot.get()
+        if _is_record(value):
+            return vars(value)
+        return list(value) if isinstance(value, deque) else value
+
+    def load_state_dict(self, state: Any) -> None:
+        self.slot.set(_restore(self.slot.get(), state))
+
+
+class Weights:
+    """A module's tensors, without those that are tracked elsewhere."""
+
+    def __init__(self, slot: Slot, known: Collection[int]) -> None:
+        self._slot = slot
+        self._known = known
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        module = self._slot.get()
+        state = module.state_dict(keep_vars=True) if isinstance(module, nn.Module) else {}
+        return {k: v for k, v in state.items() if is_dense(v) and id(v) not in self._known}
+
+    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
+        if state:
+            self._slot.get().load_state_dict(state, strict=False)
+
+
+class OwnOptimizer:
+    """An optimizer of parameters that no tracked model has, with those parameters."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"optimizer": self._optimizer.state_dict(), "values": trained_by(self._optimizer)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._optimizer.load_state_dict(state["optimizer"])
+        for parameter, value in zip(trained_by(self._optimizer), state["values"], strict=True):
+            parameter.data.copy_(value)
+
+
+class Signature(NamedTuple):
+    # Comparable only within a process.
+    versions: int
+    values: str
+
+
+def signature(state: Any, *, thorough: bool) -> Signature:
+    """PyTorch counts a tensor's changes, but not those through `.data`, so values count too."""
+    leaves = list(islice(_leaves(state), _MAX_LEAVES))
+    arrays = [leaf for leaf in leaves if is_dense(leaf)]
+    versions = sum(a._version for a in arrays if torch.is_tensor(a) and not a.is_inference())
+    sampled = arrays if thorough else arrays[:: len(arrays) // 3 + 1] + arrays[1:][-1:]
+    scalars = [leaf if isinstance(leaf, _SCALARS) else type(leaf) for leaf in leaves]
+    return Signature(versions, repr([*scalars, *(sample(a).tolist() for a in sampled)]))
+
+
+def sample(array: Any) -> Any:
+    """A few of its values, from all over it. It copies nothing large."""
+    is_tensor = torch.is_tensor(array)
+    array = array.detach() if is_tensor else array
+    while not (array.is_contiguous() if is_tensor else array.flags.c_contiguous):
+        array = array[len(array) // 2]
+    flat = array.reshape(-1)
+    return flat[:: len(flat) // _VALUES_SAMPLED | 1]
+
+
+def is_dense(value: Any) -> bool:
+    if type(value) is np.ndarray:
+        return value.dtype.kind in "biuf" and value.flags.writeable
+    return (
+        type(value) in (torch.Tensor, nn.Parameter)
+        and value.layout == torch.strided
+        and not (value.is_meta or value.is_nested or value.is_quantized)
+    )
+
+
+def size_of(state: Any) -> int:
+    return sum(getattr(leaf, "nbytes", 8) for leaf in _plain.leaves(state))
+
+
+def trained_by(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _is_record(value: object) -> bool:
+    """Such as a dataclass or argparse's Namespace, whose attributes are its state."""
+    others = (torch.Tensor, np.ndarray, Mapping, list, tuple, int, float, str)
+    return hasattr(value, "__dict__") and not (callable(value) or isinstance(value, others))
+
+
+def _restore(current: Any, saved: Any) -> Any:
+    """In place where it can be, since other names may stand for the same object."""
+    if torch.is_tensor(current) and torch.is_tensor(saved):
+        # A view may be one of the data, which a loop's variable has since left behind.
+        in_place = current.is_leaf and not (current._is_view() or current.is_inference())
+        if in_place and (current.shape, current.dtype) == (saved.shape, saved.dtype):
+            current.data.copy_(saved)
+            return current
+        return saved.to(current.device)
+    if is_dense(current) and type(current) is type(saved) and current.shape == saved.shape:
+        current[...] = saved
+    elif isinstance(saved, dict) and (isinstance(current, dict) or _is_record(current)):
+        entries = current if isinstance(current, dict) else vars(current)
+        restored = {key: _restore(entries.get(key), item) for key, item in saved.items()}
+        entries.clear()
+        entries.update(restored)
+    elif isinstance(saved, list) and isinstance(current, list | deque):
+        items = [*map(_restore, current, saved), *saved[len(current) :]]
+        current.clear()
+        current.extend(items)
+    else:
+        return saved
+    return current
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping):
+        yield len(value)
+        for item in value.values():
+            yield from _leaves(item)
+    elif isinstance(value, list | tuple):
+        yield len(value)
+        for item in value[-_LIST_TAIL:]:
+            yield from _leaves(item)
+    else:
+        yield len(value) if isinstance(value, set) else value

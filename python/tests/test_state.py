@@ -1,0 +1,201 @@
+"""What a script keeps from step to step lasts through a pause, whether or not it was tracked."""
+
+import copy
+import math
+import random
+from collections import deque
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.optim import SGD, Adam, lr_scheduler, swa_utils
+
+import ebbtide.torch
+from ebbtide import EbbtideError
+
+DATA = torch.linspace(-1, 1, 48).reshape(24, 2)
+
+
+def set_up(job, *loose):
+    torch.manual_seed(0)
+    model = job.ddp(nn.Sequential(nn.Linear(2, 3), nn.Dropout(0.2), nn.Linear(3, 1)))
+    optimizer = SGD([*model.parameters(), *loose], lr=0.1, momentum=0.9)
+    job.track(optimizer)
+    return model, optimizer
+
+
+def steps(job, pause):
+    for x in job.batches(DATA, global_batch=8, steps=12):
+        pause()
+        yield x
+
+
+def descend(optimizer, output):
+    optimizer.zero_grad()
+    loss = (output - 1).square().mean()
+    loss.backward()
+    optimizer.step()
+    return loss.item()
+
+
+def averages(job, pause):
+    model, optimizer = set_up(job)
+    average = swa_utils.AveragedModel(model.module)
+    shadow = {name: p.detach().clone() for name, p in model.named_parameters()}
+    holder = SimpleNamespace(copy=copy.deepcopy(model))
+    centre = torch.zeros(2)
+    for x in steps(job, pause):
+        descend(optimizer, model(x))
+        average.update_parameters(model.module)
+        centre = 0.9 * centre + x.mean(0)
+        for (name, p), kept in zip(model.named_parameters(), holder.copy.parameters(), strict=True):
+            shadow[name] = 0.5 * shadow[name] + 0.5 * p.detach()
+            kept.data.lerp_(p.data, 0.1)
+    return average.state_dict(), shadow, holder.copy.state_dict(), centre
+
+
+def loose_parameters(job, pause):
+    temperature, apart = nn.Parameter(torch.ones(())), nn.Parameter(torch.ones(()))
+    model, optimizer = set_up(job, temperature)
+    own = Adam([apart], lr=0.1)
+    for x in steps(job, pause):
+        descend(optimizer, temperature * model(x))
+        descend(own, 3 * apart)
+    return temperature, apart
+
+
+def schedulers_and_a_scaler(job, pause):
+    model, optimizer = set_up(job)
+    plateau = lr_scheduler.ReduceLROnPlateau(optimizer, patience=7)
+    decay = [lr_scheduler.StepLR(optimizer, 5)]
+    scaler = torch.amp.GradScaler("cpu", growth_interval=7)
+    for x in steps(job, pause):
+        optimizer.zero_grad()
+        scaler.scale(model(x).mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        plateau.step(1.0)
+        decay[0].step()
+    return model.state_dict(), optimizer.param_groups[0]["lr"], scaler.get_scale()
+
+
+def unfreezing(job, pause):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(2, 3).requires_grad_(False), nn.Dropout(), nn.Linear(3, 1))
+    model = job.ddp(net)
+    optimizer = Adam(net[2].parameters(), lr=0.1)
+    job.track(optimizer)
+    for x in steps(job, pause):
+        if job.step == 2:
+            optimizer.add_param_group({"params": net[0].requires_grad_().parameters(), "lr": 0.01})
+            net[2].bias.requires_grad_(False)
+            net[1].eval()
+        descend(optimizer, model(x))
+    return model.state_dict()
+
+
+class EarlyStopping:
+    def __init__(self):
+        self.best = None
+        self.waited = 0
+
+
+def best_so_far(job, pause):
+    model, optimizer = set_up(job)
+    lowest, best_weights, stopping, global_step = math.inf, None, EarlyStopping(), 0
+    for x in steps(job, pause):
+        descend(optimizer, model(x))
+        global_step += 1
+        stopping.waited += 1
+        if (score := abs(job.step - 2)) < lowest:
+            lowest, best_weights = score, copy.deepcopy(model.state_dict())
+            stopping.best, stopping.waited = score, 0
+    return lowest, best_weights, vars(stopping), global_step
+
+
+def tracked_variables(job, pause):
+    model, optimizer = set_up(job)
+    tokens, history, recent, totals = 0, [], deque(maxlen=9), SimpleNamespace(loss=0.0)
+    job.track(history, totals, tokens=tokens, recent=recent)
+    alias = history
+    for x in steps(job, pause):
+        loss = descend(optimizer, model(x))
+        tokens += x.numel()
+        totals.loss += loss
+        alias.append(loss)
+        recent.append(loss)
+    return tokens, history, list(recent), totals.loss
+
+
+def generators(job, pause):
+    own = torch.Generator().manual_seed(1), np.random.default_rng(1), random.Random(1)
+    older = np.random.RandomState(1)
+    set_up(job)
+    job.track(older)
+    for _ in steps(job, pause):
+        last = [torch.rand(1, generator=own[0]), own[1].random(), own[2].random(), older.rand()]
+    return last
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [
+        averages,
+        loose_parameters,
+        schedulers_and_a_scaler,
+        unfreezing,
+        best_so_far,
+        tracked_variables,
+        generators,
+    ],
+)
+def test_a_paused_script_ends_as_an_unpaused_one(habit, pausing):
+    expected = habit(ebbtide.torch.init(), lambda: None)
+    torch.testing.assert_close(pausing(habit, at=[4, 8]), expected, rtol=0, atol=0)
+
+
+def test_a_frozen_teacher_and_the_data_stay_out_of_the_checkpoint(pausing, tmp_path):
+    def train(job, pause):
+        model, optimizer = set_up(job)
+        teacher, validation = nn.Linear(2, 1 << 19).eval(), torch.ones(1 << 20)
+        for x in steps(job, pause):
+            descend(optimizer, model(x) - teacher(x).detach().mean() * validation[0])
+
+    pausing(train, at=[4])
+    assert max(path.stat().st_size for path in tmp_path.glob("*.pt")) < 100_000
+
+
+def test_a_number_that_is_not_tracked_is_named_in_the_log(tmp_path, logged):
+    job = ebbtide.torch.init(checkpoint_dir=tmp_path)
+    set_up(job)
+    seen, unchanged = 0, 5
+    for x in job.batches(DATA, global_batch=8):
+        seen += len(x) + unchanged
+    assert logged().count("call job.track(seen=seen)") == 1
+
+
+def test_what_cannot_be_carried_is_refused_in_the_first_steps(tmp_path):
+    def keep_a_module():
+        job = ebbtide.torch.init(checkpoint_dir=tmp_path)
+        model, _ = set_up(job)
+        best_model = None
+        for _ in job.batches(DATA, global_batch=8):
+            assert job.step == 0
+            best_model = copy.deepcopy(model.module)
+        return best_model
+
+    with pytest.raises(TypeError, match="best_model holds a Sequential"):
+        keep_a_module()
+
+    def track_elsewhere(job, count=0):
+        job.track(count=count)
+
+    job = ebbtide.torch.init()
+    set_up(job)
+    track_elsewhere(job)
+    with pytest.raises(EbbtideError, match="count belongs to a function that has returned"):
+        next(job.batches(DATA, global_batch=8))
+    with pytest.raises(TypeError, match="under its own name"):
+        ebbtide.torch.init().track(score=0.5)
