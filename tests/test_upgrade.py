@@ -16,6 +16,8 @@ from harness.waiting import wait_for
 # These follow from the time of asking or from the plan, which is not stored.
 NOT_STORED = {"active", "expected_finish", "planned", "stale", "value_now"}
 NOT_STORED_UNTIL_A_JOB_ENDS = {"promise", "promise_doubt", "reason"}
+# None means what the old default did, unless a newer argument is given. test_alone.py shows that.
+NEW_DEFAULTS = {"ebbtide.torch.Job.batches": {"epochs=1": "epochs=None"}}
 
 
 @pytest.fixture(params=sorted(frozen.FOLDER.glob("*/")), ids=lambda folder: folder.name)
@@ -145,6 +147,7 @@ def test_the_python_package_takes_the_same_arguments(release, local):
     made_for_them = ("ebbtide.torch.Job.__init__", "ebbtide.torch.ResizableModel.__init__")
     for name, parameters in release.read("interface")["python"].items():
         if name not in made_for_them:
+            parameters = [NEW_DEFAULTS.get(name, {}).get(each, each) for each in parameters]
             assert [each for each in now[name] if each in parameters] == parameters, name
             added = set(now[name]) - set(parameters)
             assert all("=" in each or "*" in each for each in added), name

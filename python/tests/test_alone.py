@@ -200,6 +200,12 @@ def test_a_scheduler_that_cannot_be_found_earns_a_warning():
         list(job.batches(DATA, global_batch=4))
 
 
+def test_by_default_a_loop_is_one_shuffled_epoch():
+    job, _, _ = set_up()
+    samples = torch.cat(list(job.batches(range(50), global_batch=8))).tolist()
+    assert samples != sorted(samples) == list(range(50))
+
+
 def test_a_loop_by_steps_runs_on_through_the_epochs():
     job, _, _ = set_up()
     seen = [(job.epoch, len(x)) for x in job.batches(range(7), global_batch=4, steps=5)]

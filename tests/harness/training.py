@@ -1,4 +1,4 @@
-"""examples/digits.py as a job, and the weights that it should end with."""
+"""An example as a job, and the weights that it should end with."""
 
 import functools
 import os
@@ -6,24 +6,25 @@ import re
 import subprocess
 import sys
 
+from harness.waiting import wait_for
+
 # About 1,500 steps: minutes at the slow pace, and seconds once it is lifted.
 EPOCHS = 80
 SLOW_STEP_S = 0.8
 TOLERANCE = 1e-5
 
 
-class Digits:
-    """A job that trains slowly until `finish` is called."""
+class Example:
+    """A job that trains slowly until `finish` is called. `script` takes `--output`."""
 
-    def __init__(self, site, *options, name="digits", epochs=EPOCHS, step_s=SLOW_STEP_S):
+    def __init__(self, site, script, *options, name, step_s=SLOW_STEP_S):
         self.site = site
-        self.epochs = epochs
+        self._script = (site.programs / script[0], *script[1:])
         self._pace = site.home / f"{name}.pace"
         self._weights = site.home / f"{name}.pt"
         self._pace.write_text(str(step_s))
         paced = [site.python, site.programs / "tests/scripts/paced.py", self._pace]
-        script = [site.programs / "examples/digits.py", f"--epochs={epochs}"]
-        command = [*paced, *script, f"--output={self._weights}"]
+        command = [*paced, *self._script, f"--output={self._weights}"]
         self.submitted = site.json("submit", f"--name={name}", *options, "--", *command)
         self.id = self.submitted["id"]
 
@@ -47,27 +48,44 @@ class Digits:
         found = re.findall(r"ebbtide: size (\d+) from step (\d+)", self.site.logs(self.id))
         return sorted(((int(size), int(step)) for size, step in found), key=lambda pair: pair[1])
 
-    def finish(self):
+    def resize(self, size):
+        self.site.ebbtide("resize", self.id, f"--gpus={size}..{size}")
+        return self.wait_to_train_on(size)
+
+    def pause(self):
+        """Returns when it has had no workers, and may have them again."""
+        restriction = self.site.json("restrict", "--gpus=0", "--for=1h")["id"]
+        wait_for("its workers to leave", lambda: not self.site.workers())
+        self.site.ebbtide("restrict", "lift", restriction)
+
+    def finish(self, tolerance=TOLERANCE, like=None):
         """Lets it run to its end, and checks its weights against a run that nothing disturbed."""
         import torch
 
         self._pace.unlink()
         job = self.site.wait_for_success(self.id)
         weights = torch.load(self._weights, map_location="cpu")
-        expected = torch.load(_undisturbed_weights(self.site.programs, self.epochs))
+        expected = torch.load(_undisturbed_weights(self.site.programs, like or self._script))
         assert weights.keys() == expected.keys()
         difference = max(float((weights[name] - expected[name]).abs().max()) for name in expected)
         print(f"largest difference in a weight: {difference:.1e}; sizes: {self.sizes()}")
-        assert difference <= TOLERANCE
+        assert difference <= tolerance
         return job
 
 
+class Digits(Example):
+    def __init__(self, site, *options, name="digits", epochs=EPOCHS, step_s=SLOW_STEP_S):
+        script = ["examples/digits.py", f"--epochs={epochs}"]
+        super().__init__(site, script, *options, name=name, step_s=step_s)
+
+
 @functools.cache
-def _undisturbed_weights(programs, epochs):
-    output = programs / f"digits-{epochs}.pt"
+def _undisturbed_weights(programs, arguments):
+    output = programs / f"undisturbed-{hash(arguments)}.pt"
     subprocess.run(
-        [sys.executable, programs / "examples/digits.py", f"--epochs={epochs}", "--output", output],
-        env=os.environ | {"PYTHONPATH": programs / "python", "OMP_NUM_THREADS": "1"},
+        [sys.executable, *arguments, "--output", output],
+        env=os.environ
+        | {"PYTHONPATH": programs / "python", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
         cwd=programs,
         stdout=subprocess.DEVNULL,
         check=True,

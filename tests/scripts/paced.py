@@ -23,4 +23,5 @@ def wait(*_):
 
 register_optimizer_step_post_hook(wait)
 sys.argv = sys.argv[2:]
+sys.path[0] = str(Path(sys.argv[0]).parent)
 runpy.run_path(sys.argv[0], run_name="__main__")

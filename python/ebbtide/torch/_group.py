@@ -67,7 +67,11 @@ class Group:
         excepthook = sys.excepthook
         try:
             dist.init_process_group(
-                _backend(device), store=store, rank=rank, world_size=size, timeout=_versions.connect_timeout(timeout)
+                _backend(device),
+                store=store,
+                rank=rank,
+                world_size=size,
+                timeout=_versions.connect_timeout(timeout),
             )
         except BaseException as error:
             # A failed attempt uses up the group's name. Only destroying a group gives it back, and

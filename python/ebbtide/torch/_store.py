@@ -34,15 +34,21 @@ class ManagerStore(Store):
 
     def set(self, key: str, value: str | bytes) -> None:
         data = value.encode() if isinstance(value, str) else value
-        request = _api.StoreSetRequest(generation=self._generation, key=self._prefix + key, value=data)
+        request = _api.StoreSetRequest(
+            generation=self._generation, key=self._prefix + key, value=data
+        )
         self._retry(lambda: self._manager.StoreSet(request))
 
     def get(self, key: str) -> bytes:
-        request = _api.StoreGetRequest(generation=self._generation, key=self._prefix + key, wait=True)
+        request = _api.StoreGetRequest(
+            generation=self._generation, key=self._prefix + key, wait=True
+        )
         return self._retry(lambda: self._manager.StoreGet(request, timeout=_WAIT_SLICE_S)).value
 
     def add(self, key: str, value: int) -> int:
-        request = _api.StoreAddRequest(generation=self._generation, key=self._prefix + key, amount=value)
+        request = _api.StoreAddRequest(
+            generation=self._generation, key=self._prefix + key, amount=value
+        )
         return self._retry(lambda: self._manager.StoreAdd(request)).sum
 
     def check(self, keys: list[str]) -> bool:
