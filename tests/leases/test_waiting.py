@@ -87,15 +87,28 @@ def test_a_held_successor_is_a_fault_and_nothing_is_promised_beyond_the_manager(
     centre.wait_for_job(job, "it was promised again", lambda job: job["promise"] != "broken")
 
 
-@pytest.mark.parametrize("length", [["--duration=30s"], []], ids=["known", "unknown"])
-def test_a_short_job_runs_before_maintenance_on_a_pool_of_long_leases(centre, length):
+def announce_maintenance(centre):
     centre.testbed.shell(
         "scontrol create reservation starttime=now+2hours duration=8:00:00 users=root "
         "flags=maint,ignore_jobs nodes=n[1-4]"
     )
+
+
+@pytest.mark.parametrize("length", [["--duration=30s"], []], ids=["known", "unknown"])
+def test_a_short_job_runs_before_maintenance_on_a_pool_of_long_leases(centre, length):
+    announce_maintenance(centre)
     start_manager(centre, pool(time_limit="12h"))
     centre.wait_for_success(centre.submit(*length, "--", "true"))
     assert len(slurm_jobs(centre, "%A")) == 1
+
+
+@pytest.mark.parametrize("most_nodes", [2, pytest.param(1, marks=pytest.mark.full)])
+def test_a_short_job_passes_a_long_one_that_waits_for_maintenance(centre, most_nodes):
+    announce_maintenance(centre)
+    start_manager(centre, pool(time_limit="12h", most_nodes=most_nodes))
+    long = centre.submit("--gpus=2", "--duration=3h", "--", "true")
+    wait_for_reason(centre, long, "maintenance")
+    centre.wait_for_success(centre.submit("--duration=30s", "--", "true"))
 
 
 def test_no_node_idles_while_a_rigid_job_waits_for_its_other_node(centre):

@@ -107,6 +107,9 @@ impl Leases {
         for lease_move in core.cluster.lease_moves(core.now, ROUND * 2.0) {
             match lease_move {
                 LeaseMove::Acquire(need) => needs.push(need),
+                LeaseMove::Shorten { allocation, least_time } => {
+                    self.tracker.shorten(&allocation, least_time);
+                }
                 LeaseMove::Drain(node) => core.handle(Event::Drain { node, drained: true })?,
                 LeaseMove::Release { allocation } => self.release(core, &allocation),
             }

@@ -149,6 +149,13 @@ impl LeaseTracker {
         due.into_group_map().into_iter().map(|(pool, ids)| Call::Cancel { pool, ids }).collect()
     }
 
+    /// Lets `shortenings` go on down to `least_time`.
+    pub fn shorten(&mut self, allocation: &str, least_time: Span) {
+        if let Some(lease) = allocation.parse().ok().and_then(|id| self.leases.get_mut(&id)) {
+            lease.least_time = lease.least_time.min(whole_minutes(least_time));
+        }
+    }
+
     /// Halves the least time limit of the leases that a reservation holds back. Backfill may give
     /// no more than that, so this finds at least half of the gap. Call it once for each listing.
     pub fn shortenings(&mut self) -> Vec<Call> {

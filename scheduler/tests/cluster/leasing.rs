@@ -179,6 +179,38 @@ fn a_lease_keeps_its_place_however_late_slurm_expects_it_and_the_promise_follows
     assert_eq!(moves(&rig), [release("7")]);
 }
 
+/// A rigid job of three hours, whose lease maintenance holds back for ten.
+fn behind_maintenance(most_nodes: u32, deadline: Option<Span>) -> (Rig, JobId) {
+    let mut rig = Rig::new(&[]);
+    let pool = |leases| LeasePool { most_nodes, ..with_limit(Span::from_hours(24), leases) };
+    offer_pools(&mut rig, vec![pool(vec![])]);
+    let deadline = deadline.map(|span| rig.now + span);
+    let long = rig.submit(JobSpec { deadline, ..rigid(2, Span::from_hours(3)) });
+    let (due, time_min) = (rig.now + Span::from_hours(10), needs(&rig)[0].least_time);
+    let stage = LeaseStage::Awaited { due, time_min, status: "it is reserved".into() };
+    offer_pools(&mut rig, vec![pool(vec![Lease { job: Some(long), stage, ..held("7") }])]);
+    (rig, long)
+}
+
+#[test]
+fn a_lease_that_waits_for_its_length_holds_up_its_own_job_and_no_shorter_one() {
+    let (mut rig, long) = behind_maintenance(2, Some(Span::from_hours(8)));
+    assert_eq!((moves(&rig), rig.job(long).promise), (vec![], Some(Promise::Broken)));
+    let short = rig.submit(rigid(1, Span::from_secs(30)));
+    assert_eq!(needs(&rig).iter().map(|need| need.job).collect_vec(), [short]);
+    assert_eq!(moves(&rig).len(), 1);
+}
+
+#[test]
+fn in_a_full_pool_such_a_lease_is_shortened_unless_a_deadline_rests_on_it() {
+    for (deadline, count) in [(None, 1), (Some(Span::from_hours(48)), 0)] {
+        let (mut rig, _) = behind_maintenance(1, deadline);
+        rig.submit(rigid(1, Span::from_secs(30)));
+        let is_short = |it: &LeaseMove| matches!(it, LeaseMove::Shorten { least_time, .. } if *least_time < WAIT);
+        assert_eq!((moves(&rig).len(), moves(&rig).iter().all(is_short)), (count, true));
+    }
+}
+
 #[test]
 fn a_late_lease_is_kept_while_a_job_could_grow_on_it_but_not_under_a_restriction() {
     let mut rig = Rig::new(&[]);

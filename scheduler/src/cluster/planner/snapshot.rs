@@ -54,6 +54,7 @@ impl View<'_> {
             let silent = used.filter(|node| node.state == NodeState::Silent);
             not_before = silent.filter_map(|it| nodes.lost_at(it)).fold(not_before, Instant::max);
         }
+        not_before = not_before.max(self.provisioner.held_back_until(self, job).unwrap_or(now));
         let forecast = self.forecast(job);
         let fitted = self.provisioner.within_time_limits(self, job, forecast.clone());
         let forecast = fitted.unwrap_or_else(|_| {

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use crate::cluster::{Job, LeasePool, Node};
+use crate::cluster::{Job, Lease, LeasePool, Node};
 use crate::placement::Host;
 use crate::{GpuNeed, GpuType, Gpus, Instant, Resize};
 
@@ -66,6 +66,10 @@ impl<'a> Bin<'a> {
     pub fn is_coming_from(&self, pool: &LeasePool) -> bool {
         matches!(self.source, Source::Lease { pool: name, .. } | Source::New { pool: name, .. }
             if name == pool.name && !self.is_held())
+    }
+
+    pub fn is_of(&self, lease: &Lease) -> bool {
+        matches!(self.source, Source::Lease { allocation, .. } if allocation == lease.allocation)
     }
 
     pub fn ranks_of(&self, job: &Job) -> u32 {

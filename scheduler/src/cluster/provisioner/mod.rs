@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 
 use super::{Job, LeasePool, LeaseStage, Node, Nodes, Settings, Supply, View};
 use crate::planning::Plan;
-use crate::{GpuType, Instant, Span};
+use crate::{GpuType, Instant, Resize, Span};
 pub use moves::{LeaseMove, LeaseNeed};
 
 #[derive(Default)]
@@ -66,6 +66,29 @@ impl Provisioner {
         plan.segments(job.id).iter().any(|segment| {
             self.shortfalls.get(&segment.allotment.gpu_type).is_some_and(|&from| from < segment.end)
         })
+    }
+
+    /// When a job can start whose own lease waits for its length or its size. The pools' other
+    /// nodes would come sooner, but not for this job.
+    pub fn held_back_until(&self, view: View, job: &Job) -> Option<Instant> {
+        let demand = &job.spec.demand;
+        let pools = || self.pools().iter().filter(|pool| demand.allows(&pool.gpu_type));
+        let dues = pools().flat_map(|pool| {
+            pool.leases.iter().filter_map(move |lease| match lease.stage {
+                LeaseStage::Awaited { due, .. } if lease.job == Some(job.id) => Some((pool, due)),
+                _ => None,
+            })
+        });
+        let (pool, due) = dues.min_by_key(|&(_, due)| due).filter(|_| job.run().is_none())?;
+        let is_held_back = pool.start_if_asked_at(view.now) < due && due < Instant::NEVER;
+        let rigid = view.plan.segments(job.id).first().filter(|_| job.spec.resize == Resize::Never);
+        let needed_until = view.now + rigid.map_or(Span::ZERO, |it| it.end - it.start);
+        let held =
+            view.nodes.iter().filter(|it| it.takes_work() && it.usable_until >= needed_until);
+        let devices = held.flat_map(|node| &node.inventory.devices);
+        let of_use = devices.filter(|it| view.nodes.counts(it) && demand.allows(&it.gpu_type));
+        let has_choice = pools().count() > 1 || of_use.count() >= job.usable_sizes().min() as usize;
+        (is_held_back && !has_choice).then_some(due)
     }
 
     /// What Slurm says of the nodes that the job could use and that are not held, if there are any.

@@ -11,6 +11,11 @@ use crate::{Gpus, Instant, JobId, NodeName, Span};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum LeaseMove {
     Acquire(LeaseNeed),
+    /// Let a queued lease start in a gap that is only this long.
+    Shorten {
+        allocation: String,
+        least_time: Span,
+    },
     /// Move the work off a node, so that it can be released.
     Drain(NodeName),
     Release {
@@ -43,7 +48,7 @@ impl Provisioner {
         if let Some(spare) = spare_lease(view, interval, &packing, &needed) {
             needed.remove(spare);
         }
-        let mut moves: Vec<_> = packing.needs().map(LeaseMove::Acquire).collect();
+        let mut moves: Vec<_> = packing.requests().collect();
         for pool in &self.supply.pools {
             let is_in_question =
                 |lease: &Lease| is_late(now, pool, lease) && !needed.contains(&*lease.allocation);

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 
-use super::LeaseNeed;
 use super::bin::{Bin, Booking, Piece, Source};
-use crate::cluster::{Job, LeasePool, LeaseStage, Node, ON_TIME, Resources, View};
+use super::{LeaseMove, LeaseNeed};
+use crate::cluster::{Job, Lease, LeasePool, LeaseStage, Node, ON_TIME, Resources, View};
 use crate::planning::Segment;
 use crate::{Cpus, Demand, GpuNeed, Instant, JobId, Mib, Resize, Span};
 
@@ -24,6 +24,7 @@ pub struct Packing<'a> {
     bins: Vec<Bin<'a>>,
     /// New leases, and whether it is time to ask for each.
     needs: Vec<(LeaseNeed, bool)>,
+    shortenings: Vec<LeaseMove>,
     /// By start.
     queue: BTreeMap<(Instant, JobId), Piece<'a>>,
     /// Pools that would have been asked for more, but for `most_nodes`.
@@ -35,9 +36,9 @@ pub struct Packing<'a> {
 impl<'a> Packing<'a> {
     /// Does without the lease `left_out`.
     pub fn of_plan(view: View<'a>, interval: Span, left_out: Option<&str>) -> Self {
-        let (bins, needs, queue, full_pools) = Default::default();
+        let (bins, needs, shortenings, queue, full_pools) = Default::default();
         let mut packing =
-            Self { view, interval, bins, needs, queue, full_pools, horizon: view.now };
+            Self { view, interval, bins, needs, shortenings, queue, full_pools, horizon: view.now };
         packing.add_bins(left_out);
         let asks = view.provisioner.pools().iter().map(|pool| packing.asked_for_until(pool));
         let horizon = asks.chain(packing.bins.iter().map(|bin| bin.kept_for));
@@ -53,8 +54,9 @@ impl<'a> Packing<'a> {
         packing
     }
 
-    pub fn needs(&self) -> impl Iterator<Item = LeaseNeed> {
-        self.needs.iter().filter(|(_, is_due)| *is_due).map(|(need, _)| need.clone())
+    pub fn requests(&self) -> impl Iterator<Item = LeaseMove> {
+        let due = self.needs.iter().filter(|(_, is_due)| *is_due);
+        due.map(|(need, _)| LeaseMove::Acquire(need.clone())).chain(self.shortenings.clone())
     }
 
     pub fn needed_leases(&self) -> BTreeSet<&'a str> {
@@ -172,10 +174,7 @@ impl<'a> Packing<'a> {
             }
         }
         for pool in if missing > 0 { self.pools_for(piece) } else { Vec::new() } {
-            missing -= self.book(piece, missing, |bin| bin.is_coming_from(pool));
-            while missing > 0 && self.add_lease(piece, pool, 1, missing) {
-                missing -= self.book(piece, missing, |bin| bin.is_coming_from(pool));
-            }
+            missing -= self.lay_on_pool(piece, pool, missing);
         }
 
         // What is left when a node's time is up needs another, which must be asked for in time.
@@ -188,6 +187,53 @@ impl<'a> Packing<'a> {
             }
             self.queue.insert((cut, job.id), Piece { start: cut, ..piece });
         }
+    }
+
+    /// Books ranks on the pool's queued leases and on new ones. A lease that waits for its length or
+    /// its size is the last resort of a job that needs less.
+    fn lay_on_pool(&mut self, piece: Piece<'a>, pool: &'a LeasePool, ranks: u32) -> u32 {
+        let (least_time, _) = self.times_for(piece, pool);
+        let soonest = pool.start_if_asked_at(self.view.now) + TOLERATED_DELAY;
+        let holds_up = |lease: &&Lease| {
+            matches!(lease.stage, LeaseStage::Awaited { due, time_min, .. }
+                if due > soonest && (lease.nodes > 1 || least_time + TOLERATED_DELAY < time_min))
+                && lease.job != Some(piece.job.id)
+        };
+        let slow = pool.leases.iter().filter(holds_up).collect_vec();
+        let is_prompt =
+            |bin: &Bin| bin.is_coming_from(pool) && !slow.iter().any(|it| bin.is_of(it));
+        let mut missing = ranks - self.book(piece, ranks, is_prompt);
+        while missing > 0 && self.add_lease(piece, pool, 1, missing) {
+            missing -= self.book(piece, missing, is_prompt);
+        }
+        for lease in slow {
+            let booked = self.book(piece, missing, |bin| bin.is_of(lease));
+            // The job that it was meant for would have to queue again.
+            let owner = lease.job.and_then(|id| self.view.jobs.get(id));
+            let may_yield = owner.is_none_or(|owner| owner.spec.deadline.is_none());
+            if booked > 0 && missing == ranks && lease.nodes == 1 && may_yield {
+                let allocation = lease.allocation.clone();
+                self.shortenings.push(LeaseMove::Shorten { allocation, least_time });
+            }
+            missing -= booked;
+        }
+        ranks - missing
+    }
+
+    /// The least and the ample time limit of a lease for this piece.
+    fn times_for(&self, Piece { job, start, end, .. }: Piece, pool: &LeasePool) -> (Span, Span) {
+        let (length, time_limit) = (end - start, pool.time_limit());
+        let generous = (length * 2.0).max(MIN_AMPLE_TIME);
+        let (least, ample) = match job.workload.certain_fraction() {
+            _ if job.spec.resize != Resize::Never => (length.min(MIN_SLICE), generous),
+            0.0 => (length, time_limit),
+            _ => (length, generous),
+        };
+        // Slurm counts in minutes, and the agent takes a moment to start.
+        let padded = |time: Span| {
+            (time + self.view.settings.time_limit_lead + TOLERATED_DELAY).min(time_limit)
+        };
+        (padded(least), padded(ample))
     }
 
     /// Books ranks of which fewer than `least` are of no use, so that no leased node idles while
@@ -241,9 +287,8 @@ impl<'a> Packing<'a> {
     fn add_lease(&mut self, piece: Piece, pool: &'a LeasePool, nodes: u32, ranks: u32) -> bool {
         let Piece { job, start, end, .. } = piece;
         let (lead, length) = (self.view.settings.time_limit_lead, end - start);
-        let time_limit = pool.parameters.time_limit.unwrap_or(Instant::NEVER - Instant::EPOCH);
         let is_rigid = job.spec.resize == Resize::Never;
-        if pool.paused_until > self.view.now || is_rigid && length + lead > time_limit {
+        if pool.paused_until > self.view.now || is_rigid && length + lead > pool.time_limit() {
             return false;
         }
         let asked = self.needs.iter().filter(|(need, _)| need.pool == pool.name);
@@ -255,15 +300,7 @@ impl<'a> Packing<'a> {
         }
         let each = ranks.div_ceil(nodes).min(ranks_on_a_node(pool, piece));
         let resources = enough_for(pool.usual, &job.spec.demand, each);
-        let generous = (length * 2.0).max(MIN_AMPLE_TIME);
-        let (least, ample) = match job.workload.certain_fraction() {
-            _ if !is_rigid => (length.min(MIN_SLICE), generous),
-            0.0 => (length, time_limit),
-            _ => (length, generous),
-        };
-        // Slurm counts in minutes, and the agent takes a moment to start.
-        let [least_time, ample_time] =
-            [least, ample].map(|time| (time + lead + TOLERATED_DELAY).min(time_limit));
+        let (least_time, ample_time) = self.times_for(piece, pool);
         let source = Source::New { pool: &pool.name, need: self.needs.len() };
         let (host, from) =
             (pool.model(resources).empty_host(), pool.start_if_asked_at(self.view.now));

@@ -104,6 +104,10 @@ impl LeasePool {
         Node { inventory, ..Node::new(Instant::EPOCH, "".into()) }
     }
 
+    pub(super) fn time_limit(&self) -> Span {
+        self.parameters.time_limit.unwrap_or(Instant::NEVER - Instant::EPOCH)
+    }
+
     pub(super) fn unasked_nodes(&self) -> u32 {
         self.most_nodes.saturating_sub(self.leases.iter().map(|lease| lease.nodes).sum())
     }
