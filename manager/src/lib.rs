@@ -3,6 +3,8 @@
 //!
 //! The modules are layers, highest first, and each uses only those below it.
 
+mod handover;
+
 mod serve;
 
 mod dashboard;
@@ -27,6 +29,7 @@ mod model;
 
 pub use api::{Replies, StoredState};
 pub use config::{Config, ConfigError};
+pub use handover::call_off_handover;
 pub use serve::{ServeError, is_successor, restore, serve};
 pub use state_folder::has_locks;
 pub use store::StoreError;

@@ -45,6 +45,8 @@ pub enum ServeError {
     Restore(#[from] RestoreError),
     #[error(transparent)]
     Listen(#[from] ListenError),
+    #[error(transparent)]
+    Slurm(#[from] ebbtide_slurm::SlurmError),
     #[error("cannot serve: {0:?}; if the certificate is damaged, delete it and start again")]
     Transport(#[from] tonic::transport::Error),
     #[error(transparent)]

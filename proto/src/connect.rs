@@ -32,7 +32,8 @@ pub enum ConnectError {
     NotRunning(PathBuf),
     #[error(
         "the last manager has handed over, and its successor has not begun; jobs on leased nodes \
-         run on. `squeue` shows the successor, whose name ends in +next"
+         run on. `squeue` shows the successor, whose name ends in +next, and `ebbtide down` stops \
+         it all"
     )]
     HandingOver,
     #[error("cannot read {}: {cause}", path.display())]

@@ -129,6 +129,20 @@ def test_a_rigid_job_and_a_place_in_the_queue_outlast_a_long_handover(centre):
     assert (centre.home / "runs").read_text().split() == ["run", "run"]
 
 
+def test_down_during_a_handover_lets_jobs_save_and_leaves_nothing_in_the_queue(centre):
+    start_manager(centre, LONG_GRACE + pool() + successor())
+    saver = Saver(centre)
+    saver.wait_until("started", 1)
+    next_one = wait_for_lease(centre, "a successor", lambda lease: not lease["pool"])["id"]
+    centre.run("scontrol", "update", f"job={next_one}", "starttime=now+1hour")
+    centre.run("scancel", centre.allocation)
+    centre.wait_for_allocation_to_end()
+
+    assert centre.json("down") == {"unfinished": 1}
+    assert saver.count("saved") == 1
+    assert centre.run("squeue", "--me", "--noheader").stdout == ""
+
+
 def test_a_job_that_ends_between_two_managers_is_not_run_again(centre):
     start_manager(centre, pool() + successor())
     job = centre.submit("--", *UNTIL_TOLD)

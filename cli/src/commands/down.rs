@@ -3,7 +3,9 @@
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use ebbtide_proto::v1::ShutdownRequest;
+use anyhow::{Context, ensure};
+use ebbtide_manager::StoredState;
+use ebbtide_proto::v1::{ListJobsRequest, ShutdownRequest};
 use serde_json::json;
 
 use super::Global;
@@ -19,14 +21,19 @@ const FAREWELL: Duration = Duration::from_secs(10);
 pub struct Args {}
 
 pub fn run(_: Args, global: &Global) -> anyhow::Result<ExitCode> {
+    let dir = global.state_dir()?;
     let unfinished = client::block_on(async {
-        let answer = global.control().await?.shutdown(ShutdownRequest {}).await?;
-        // The manager withdraws its address once its agents have left.
-        let (address, began) = (global.state_dir()?.address(), Instant::now());
-        while address.exists() && began.elapsed() < FAREWELL {
-            tokio::time::sleep(Duration::from_millis(20)).await;
+        match shut_down(global).await {
+            Err(error) if client::is_absence(&error) && dir.handover().exists() => {
+                output::note("A handover is under way. Cancelling the successor and the leases...");
+                let is_over = ebbtide_manager::call_off_handover(&dir).await?;
+                ensure!(is_over, "a manager has taken over meanwhile; run this again");
+                let stored = StoredState::open(&dir).await?.context("the folder has no store")?;
+                let request = ListJobsRequest { active_only: true, ..Default::default() };
+                Ok(stored.list_jobs(request).await?.len() as u32)
+            }
+            outcome => outcome,
         }
-        Ok(answer.into_inner().unfinished)
     })?;
     if global.json {
         output::json(&json!({ "unfinished": unfinished }))?;
@@ -37,4 +44,15 @@ pub fn run(_: Args, global: &Global) -> anyhow::Result<ExitCode> {
         output::print(format_args!("Stopped. {jobs} will go on after the next `ebbtide up`."))?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Returns how many jobs have work left.
+async fn shut_down(global: &Global) -> anyhow::Result<u32> {
+    let answer = global.control().await?.shutdown(ShutdownRequest {}).await?;
+    // The manager withdraws its address once its agents have left.
+    let (address, began) = (global.state_dir()?.address(), Instant::now());
+    while address.exists() && began.elapsed() < FAREWELL {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+    Ok(answer.into_inner().unfinished)
 }

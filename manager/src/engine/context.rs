@@ -28,9 +28,8 @@ impl Context {
         self.configs.borrow().clone()
     }
 
-    /// What the names of this instance's Slurm jobs begin with.
     pub fn job_name_prefix(&self) -> String {
-        format!("ebbtide-{}-", self.instance_id)
+        crate::model::job_name_prefix(&self.instance_id)
     }
 
     pub fn signal_folder(&self) -> PathBuf {

@@ -198,3 +198,8 @@ impl Lease {
 pub fn host_of(node: &str) -> &str {
     node.rsplit_once('+').map_or(node, |(host, _)| host)
 }
+
+/// What the names of an instance's Slurm jobs begin with.
+pub fn job_name_prefix(instance_id: &str) -> String {
+    format!("ebbtide-{instance_id}-")
+}

@@ -8,7 +8,7 @@ mod sample;
 mod token;
 
 pub use event::{Event, EventKind, Journal, Subject};
-pub use lease::{Lease, SUCCESSOR, Stage, host_of};
+pub use lease::{Lease, SUCCESSOR, Stage, host_of, job_name_prefix};
 pub use program::Program;
 pub use sample::Sample;
 pub use token::{Digest, IssuedToken, Role, digest, new_secret};
