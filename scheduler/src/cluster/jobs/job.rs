@@ -103,7 +103,7 @@ pub struct Run {
     /// What the wanted workers add up to.
     pub allotment: Allotment,
     pub since: Instant,
-    /// What trains now. While a resize in place is under config, it lags behind `allotment`.
+    /// What trains now. While a resize in place is under way, it lags behind `allotment`.
     pub working: Allotment,
     /// The size that trained on while this one was got ready.
     pub size_before: u32,
