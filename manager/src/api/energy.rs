@@ -7,7 +7,8 @@ use ebbtide_signals::Options;
 use tonic::Status;
 
 use super::{Services, wire};
-use crate::engine::{FileRecord, off_the_loop};
+use crate::engine::off_the_loop;
+use crate::store::FileRecord;
 
 impl Services {
     pub(super) async fn take_signal(

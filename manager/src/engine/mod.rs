@@ -19,6 +19,6 @@ pub use core::Core;
 pub use error::Error;
 pub use event_loop::{EventLoop, Fatal, Handle, Outlet, off_the_loop};
 pub use jobs::earliest_promise;
-pub use restrictions::{MAX_RESTRICTIONS, RestrictionEntry};
-pub use signals::{FileRecord, stored_signals};
+pub use restrictions::MAX_RESTRICTIONS;
+pub use signals::stored_signals;
 pub use state::State;

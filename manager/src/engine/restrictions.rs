@@ -3,32 +3,24 @@
 use ebbtide_scheduler::Instant;
 use ebbtide_scheduler::cluster::Event;
 use ebbtide_scheduler::energy::Restriction;
-use serde::{Deserialize, Serialize};
 
 use super::{Core, Error};
 use crate::model::EventKind;
-use crate::store::{Document, Store, StoreError, Write};
+use crate::store::{RestrictionEntry, Store, StoreError, Write};
 
 pub const MAX_RESTRICTIONS: usize = 1000;
 
-#[derive(Default, Serialize, Deserialize)]
 pub struct Restrictions {
     last_id: u64,
     entries: Vec<RestrictionEntry>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-pub struct RestrictionEntry {
-    pub id: u64,
-    #[serde(with = "crate::records")]
-    pub restriction: Restriction,
-    /// Its name in the watched folder.
-    pub file: Option<String>,
-}
-
 impl Restrictions {
     pub(super) async fn load(store: &Store, core: &mut Core) -> Result<Self, StoreError> {
-        let restrictions: Self = store.document(Document::Restrictions).await?;
+        let restrictions = Self {
+            last_id: store.last_restriction_id().await?,
+            entries: store.current_restrictions().await?,
+        };
         restrictions.apply(core);
         Ok(restrictions)
     }
@@ -50,8 +42,8 @@ impl Restrictions {
             return Err(Error::TooManyRestrictions);
         }
         core.announce(EventKind::RestrictionAdded, format!("a new restriction: {restriction}"));
-        let entry = self.insert(restriction, None);
-        self.save(core);
+        let entry = self.insert(core, restriction, None);
+        self.take_change(core);
         Ok(entry)
     }
 
@@ -61,9 +53,10 @@ impl Restrictions {
         if let Some(file) = self.entries[index].file.clone() {
             return Err(Error::RestrictionFromFile { id, file });
         }
-        let lifted = self.entries.remove(index).restriction;
+        let lifted = self.entries[index].restriction.clone();
+        self.remove(core, |entry| entry.id == id);
         core.announce(EventKind::RestrictionLifted, format!("a restriction was lifted: {lifted}"));
-        self.save(core);
+        self.take_change(core);
         Ok(())
     }
 
@@ -74,23 +67,35 @@ impl Restrictions {
         if old.map(|entry| &entry.restriction).eq(&restrictions) {
             return;
         }
-        self.entries.retain(|entry| !is_from_it(entry));
+        self.remove(core, |entry| is_from_it(entry));
         for restriction in restrictions {
-            self.insert(restriction, Some(file.into()));
+            self.insert(core, restriction, Some(file.into()));
         }
-        self.save(core);
+        self.take_change(core);
     }
 
-    fn insert(&mut self, restriction: Restriction, file: Option<String>) -> RestrictionEntry {
+    fn insert(
+        &mut self,
+        core: &mut Core,
+        restriction: Restriction,
+        file: Option<String>,
+    ) -> RestrictionEntry {
         self.last_id += 1;
         let entry = RestrictionEntry { id: self.last_id, restriction, file };
+        core.write(Write::AddRestriction { entry: entry.clone(), at: core.now });
         self.entries.push(entry.clone());
         entry
     }
 
-    fn save(&mut self, core: &mut Core) {
-        self.entries.retain(|entry| !entry.restriction.is_over(core.now));
-        core.write(Write::document(Document::Restrictions, self));
+    fn remove(&mut self, core: &mut Core, goes: impl FnMut(&mut RestrictionEntry) -> bool) {
+        for entry in self.entries.extract_if(.., goes) {
+            core.write(Write::RemoveRestriction { id: entry.id, at: core.now });
+        }
+    }
+
+    fn take_change(&mut self, core: &mut Core) {
+        let now = core.now;
+        self.remove(core, |entry| entry.restriction.is_over(now));
         self.apply(core);
     }
 

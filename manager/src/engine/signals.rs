@@ -2,14 +2,13 @@
 
 use ebbtide_scheduler::cluster::Event;
 use ebbtide_scheduler::energy::Signals;
-use ebbtide_scheduler::{Instant, Signal, SignalError, SignalKind, SignalUnit, Span};
+use ebbtide_scheduler::{Instant, Signal, SignalError, SignalKind, Span};
 use ebbtide_signals::{Reading, Replay};
-use serde::{Deserialize, Serialize};
 
 use super::Core;
 use crate::config::{self, Config};
-use crate::model::{Digest, EventKind};
-use crate::store::{Document, Store, StoreError, Write};
+use crate::model::EventKind;
+use crate::store::{Document, FileRecord, FileValues, SeriesRecord, Store, StoreError, Write};
 
 /// How far back and ahead a tariff is spelled out.
 const TARIFF_REACH: Span = Span::from_hours(60 * 24);
@@ -17,49 +16,26 @@ const TARIFF_REACH: Span = Span::from_hours(60 * 24);
 const LISTED_FILES: usize = 200;
 
 pub struct SignalFeed {
-    /// From files, in their own time.
+    /// Oldest first.
+    values: Vec<FileValues>,
+    /// Those laid over each other, in their own time.
     accepted: Signals,
+    /// The scheduler has yet to be told.
+    has_changed: bool,
     /// Oldest first.
     files: Vec<FileRecord>,
     /// The replay under way, and when it began. A crash does not begin it again.
     replay: Option<(String, Instant)>,
 }
 
-/// What became of a file.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct FileRecord {
-    pub name: String,
-    /// Of a file that is in the watched folder.
-    pub modified: Option<Instant>,
-    /// Of the contents of such a file.
-    pub digest: Option<Digest>,
-    pub refusal: Option<String>,
-    pub provider: String,
-    pub warnings: Vec<String>,
-    pub read_at: Instant,
-    pub series: Vec<SeriesRecord>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct SeriesRecord {
-    pub name: String,
-    #[serde(with = "crate::records")]
-    pub unit: SignalUnit,
-    pub coverage: Option<(Instant, Instant)>,
-    pub intervals: usize,
-}
-
-impl FileRecord {
-    pub fn new(name: String, modified: Option<Instant>) -> Self {
-        Self { name, modified, ..Self::default() }
-    }
-}
-
 impl SignalFeed {
     pub(super) async fn load(store: &Store, core: &mut Core) -> Result<Self, StoreError> {
+        let values = store.signal_values().await?;
         let mut feed = Self {
-            accepted: store.record(Document::Signals).await?,
-            files: store.document(Document::SignalFiles).await?,
+            accepted: merged(&values)?,
+            values,
+            has_changed: false,
+            files: store.signal_files().await?,
             replay: store.document(Document::Replay).await?,
         };
         feed.reconfigure(core);
@@ -78,18 +54,21 @@ impl SignalFeed {
         file: FileRecord,
         reading: Reading,
     ) -> Result<FileRecord, SignalError> {
-        let mut accepted = self.accepted.clone();
+        let tariff = tariff(&core.config().signals, core.now);
         for series in &reading.series {
-            accepted.add(&series.signal)?;
+            let kind = series.signal.kind();
+            let tariff = tariff.as_ref().filter(|_| kind == SignalKind::Price);
+            for older in
+                [self.accepted.get(kind), tariff, reading.signal(kind)].into_iter().flatten()
+            {
+                older.admit(&series.signal)?;
+            }
         }
-        if let Some((tariff, price)) =
-            tariff(&core.config().signals, core.now).zip(reading.signal(SignalKind::Price))
-        {
-            tariff.overlaid(price)?;
+        for series in &reading.series {
+            self.accepted.add(&series.signal)?;
+            self.keep_values(core, &file, series.signal.clone());
         }
-        core.write(Write::record(Document::Signals, &accepted));
-        self.accepted = accepted;
-        self.apply(core);
+        self.has_changed = true;
         let series = reading.series.into_iter().map(|series| SeriesRecord {
             unit: series.signal.unit().clone(),
             coverage: series.signal.coverage(),
@@ -99,6 +78,29 @@ impl SignalFeed {
         let (provider, warnings) = (reading.provider.into(), reading.warnings);
         Ok(self
             .record_file(core, FileRecord { provider, warnings, series: series.collect(), ..file }))
+    }
+
+    /// A file may be fetched anew every few minutes. So of the versions before the last two, only
+    /// the values are kept that the next one did not replace.
+    fn keep_values(&mut self, core: &mut Core, file: &FileRecord, signal: Signal) {
+        let id = self.values.last().map_or(1, |last| last.id + 1);
+        let is_version =
+            |old: &&mut FileValues| old.file == file.name && old.signal.kind() == signal.kind();
+        let mut versions = self.values.iter_mut().rev().filter(is_version);
+        if let Some((last, older)) = versions.next().zip(versions.next()) {
+            older.signal = older.signal.without(&last.signal);
+            core.write(Write::SignalValues(older.clone()));
+            self.values.retain(|values| values.signal.coverage().is_some());
+        }
+        let values = FileValues {
+            id,
+            file: file.name.clone(),
+            modified: file.modified,
+            read_at: core.now,
+            signal,
+        };
+        core.write(Write::SignalValues(values.clone()));
+        self.values.push(values);
     }
 
     /// If the file is one whose signals were taken before, touched or renamed since, notes that and
@@ -132,19 +134,26 @@ impl SignalFeed {
         file
     }
 
-    fn list_file(&mut self, core: &mut Core, file: FileRecord) {
-        let files = &mut self.files;
-        files.retain(|old| {
-            old.name != file.name || old.modified.is_some() != file.modified.is_some()
+    fn list_file(&mut self, core: &mut Core, mut file: FileRecord) {
+        file.id = self.files.last().map_or(1, |last| last.id + 1);
+        self.unlist(core, |old| {
+            old.name == file.name && old.modified.is_some() == file.modified.is_some()
         });
-        files.push(file);
-        let mut excess = files.len().saturating_sub(LISTED_FILES);
-        files.retain(|file| {
-            let goes = excess > 0 && file.modified.is_none();
+        core.write(Write::SignalFile(file.clone()));
+        self.files.push(file);
+        let mut excess = self.files.len().saturating_sub(LISTED_FILES);
+        let newest = self.files.last().map(|last| last.id);
+        self.unlist(core, |file| {
+            let goes = excess > 0 && file.modified.is_none() && Some(file.id) != newest;
             excess -= usize::from(goes);
-            !goes
+            goes
         });
-        core.write(Write::document(Document::SignalFiles, &self.files));
+    }
+
+    fn unlist(&mut self, core: &mut Core, goes: impl FnMut(&mut FileRecord) -> bool) {
+        for file in self.files.extract_if(.., goes) {
+            core.write(Write::UnlistSignalFile { id: file.id });
+        }
     }
 
     /// The files of the watched folder, as they were when last read.
@@ -155,11 +164,11 @@ impl SignalFeed {
     /// Its signal stays in force. Its refusal does not.
     pub fn forget_file(&mut self, core: &mut Core, name: &str) {
         let is_it = |file: &FileRecord| file.name == name && file.modified.is_some();
-        self.files.retain(|file| !is_it(file) || !file.series.is_empty());
+        self.unlist(core, |file| is_it(file) && file.series.is_empty());
         for file in self.files.iter_mut().filter(|file| is_it(file)) {
             file.modified = None;
+            core.write(Write::SignalFile(file.clone()));
         }
-        core.write(Write::document(Document::SignalFiles, &self.files));
     }
 
     pub(super) fn reconfigure(&mut self, core: &mut Core) {
@@ -170,6 +179,13 @@ impl SignalFeed {
             core.write(Write::document(Document::Replay, &self.replay));
         }
         self.apply(core);
+    }
+
+    /// Once a turn, however many files it brought.
+    pub(super) fn apply_changes(&mut self, core: &mut Core) {
+        if std::mem::take(&mut self.has_changed) {
+            self.apply(core);
+        }
     }
 
     /// A tariff is spelled out only so far ahead.
@@ -198,12 +214,20 @@ pub async fn stored_signals(
     config: Option<&Config>,
     now: Instant,
 ) -> Result<Signals, StoreError> {
-    let accepted = store.record(Document::Signals).await?;
+    let accepted = merged(&store.signal_values().await?)?;
     let replay: Option<(String, Instant)> = store.document(Document::Replay).await?;
     Ok(match config {
         Some(config) => in_force(accepted, &config.signals, now, replay.map(|(_, began)| began)).0,
         None => accepted,
     })
+}
+
+fn merged(values: &[FileValues]) -> serde_json::Result<Signals> {
+    let mut signals = Signals::default();
+    for FileValues { signal, .. } in values {
+        signals.add(signal).map_err(serde::de::Error::custom)?;
+    }
+    Ok(signals)
 }
 
 /// Also says why the files' prices are ignored, if they are.

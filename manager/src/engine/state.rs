@@ -121,6 +121,7 @@ impl State {
             self.extend_tariff_at = core.now + TARIFF_INTERVAL;
             self.signals.extend_tariff(core);
         }
+        self.signals.apply_changes(core);
         core.tick();
         self.leases.announce(core);
         self.monitor.observe(core, &self.jobs);

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use ebbtide_scheduler::Span;
 use serde::{Deserialize, Serialize};
 
-/// Stored as JSON, so a new field needs a default.
+/// Its own record in the store: a new field is an `Option`, and a renamed one needs a migration.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Program {
     pub name: String,
     pub argv: Vec<String>,

@@ -1,6 +1,6 @@
 //! Signals and restrictions.
 
-use ebbtide_scheduler::energy::{Limit, Recurrence, Restriction, Signals};
+use ebbtide_scheduler::energy::{Limit, Recurrence, Restriction};
 use ebbtide_scheduler::{Instant, Interval, Signal, SignalUnit, Watts};
 use serde::{Deserialize, Serialize};
 
@@ -16,8 +16,6 @@ record! {
 }
 
 record! { enum LimitRecord for Limit { Power(watts: Watts), Gpus(count: u32) } }
-
-record! { struct SignalsRecord for Signals { price: Option<Signal>, carbon: Option<Signal> } }
 
 record! { enum SignalUnitRecord for SignalUnit { PerMwh(currency: String), GramsPerKwh } }
 

@@ -1,7 +1,7 @@
 use std::path::Path;
 
 use ebbtide_scheduler::cluster::{Job, Lifecycle, Node, Promise, WorkerState};
-use ebbtide_scheduler::energy::{Limit, Restriction, Signals};
+use ebbtide_scheduler::energy::{Limit, Restriction};
 use ebbtide_scheduler::profile::Declared;
 use ebbtide_scheduler::profile::parts::Length;
 use ebbtide_scheduler::{GpuNeed, Resize};
@@ -50,7 +50,7 @@ fn a_renamed_lost_or_added_field_is_noticed() {
     assert_format::<Job>(&sample("job.json"));
     assert_format::<Node>(&sample("node.json"));
     let others = sample("others.json");
-    assert_format::<Signals>(&others["signals"]);
+    assert_format::<Vec<ebbtide_scheduler::Signal>>(&others["signals"]);
     assert_format::<Restriction>(&others["restriction"]);
     assert_format::<Vec<Lifecycle>>(&others["lifecycles"]);
     assert_format::<Vec<Resize>>(&others["resizes"]);

@@ -8,6 +8,8 @@ mod jobs;
 mod paging;
 mod read;
 mod restore;
+mod restrictions;
+mod signals;
 mod snapshot;
 #[cfg(test)]
 mod tests;
@@ -33,6 +35,8 @@ pub use error::StoreError;
 pub use events::Cursor;
 pub use jobs::{Segment, StoredJob};
 pub use restore::{RestoreError, Restored, restore};
+pub use restrictions::RestrictionEntry;
+pub use signals::{FileRecord, FileValues, SeriesRecord};
 pub use snapshot::Snapshot;
 pub use usage::Spending;
 pub use write::Write;
@@ -46,9 +50,6 @@ const IDLE: i64 = 0;
 #[derive(Clone, Copy, Debug)]
 pub enum Document {
     Nodes,
-    Signals,
-    SignalFiles,
-    Restrictions,
     Replay,
     QueueWaits,
     Leases,
@@ -59,9 +60,6 @@ impl Document {
     fn name(self) -> &'static str {
         match self {
             Self::Nodes => "nodes",
-            Self::Signals => "signals",
-            Self::SignalFiles => "signal_files",
-            Self::Restrictions => "restrictions",
             Self::Replay => "replay",
             Self::QueueWaits => "queue_waits",
             Self::Leases => "leases",

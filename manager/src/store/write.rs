@@ -3,15 +3,17 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ebbtide_scheduler::JobId;
 use ebbtide_scheduler::cluster::{Job, SizeChange};
 use ebbtide_scheduler::energy::UsageRow;
 use ebbtide_scheduler::profile::Profile;
+use ebbtide_scheduler::{Instant, JobId};
 use serde::Serialize;
 use serde_json::to_string as json;
 use sqlx::{SqliteConnection, query, query_scalar};
 
 use super::events::add_event;
+use super::restrictions::{RestrictionEntry, add_restriction};
+use super::signals::{FileRecord, FileValues, put_file, put_values};
 use super::usage::{add_sample, add_usage};
 use super::{Document, Store, StoreError, sql_id};
 use crate::model::{Event, IssuedToken, Program, Sample};
@@ -25,6 +27,11 @@ pub enum Write {
     Usage(UsageRow),
     Sample(Sample),
     Event(Event),
+    SignalFile(FileRecord),
+    UnlistSignalFile { id: i64 },
+    SignalValues(FileValues),
+    AddRestriction { entry: RestrictionEntry, at: Instant },
+    RemoveRestriction { id: u64, at: Instant },
     Profile { name: String, profile: Profile },
     IssueToken(IssuedToken),
     RevokeToken { name: String },
@@ -99,8 +106,16 @@ async fn apply(
         .bind(sql_id(job.id)),
         Write::SizeChange(change) => return change_size(change, db).await,
         Write::Usage(row) => return add_usage(row, db).await,
-Write::Sample(sample) => return add_sample(sample, db).await,
-Write::Event(event) => return add_event(event, db).await,
+        Write::Sample(sample) => return add_sample(sample, db).await,
+        Write::Event(event) => return add_event(event, db).await,
+        Write::SignalFile(file) => return put_file(file, db).await,
+        Write::UnlistSignalFile { id } => query("DELETE FROM signal_files WHERE id = ?").bind(id),
+        Write::SignalValues(values) => return put_values(values, db).await,
+        Write::AddRestriction { entry, at } => return add_restriction(entry, at, db).await,
+        Write::RemoveRestriction { id, at } => {
+            let remove = query("UPDATE restrictions SET removed_at = ? WHERE id = ?");
+            remove.bind(at.millis()).bind(id as i64)
+        }
         Write::Profile { name, profile } => {
             query("REPLACE INTO profiles VALUES (?, ?)").bind(name).bind(to_json(&profile)?)
         }

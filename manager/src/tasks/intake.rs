@@ -8,8 +8,9 @@ use ebbtide_scheduler::energy::{Restriction, RestrictionFile};
 use ebbtide_signals::{Options, Reading};
 
 use super::folder::{File, Folder};
-use crate::engine::{Context, Error, FileRecord, Handle, MAX_RESTRICTIONS, State, off_the_loop};
+use crate::engine::{Context, Error, Handle, MAX_RESTRICTIONS, State, off_the_loop};
 use crate::model::digest;
+use crate::store::FileRecord;
 
 /// Network file systems send no events.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -67,6 +68,7 @@ async fn follow(
                 let gone = known.iter().filter(|file| !path.join(&file.name).exists());
                 changes.vanished.extend(gone.map(|file| file.name.clone()));
             }
+            let mut fresh = Vec::new();
             for file in changes.settled {
                 // Read again after a restart, an old file would override what came after it.
                 let reread = reread && known.iter().any(|old| old.name == file.name);
@@ -74,8 +76,11 @@ async fn follow(
                 let is_same =
                     |old: FileRecord| old.modified == Some(file.modified) && old.refusal.is_none();
                 if reread || !earlier.is_some_and(is_same) {
-                    take(file, options.clone(), reread, handle).await?;
+                    fresh.push((file, reread));
                 }
+            }
+            if !fresh.is_empty() {
+                take(fresh, options.clone(), handle).await?;
             }
             absent_for.extend(changes.vanished.into_iter().map(|name| (name, 0)));
             let is_absent = |name: &String| matches!(path.join(name).try_exists(), Ok(false));
@@ -95,14 +100,19 @@ async fn follow(
     }
 }
 
-async fn take(file: File, options: Options, reread: bool, handle: &Handle) -> Result<(), Error> {
-    let mut record = FileRecord::new(file.name.clone(), Some(file.modified));
-    let read = move || (file.bytes.as_ref().ok().map(digest), understand(file, &options));
-    let content;
-    (record.digest, content) = off_the_loop(read).await?;
-    let take = move |state: &mut State| {
-        if reread || !state.signals.recognise(&mut state.core, &record) {
-            apply(state, record, content);
+/// Takes the files in one commit. The flag is whether one is to be read again though it is known.
+async fn take(files: Vec<(File, bool)>, options: Options, handle: &Handle) -> Result<(), Error> {
+    let read = move |(file, reread): (File, bool)| {
+        let mut record = FileRecord::new(file.name.clone(), Some(file.modified));
+        record.digest = file.bytes.as_ref().ok().map(digest);
+        (record, understand(file, &options), reread)
+    };
+    let files: Vec<_> = off_the_loop(|| files.into_iter().map(read).collect()).await?;
+    let take = |state: &mut State| {
+        for (record, content, reread) in files {
+            if reread || !state.signals.recognise(&mut state.core, &record) {
+                apply(state, record, content);
+            }
         }
     };
     handle.apply(take).await

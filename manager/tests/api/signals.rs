@@ -126,3 +126,49 @@ async fn a_file_that_is_touched_or_renamed_does_not_undo_its_correction() {
     manager.refusal_of("right after all.csv").await;
     assert_eq!(manager.price().await, Some(400.0));
 }
+
+/// The store of a manager that has stopped.
+async fn rows<T>(folder: &std::path::Path, query: &'static str) -> Vec<T>
+where
+    T: for<'r> sqlx::FromRow<'r, sqlx::sqlite::SqliteRow> + Send + Unpin,
+{
+    let store = sqlx::SqlitePool::connect(folder.join("state.db").to_str().unwrap()).await.unwrap();
+    let rows = sqlx::query_as(query).fetch_all(&store).await.unwrap();
+    store.close().await;
+    rows
+}
+
+#[tokio::test]
+async fn a_file_that_is_fetched_again_and_again_keeps_its_last_two_versions_and_all_its_hours() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut manager = Manager::start(folder.path(), "").await;
+    for first in [0, 1, 1, 1, 1] {
+        let rows = (first..first + 2).map(|hour| format!("2026-01-01T0{hour}:00Z,5{first}\n"));
+        let content = format!("time,price (EUR/MWh)\n{}", rows.collect::<String>()).into();
+        let file =
+            v1::AddSignalRequest { name: "latest.csv".into(), content, ..Default::default() };
+        manager.admin.add_signal(file).await.unwrap();
+    }
+    let before = manager.signals().await;
+    manager.stop().await;
+    let hours = "SELECT file, json_array_length(signal, '$.intervals') FROM signal_values";
+    let kept = [1, 2, 2].map(|hours| ("latest.csv".to_owned(), hours));
+    assert_eq!(rows::<(String, u32)>(folder.path(), hours).await, kept);
+    assert_eq!(Manager::start(folder.path(), "").await.signals().await, before);
+}
+
+#[tokio::test]
+async fn a_lifted_restriction_stays_on_record_and_its_id_is_not_used_again() {
+    let folder = tempfile::tempdir().unwrap();
+    for id in [1, 2] {
+        let mut manager = Manager::start(folder.path(), "").await;
+        let limit = Some(v1::restriction::Limit::Gpus(3));
+        let restriction = Some(v1::Restriction { limit, ..Default::default() });
+        manager.admin.restrict(v1::RestrictRequest { restriction }).await.unwrap();
+        manager.admin.lift_restriction(v1::LiftRestrictionRequest { id }).await.unwrap();
+        manager.stop().await;
+    }
+    let record =
+        "SELECT id, restriction ->> '$.limit.gpus' FROM restrictions WHERE added_at <= removed_at";
+    assert_eq!(rows::<(u32, u32)>(folder.path(), record).await, [(1, 3), (2, 3)]);
+}

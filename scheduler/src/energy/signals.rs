@@ -22,10 +22,10 @@ impl Signals {
             SignalKind::Price => &mut self.price,
             SignalKind::Carbon => &mut self.carbon,
         };
-        *in_force = Some(match in_force {
-            Some(older) => older.overlaid(newer)?,
-            None => newer.clone(),
-        });
+        match in_force {
+            Some(older) => older.overlay(newer)?,
+            None => *in_force = Some(newer.clone()),
+        }
         Ok(())
     }
 

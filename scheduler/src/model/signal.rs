@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::{Instant, Span};
@@ -138,23 +139,42 @@ impl Signal {
         Self { unit: self.unit.clone(), intervals: self.within(from, until).collect() }
     }
 
-    /// This signal with `newer`'s values wherever it has any.
-    pub fn overlaid(&self, newer: &Self) -> Result<Self, SignalError> {
-        if self.unit != newer.unit {
-            return Err(SignalError::UnitMismatch {
-                old: self.unit.clone(),
-                new: newer.unit.clone(),
-            });
-        }
+    /// This signal where `other` has no value.
+    pub fn without(&self, other: &Self) -> Self {
         let mut intervals = Vec::new();
         let mut done_until = Instant::DAWN;
-        for &interval in &newer.intervals {
+        for interval in &other.intervals {
             intervals.extend(self.within(done_until, interval.start));
-            intervals.push(interval);
             done_until = interval.end;
         }
         intervals.extend(self.within(done_until, Instant::NEVER));
-        Ok(Self { unit: self.unit.clone(), intervals })
+        Self { unit: self.unit.clone(), intervals }
+    }
+
+    /// Fails if `newer` cannot be laid over this signal.
+    pub fn admit(&self, newer: &Self) -> Result<(), SignalError> {
+        let mismatch =
+            || SignalError::UnitMismatch { old: self.unit.clone(), new: newer.unit.clone() };
+        (self.unit == newer.unit).then_some(()).ok_or_else(mismatch)
+    }
+
+    /// Takes `newer`'s values wherever it has any. Only the time that it spans is gone through.
+    pub fn overlay(&mut self, newer: &Self) -> Result<(), SignalError> {
+        self.admit(newer)?;
+        let Some((from, until)) = newer.coverage() else { return Ok(()) };
+        let touched = self.intervals.partition_point(|old| old.end <= from)
+            ..self.intervals.partition_point(|old| old.start < until);
+        let old =
+            Self { unit: self.unit.clone(), intervals: self.intervals[touched.clone()].into() };
+        let kept = old.without(newer).intervals.into_iter();
+        let merged = kept.merge_by(newer.intervals.iter().copied(), |a, b| a.start < b.start);
+        self.intervals.splice(touched, merged);
+        Ok(())
+    }
+
+    pub fn overlaid(&self, newer: &Self) -> Result<Self, SignalError> {
+        let mut both = self.clone();
+        both.overlay(newer).map(|()| both)
     }
 }
 

@@ -7,7 +7,8 @@ use jiff::tz::TimeZone;
 use tonic::Status;
 
 use super::{instant, invalid, timestamp};
-use crate::engine::{Core, RestrictionEntry};
+use crate::engine::Core;
+use crate::store::RestrictionEntry;
 
 pub fn parse_restriction(given: v1::Restriction) -> Result<Restriction, Status> {
     let unknown =

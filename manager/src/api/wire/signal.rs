@@ -5,7 +5,8 @@ use ebbtide_scheduler::energy::{Settings, Signals, Status as Freshness};
 use ebbtide_scheduler::{Instant, SignalKind};
 
 use super::{interval, timestamp};
-use crate::engine::{Core, FileRecord};
+use crate::engine::Core;
+use crate::store::FileRecord;
 
 pub fn signal_statuses(core: &Core) -> Vec<v1::SignalStatus> {
     let status = |kind| {
