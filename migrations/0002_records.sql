@@ -28,6 +28,7 @@ WHERE json_valid(record)
 UPDATE jobs SET record = json_remove(
     json_set(
         record,
+        '$.spec.demand.one_node', json('false'),
         '$.max_ranks', record -> 'most_ranks',
         '$.workload.phases', record -> '$.workload.legs',
         '$.workload.segment', record -> '$.workload.stretch',

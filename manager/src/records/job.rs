@@ -53,7 +53,13 @@ record! {
 record! { enum ResizeRecord for Resize { Never, InPlace as "in-place", Restart } }
 
 record! {
-    struct DemandRecord for Demand { gpu: GpuNeed, cpus: Cpus, memory: Mib, gpu_types: Vec<GpuType> }
+    struct DemandRecord for Demand {
+        gpu: GpuNeed,
+        cpus: Cpus,
+        memory: Mib,
+        gpu_types: Vec<GpuType>,
+        one_node: bool,
+    }
 }
 
 record! { enum GpuNeedRecord for GpuNeed { Whole, Share(share: Gpus), Memory(memory: Mib), None } }

@@ -101,6 +101,7 @@ async fn a_job_of_the_first_release_keeps_every_field_in_each_state() {
         let (mut old, mut expected) = (sample("job-0.1.0.json"), sample("job.json"));
         old.as_object_mut().unwrap().extend(difference.as_object().unwrap().clone());
         expected["lifecycle"] = lifecycles[index].clone();
+        expected["spec"]["demand"]["one_node"] = json!(false);
         expected["started"] = old["started"].clone();
         let insert = "INSERT INTO jobs (submitted_at, program, record) VALUES (0, '{}', ?)";
         assert_eq!(migrated(insert, &old, "SELECT record FROM jobs").await, expected);

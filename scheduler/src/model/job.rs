@@ -127,6 +127,8 @@ pub struct Demand {
     pub memory: Mib,
     /// Empty allows every type.
     pub gpu_types: Vec<GpuType>,
+    /// It must share its node with all the job's other ranks.
+    pub one_node: bool,
 }
 
 impl Demand {

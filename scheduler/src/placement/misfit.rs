@@ -27,6 +27,8 @@ pub enum Misfit {
     TooManyRanks { asked: u32, max: u32 },
     #[error("even when idle, the cluster has {}; a job can have only one MIG slice of each GPU", shortage(*.asked, *.max))]
     TooFewSlicedGpus { asked: u32, max: u32 },
+    #[error("it must run on one node, and the largest has {}", shortage(*.asked, *.max))]
+    TooManyForOneNode { asked: u32, max: u32 },
     /// The only refusal that waiting can cure.
     #[error("the cluster now has {}", shortage(*.asked, *.room))]
     NoRoom { asked: u32, room: u32 },
@@ -81,6 +83,7 @@ impl Misfit {
         let max = room(suitable().map(Host::idle), &as_new);
         (max < *ranks).then(|| match needs_gpu && accepted().any(|d| d.parent.is_some()) {
             true => Self::TooFewSlicedGpus { asked: *ranks, max },
+            false if demand.one_node => Self::TooManyForOneNode { asked: *ranks, max },
             false => Self::TooManyRanks { asked: *ranks, max },
         })
     }

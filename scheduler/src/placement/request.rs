@@ -40,9 +40,13 @@ impl Slot {
 }
 
 impl Request {
-    /// A new job of priority 0 that may span nodes.
+    /// A new job of priority 0.
     pub fn new(demand: Demand, ranks: u32) -> Self {
-        Self { demand, gpu_type: None, ranks, priority: 0, layout: Layout::AnyNodes, held: vec![] }
+        let layout = match demand.one_node {
+            true => Layout::OneNode { cpus: Cpus::ZERO, memory: Mib(0) },
+            false => Layout::AnyNodes,
+        };
+        Self { demand, gpu_type: None, ranks, priority: 0, layout, held: vec![] }
     }
 
     /// Books the slots that this request was given.
@@ -57,7 +61,7 @@ impl Request {
             host.book(&self.demand, slot.device);
         }
         if let Layout::OneNode { cpus, memory } = self.layout {
-            host.book(&Demand { gpu: GpuNeed::None, cpus, memory, gpu_types: vec![] }, None);
+            host.book(&Demand { gpu: GpuNeed::None, cpus, memory, ..Demand::default() }, None);
         }
     }
 

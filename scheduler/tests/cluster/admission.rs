@@ -67,3 +67,22 @@ fn a_running_rigid_job_refuses_a_new_size() {
     let resize = Event::Resize { job: id, sizes: "2".parse().unwrap() };
     assert_eq!(rig.try_send(resize), Err(Refusal::AlreadyRunsRigid(id)));
 }
+
+#[test]
+fn a_job_for_one_node_waits_for_a_whole_one_and_is_refused_if_none_is_large_enough() {
+    let mut rig = Rig::new(&[2, 2]);
+    let demand = Demand { one_node: true, ..Demand::default() };
+    let together = |size| JobSpec { demand: demand.clone(), ..job(size, Resize::Never) };
+    let refusal = rig.try_submit(together("3")).unwrap_err().to_string();
+    assert!(refusal.contains("one node, and the largest has room for 2"), "{refusal}");
+
+    // Only one of these fits in a node's memory, so each node keeps one free GPU.
+    let large = Demand { memory: ebbtide_scheduler::Mib(8000), ..Demand::default() };
+    for _ in 0..2 {
+        rig.submit(JobSpec { demand: large.clone(), ..job("1", Resize::Never) });
+    }
+    let id = rig.submit(together("2"));
+    assert_eq!(rig.size(id), 0);
+    rig.add_node(2);
+    assert_eq!(rig.size(id), 2);
+}

@@ -436,3 +436,17 @@ fn nothing_is_promised_on_nodes_that_would_have_to_be_leased_while_no_manager_ru
     assert!(matches!(rig.try_submit(during), Ok(Admission::Declined(_))));
     assert_eq!(rig.try_submit(after), Ok(Admission::Accepted));
 }
+
+#[test]
+fn a_job_for_one_node_gets_a_lease_although_two_held_nodes_have_its_gpus() {
+    for (one_node, leases) in [(false, &[][..]), (true, &[1])] {
+        let mut rig = Rig::new(&[]);
+        offer_pools(&mut rig, vec![with_limit(Span::from_hours(24), vec![])]);
+        for _ in 0..2 {
+            rig.add_node_with(1, |node| node.allocation = Some("1".into()));
+        }
+        let demand = Demand { one_node, ..Demand::default() };
+        rig.submit(JobSpec { demand, ..job("2", Resize::Never) });
+        assert_eq!(nodes_asked_for(&rig), leases);
+    }
+}

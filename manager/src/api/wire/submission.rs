@@ -96,6 +96,7 @@ fn demand(demand: &v1::Demand) -> Result<Demand, Status> {
         cpus: Cpus::from_milli(thousandths(demand.cpus)),
         memory: Mib(demand.memory_mib),
         gpu_types: demand.gpu_types.iter().map(|name| name.as_str().into()).collect(),
+        one_node: false,
     })
 }
 

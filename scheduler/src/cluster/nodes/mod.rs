@@ -218,7 +218,10 @@ impl Nodes {
                     watts: settings.busy_watts(device) * share.as_f64(),
                 });
                 let room = host.room_for(demand, &device.gpu_type);
-                offer.max_ranks = offer.max_ranks.saturating_add(room);
+                offer.max_ranks = match demand.one_node {
+                    true => offer.max_ranks.max(room),
+                    false => offer.max_ranks.saturating_add(room),
+                };
             }
         }
         offers.into_values().filter(|offer| offer.max_ranks > 0).collect()

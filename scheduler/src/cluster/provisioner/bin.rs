@@ -83,11 +83,14 @@ impl<'a> Bin<'a> {
             _ => start < self.until || !self.is_held(),
         };
         let room = if lasts { self.host.room_for(&job.spec.demand, gpu_type) } else { 0 };
-        match job.spec.demand.gpu {
+        let room = match job.spec.demand.gpu {
             _ if room == 0 => 0,
             GpuNeed::None => room,
             _ => room.min(self.free_devices(piece).count() as u32),
-        }
+        };
+        let is_too_small =
+            job.spec.demand.one_node && room.saturating_add(self.ranks_of(job)) < piece.size;
+        if is_too_small { 0 } else { room }
     }
 
     /// Each rank of a job has a GPU of its own.

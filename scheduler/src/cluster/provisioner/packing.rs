@@ -336,7 +336,9 @@ impl<'a> Packing<'a> {
 }
 
 fn ranks_on_a_node(pool: &LeasePool, piece: Piece) -> u32 {
-    pool.model(pool.most).empty_host().room_for(&piece.job.spec.demand, piece.gpu_type)
+    let demand = &piece.job.spec.demand;
+    let room = pool.model(pool.most).empty_host().room_for(demand, piece.gpu_type);
+    if demand.one_node && room < piece.size { 0 } else { room }
 }
 
 fn enough_for(usual: Resources, demand: &Demand, ranks: u32) -> Resources {

@@ -158,7 +158,7 @@ fn releasing_a_rank_undoes_its_booking() {
         gpu: GpuNeed::Memory(Mib(6144)),
         cpus: Cpus::whole(20),
         memory: Mib(9),
-        gpu_types: vec![],
+        ..Demand::default()
     };
     let mut node = host("t4", 2);
     node.book(&demand, Some(1));

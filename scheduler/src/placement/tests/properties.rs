@@ -55,7 +55,13 @@ fn any_request(max_ranks: u32, may_span: bool) -> impl Generator<Value = Request
     let parts =
         (gpu, gpu_types, 1..=max_ranks, 1..6_u32, 0..6_u64, 0..3, select(vec![false, may_span]));
     parts.prop_map(|(gpu, gpu_types, ranks, cpus, gib, priority, spans)| {
-        let demand = Demand { gpu, cpus: Cpus::whole(cpus), memory: Mib(gib * 1024), gpu_types };
+        let demand = Demand {
+            gpu,
+            cpus: Cpus::whole(cpus),
+            memory: Mib(gib * 1024),
+            gpu_types,
+            one_node: false,
+        };
         let one_node = Layout::OneNode { cpus: Cpus::from_milli(333), memory: Mib(7) };
         let layout = if spans { Layout::AnyNodes } else { one_node };
         Request { priority, layout, ..Request::new(demand, ranks) }
