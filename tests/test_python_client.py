@@ -55,6 +55,14 @@ def test_jobs_can_be_listed_resized_cancelled_and_awaited(client):
     assert (failed.state, failed.exit_code) == ("failed", 3)
 
 
+def test_a_batch_file_gives_its_size_and_warns_of_what_is_ignored(client, tmp_path):
+    (tmp_path / "job").write_text("#!/bin/sh\n#SBATCH -G 2 -p gpu\necho $SLURM_GPUS\n")
+    with pytest.warns(UserWarning, match="ignored in job: -p gpu"):
+        job = client.submit(["job"], output="out", directory=tmp_path)
+    client.wait(job.id)
+    assert (tmp_path / "out").read_text() == "2\n"
+
+
 def test_a_refusal_carries_its_reason(client, local, tmp_path):
     with pytest.raises(ebbtide.DeclinedError) as declined:
         client.submit(["true"], duration=timedelta(hours=5), deadline=timedelta(hours=1))

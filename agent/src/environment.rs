@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::Path;
 
-use ebbtide_proto::StateDir;
 use ebbtide_proto::v1::Launch;
+use ebbtide_proto::{BUNDLE_ARCHIVE, StateDir};
 
 use crate::devices::{CudaNames, GpuName};
 use crate::worker::StartError;
@@ -27,17 +27,23 @@ const FOREIGN_NAMES: [&str; 7] = [
 ];
 /// Sites often make these folders for one login or one job.
 const LOCAL_FOLDERS: [&str; 2] = ["TMPDIR", "XDG_RUNTIME_DIR"];
+const UNBUFFERED: &str = "PYTHONUNBUFFERED";
 const GLOO_INTERFACE: &str = "GLOO_SOCKET_IFNAME";
 
 /// Settles all that depends on this node: afterwards `command.environment` is the whole environment
-/// and `log_file` is absolute.
+/// and `log_file` and `bundle` are absolute.
 pub fn complete(
     mut launch: Launch,
     dir: &StateDir,
     cuda_names: &CudaNames,
 ) -> Result<Launch, StartError> {
     let mut own = std::mem::take(&mut launch.variables);
-    own.extend(visible(&launch.visible_devices, cuda_names)?);
+    let devices = visible(&launch.visible_devices, cuda_names)?;
+    // A pasted `CUDA_VISIBLE_DEVICES=0,1 torchrun` names others' GPUs, so the ranks get these back.
+    if let Some(ranks) = own.get_mut("EBBTIDE_RANKS") {
+        ranks.extend(devices.iter().map(|(name, value)| format!(" {name}={value}")));
+    }
+    own.extend(devices);
     let inherited = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
     own.extend(inherited.filter(|(name, _)| name.starts_with(SLINGSHOT)));
@@ -46,12 +52,24 @@ pub fn complete(
     let command = launch.command.get_or_insert_default();
     command.environment.retain(|name, value| travels(name, value));
     command.environment.insert("PWD".into(), command.directory.clone());
+    // Python holds back what it prints to a pipe, and a stop signal would lose it.
+    if !command.environment.contains_key(UNBUFFERED) {
+        own.insert(UNBUFFERED.into(), "1".into());
+    }
     // Left alone, gloo listens wherever the machine's name points. A container's prefix may precede
     // the submitter's choice.
     if !command.environment.keys().any(|name| name.ends_with(GLOO_INTERFACE))
         && let Some(interface) = own.get("EBBTIDE_HOST").and_then(|host| interface_with(host))
     {
         own.insert(GLOO_INTERFACE.into(), interface);
+    }
+    if !launch.bundle.is_empty() {
+        launch.bundle = dir.path().join(&launch.bundle).to_string_lossy().into();
+        own.insert("EBBTIDE_BUNDLE".into(), launch.bundle.clone());
+        // Not among `own`: in a container it would replace the image's path.
+        let path = command.environment.entry("PYTHONPATH".into()).or_default();
+        let separator = if path.is_empty() { "" } else { ":" };
+        *path = format!("{}/{BUNDLE_ARCHIVE}{separator}{path}", launch.bundle);
     }
     if let Some(prefix) = command.argv.first().and_then(|program| container_prefix(program)) {
         command.environment.extend(prefixed(prefix, &own));

@@ -66,7 +66,7 @@ impl Source {
     ) -> anyhow::Result<Replies<v1::LogChunk>> {
         Ok(match self {
             Self::Manager(control) => Box::pin(control.read_logs(request).await?.into_inner()),
-            Self::Stored(stored) => stored.read_logs(request.id).await?,
+            Self::Stored(stored) => stored.read_logs(request).await?,
         })
     }
 

@@ -23,7 +23,7 @@ use crate::model::{Journal, Role, SUCCESSOR, clock, digest};
 use crate::state_folder::{self, FileError, Ownership, OwnershipError, StateFolder};
 use crate::store::{self, RestoreError, Restored, Store, StoreError};
 use crate::tasks::leases::Driver;
-use crate::tasks::{backups, hook, intake};
+use crate::tasks::{backups, bundles, hook, intake};
 
 /// How long submissions wait for the allocation's agents.
 const ASSEMBLY_TIMEOUT: Duration = Duration::from_secs(20);
@@ -242,6 +242,7 @@ async fn answer_calls(
     tracing::info!(address, state = %folder.path().display(), signals = %signals.display(), "the manager is up");
     helpers.spawn(intake::watch(context.clone(), handle.clone()));
     helpers.spawn(backups::keep_up(store.clone(), context.clone(), handle.clone(), backup_wanted));
+    helpers.spawn(bundles::sweep(context.clone(), handle.clone()));
     helpers.spawn(hook::follow(context.clone()));
     helpers.spawn(await_assembly(handle.clone(), config.is_on_a_login_node(), assembled));
     // Workers that outlived the last manager must find their generations when they call.

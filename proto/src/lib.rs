@@ -18,10 +18,13 @@ pub mod v1 {
 pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
 
 /// Raised only if an agent and a manager of different releases could not work together.
-pub const AGENT_PROTOCOL: u32 = 1;
+pub const AGENT_PROTOCOL: u32 = 2;
 
 /// The name in the manager's certificate, which therefore holds on whichever host it runs.
 pub const SERVER_NAME: &str = "ebbtide";
 
 /// The largest message that the Control service takes or sends. Signal files set the size.
 pub const LARGEST_MESSAGE_BYTES: usize = 256 << 20;
+
+/// The archive in a job's bundle that agents put on its PYTHONPATH.
+pub const BUNDLE_ARCHIVE: &str = "python.zip";

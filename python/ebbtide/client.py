@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 import uuid
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
@@ -96,7 +97,7 @@ class Client:
         self,
         command: Sequence[StrPath],
         *,
-        gpus: int | tuple[int, int] = 1,
+        gpus: int | tuple[int, int] | None = None,
         resize: Literal["in-place", "restart"] | None = None,
         name: str = "",
         deadline: datetime | timedelta | None = None,
@@ -117,6 +118,8 @@ class Client:
         checkpoint_dir: StrPath | None = None,
         checkpoint_interval: timedelta | None = None,
         checkpoints_kept: int | None = None,
+        output: StrPath = "",
+        live_code: bool = False,
         directory: StrPath = ".",
         environment: Mapping[str, str] | None = None,
     ) -> JobStatus:
@@ -125,6 +128,8 @@ class Client:
         The options are those of `ebbtide submit`, and `gpus` is a size or a pair (min, max). No
         shell reads `command`. It runs in `directory` with `environment`, by default this process's.
         A `deadline` without a time zone is in local time, and a `timedelta` counts from now.
+        Without `gpus` the size is what a batch file or a launcher names, or else 1. What `submit`
+        would warn of, such as an ignored `#SBATCH` line, is a `UserWarning`.
 
         Raises `DeclinedError` if the deadline cannot be promised, unless `run_if_late` is set, and
         `TypeError` or `ValueError` for a wrong argument. Its own retries never make a second job,
@@ -132,7 +137,9 @@ class Client:
         """
         if isinstance(command, str) or isinstance(gpu_types, str):
             raise TypeError('command and gpu_types are lists, such as ["python", "train.py"]')
-        if not isinstance(gpus, int) and (isinstance(gpus, str) or len(gpus) != 2):
+        if isinstance(gpus, int):
+            gpus = (gpus, gpus)
+        if gpus is not None and (isinstance(gpus, str) or len(gpus) != 2):
             raise TypeError(f"gpus={gpus!r} must be a number, or a pair such as (1, 8)")
         if resize not in _RESIZE_MODES:
             raise ValueError(f'resize={resize!r} is neither "in-place" nor "restart"')
@@ -146,7 +153,7 @@ class Client:
                 environment=dict(os.environ if environment is None else environment),
                 umask=_umask(),
             ),
-            sizes=_fields.sizes(gpus, gpus) if isinstance(gpus, int) else _fields.sizes(*gpus),
+            sizes=None if gpus is None else _fields.sizes(*gpus),
             resize=_RESIZE_MODES[resize],
             demand=_api.Demand(
                 gpu_share=gpu_share,
@@ -168,6 +175,8 @@ class Client:
             checkpoint_dir=str(Path(checkpoint_dir).absolute()) if checkpoint_dir else None,
             checkpoint_interval=_duration("checkpoint_interval", checkpoint_interval),
             checkpoints_kept=checkpoints_kept,
+            output=os.fspath(output),
+            live_code=live_code,
         )
         request = _api.SubmitRequest(spec=spec, idempotency_key=uuid.uuid4().hex)
         since = time.monotonic()
@@ -177,6 +186,8 @@ class Client:
                 break
             except ManagerAwayError as error:
                 self._wait_or_raise(error, since)
+        for note in answer.notes:
+            warnings.warn(note, stacklevel=2)
         if not answer.HasField("job"):
             possible = answer.HasField("earliest_promise")
             raise DeclinedError(_datetime(answer.earliest_promise) if possible else None)

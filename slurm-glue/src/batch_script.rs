@@ -42,15 +42,47 @@ fn quoted(option: &str) -> String {
 
 /// The words of a script's `#SBATCH` lines, which end at its first command.
 pub fn script_options(script: &str) -> Vec<String> {
-    let head = script.lines().take_while(|it| it.trim().is_empty() || it.trim().starts_with('#'));
-    let lines = head.filter_map(|line| line.strip_prefix("#SBATCH")?.split(" #").next());
-    lines.flat_map(str::split_whitespace).map(|word| word.replace(['"', '\''], "")).collect()
+    let lines = script.lines().take_while(is_in_head).filter_map(|it| it.strip_prefix("#SBATCH"));
+    lines.flat_map(words).collect()
 }
 
-/// The `--time` among sbatch's options: `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` or `D-H:M:S`.
+/// The first `#SBATCH` line that sbatch would not read, if it would read others.
+pub fn misplaced_option(script: &str) -> Option<&str> {
+    let head = script.lines().take_while(is_in_head).filter(|line| !line.starts_with("#SBATCH"));
+    let mut unread = head.chain(script.lines().skip_while(is_in_head)).map(str::trim);
+    unread.find(|line| line.starts_with("#SBATCH")).filter(|_| !script_options(script).is_empty())
+}
+
+fn is_in_head(line: &&str) -> bool {
+    line.trim().is_empty() || line.trim().starts_with('#')
+}
+
+/// The reverse of [`quoted`].
+fn words(line: &str) -> Vec<String> {
+    let (mut words, mut word, mut quote) = (Vec::new(), String::new(), None);
+    let mut characters = line.chars();
+    while let Some(next) = characters.next() {
+        match (next, quote) {
+            ('\\', _) => word.extend(characters.next()),
+            (_, Some(open)) if next == open => quote = None,
+            ('"' | '\'', None) => quote = Some(next),
+            ('#', None) => break,
+            (_, None) if next.is_whitespace() => words.push(std::mem::take(&mut word)),
+            _ => word.push(next),
+        }
+    }
+    words.into_iter().chain([word]).filter(|word| !word.is_empty()).collect()
+}
+
+/// The `--time` among sbatch's options.
 pub fn time_option(options: &[String]) -> Option<Duration> {
-    let text = option_value(options, "--time", Some("-t"))?;
+    slurm_time(option_value(options, "--time", Some("-t"))?)
+}
+
+/// `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` or `D-H:M:S`.
+pub(crate) fn slurm_time(text: &str) -> Option<Duration> {
     let units: &[u64] = match (text.contains('-'), text.matches(':').count()) {
+        (_, 3..) => return None,
         (true, _) => &[86_400, 3600, 60, 1],
         (false, 2) => &[3600, 60, 1],
         (false, _) => &[60, 1],

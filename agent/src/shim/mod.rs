@@ -7,16 +7,20 @@
 //! id, and at the end a `WorkerExit`.
 
 mod log;
+mod output;
 mod process_tree;
 
+use std::fs;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use ebbtide_proto::BUNDLE_ARCHIVE;
 use ebbtide_proto::v1::{Launch, WorkerExit};
 use nix::sys::prctl;
 use nix::sys::signal::Signal;
+use nix::sys::stat::{Mode, umask};
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::{daemon, setsid};
 use prost::Message;
@@ -25,7 +29,7 @@ use tokio::net::unix::pipe;
 use tokio::signal::unix::{self, SignalKind};
 use tokio::time::{Instant, sleep, timeout};
 
-use self::log::Log;
+use self::output::Output;
 use self::process_tree::ProcessTree;
 
 /// A time that has always passed.
@@ -49,6 +53,10 @@ enum LaunchError {
     Folder { path: String, cause: io::Error },
     #[error("cannot run {program}: {cause}; check its name, and that the nodes have it")]
     Program { program: String, cause: io::Error },
+    #[error("cannot write to {}: {cause}; give --output another file", path.display())]
+    OutputFile { path: PathBuf, cause: io::Error },
+    #[error("cannot read the copy of its code, {}: {cause}; submit it again", path.display())]
+    Bundle { path: PathBuf, cause: io::Error },
     #[error("cannot supervise the worker: {0}")]
     Setup(#[from] io::Error),
 }
@@ -106,12 +114,21 @@ async fn run_worker() -> Result<WorkerExit, LaunchError> {
     let mut events = Events::listen()?;
     let launch = events.launch().await?;
     let stop_signal = stop_signal(&launch)?;
-    let (output, input) = io::pipe()?;
-    let log = Log::new(Path::new(&launch.log_file), launch.log_limit_bytes);
-    let logging = tokio::task::spawn_blocking(move || log.copy_from(output));
+    let command = launch.command.as_ref().ok_or(LaunchError::NoCommand)?;
+    // A failed spawn does not say whether the folder or the program is missing.
+    fs::metadata(format!("{}/.", command.directory))
+        .map_err(|cause| LaunchError::Folder { path: command.directory.clone(), cause })?;
+    if !launch.bundle.is_empty() {
+        let path = Path::new(&launch.bundle).join(BUNDLE_ARCHIVE);
+        fs::metadata(&path).map_err(|cause| LaunchError::Bundle { path, cause })?;
+    }
+    // For the output file as well as for the worker.
+    command.umask.map(Mode::from_bits_truncate).map(umask);
+    let output = Output::open(&launch, Path::new(&command.directory))?;
+    let (pipe, input) = io::pipe()?;
+    let logging = tokio::task::spawn_blocking(move || output.copy_from(pipe));
 
     let exit = async {
-        let command = launch.command.as_ref().ok_or(LaunchError::NoCommand)?;
         let mut tree = ProcessTree::spawn(command, input)?;
         let stopped = supervise(&mut tree, &mut events, stop_signal, stop_grace(&launch)).await;
         Ok(WorkerExit { stopped, ..tree.end().await })

@@ -1,7 +1,6 @@
 //! A worker's first process, the root, and all that descend from it.
 
 use std::collections::HashSet;
-use std::fs;
 use std::io::PipeWriter;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
@@ -11,7 +10,6 @@ use nix::errno::Errno;
 use nix::libc;
 use nix::sys::prctl;
 use nix::sys::signal::{Signal, kill};
-use nix::sys::stat::{Mode, umask};
 use nix::unistd::Pid;
 use tokio::time::sleep;
 
@@ -27,9 +25,6 @@ pub struct ProcessTree {
 impl ProcessTree {
     pub(super) fn spawn(command: &v1::Command, output: PipeWriter) -> Result<Self, LaunchError> {
         let (program, arguments) = command.argv.split_first().ok_or(LaunchError::NoCommand)?;
-        // A failed spawn does not say whether the folder or the program is missing.
-        fs::metadata(format!("{}/.", command.directory))
-            .map_err(|cause| LaunchError::Folder { path: command.directory.clone(), cause })?;
         let mut root = Command::new(program);
         root.args(arguments)
             .current_dir(&command.directory)
@@ -40,14 +35,10 @@ impl ProcessTree {
             .stderr(output)
             // So that a script's `kill 0` spares the shim.
             .process_group(0);
-        let mask = command.umask.map(Mode::from_bits_truncate);
         #[allow(unsafe_code)]
-        // SAFETY: between fork and exec the closure only makes system calls, and allocates nothing.
+        // SAFETY: between fork and exec the closure only makes a system call, and allocates nothing.
         unsafe {
-            root.pre_exec(move || {
-                mask.map(umask);
-                Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)
-            });
+            root.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?));
         }
         let root = root.spawn();
         let root =

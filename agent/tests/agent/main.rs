@@ -6,5 +6,6 @@ mod contact;
 mod devices;
 mod network;
 mod nvml;
+mod output;
 mod rig;
 mod workers;

@@ -64,7 +64,7 @@ async fn a_worker_has_the_submitters_environment_without_their_job_and_devices()
     rig.launch(1, launch);
     rig.exit_of(1).await;
     let expected = format!(
-        "CUDA_VISIBLE_DEVICES=\nEBBTIDE_DIR={folder}\nMINE=kept\nPWD={folder}\nRANK=0\nSLURM_CONF=/etc/site.conf\n"
+        "CUDA_VISIBLE_DEVICES=\nEBBTIDE_DIR={folder}\nMINE=kept\nPWD={folder}\nPYTHONUNBUFFERED=1\nRANK=0\nSLURM_CONF=/etc/site.conf\n"
     );
     assert_eq!(rig.log(), expected);
 }
@@ -85,13 +85,15 @@ async fn a_container_with_a_clean_environment_is_still_told_its_rank() {
 async fn a_worker_that_cannot_start_says_why_and_harms_no_other() {
     let rig = Rig::simulated().await;
     type Spoil = fn(&mut Launch);
-    let cases: [(Spoil, &str); 6] = [
+    let cases: [(Spoil, &str); 8] = [
         (|launch| launch.command.as_mut().unwrap().argv[0] = "pyhton".into(), "cannot run pyhton"),
         (|launch| launch.command.as_mut().unwrap().argv[2] = "a\0b".into(), "cannot run sh"),
         (|launch| launch.command.as_mut().unwrap().directory = "/gone".into(), "folder /gone"),
         (|launch| launch.command = None, "the command is empty"),
         (|launch| launch.stop_signal = "PLEASE".into(), "PLEASE is not the name of a signal"),
         (|launch| launch.visible_devices = vec!["sim9".into()], "no device sim9"),
+        (|launch| launch.output_file = "address/out".into(), "give --output another file"),
+        (|launch| launch.bundle = "code/gone".into(), "the copy of its code"),
     ];
     for (id, (spoil, expected)) in (1..).zip(cases) {
         let mut launch = rig.script("true");
@@ -195,32 +197,4 @@ async fn a_killed_shim_takes_its_worker_and_the_workers_children_along() {
     kill(Pid::from_raw(rig.line_in("shim").await.parse().unwrap()), Signal::SIGKILL).unwrap();
     assert!(rig.exit_of(1).await.fault.contains("shim"));
     assert!(!pids.split(' ').any(lives));
-}
-
-#[tokio::test]
-async fn a_long_log_keeps_its_end_within_twice_the_limit() {
-    let rig = Rig::simulated().await;
-    rig.launch(1, Launch { log_limit_bytes: 10_000, ..rig.script("seq 100000") });
-    rig.exit_of(1).await;
-    let (old, new) = (fs::read_to_string(rig.path("logs/1/worker.log.old")).unwrap(), rig.log());
-    assert!((5_000..=10_000).contains(&old.len()) && new.len() <= 10_000);
-    let kept = old + &new;
-    let all: String = (1..=100_000).map(|number| format!("{number}\n")).collect();
-    assert!(all.ends_with(&kept));
-}
-
-#[tokio::test]
-async fn output_without_line_ends_also_stays_within_the_limit() {
-    let rig = Rig::simulated().await;
-    rig.launch(1, Launch { log_limit_bytes: 1000, ..rig.script("head -c 300000 /dev/zero") });
-    rig.exit_of(1).await;
-    assert!((1..=1000).contains(&rig.log().len()));
-}
-
-#[tokio::test]
-async fn a_full_disk_does_not_stall_a_worker() {
-    let rig = Rig::simulated().await;
-    symlink("/dev/full", rig.path("full.log")).unwrap();
-    rig.launch(1, Launch { log_file: "full.log".into(), ..rig.script("seq 100000") });
-    assert_eq!(rig.exit_of(1).await.code, Some(0));
 }

@@ -124,10 +124,48 @@ fn a_reader_that_leaves_early_is_no_error() {
 #[test]
 fn a_job_keeps_its_submitters_umask_and_its_own_shell_variables() {
     let ebbtide = Instance::running();
-    let script = "size=own; echo ${size} {size} $(umask)";
-    ebbtide.write("submit", &format!("umask 027; exec \"$1\" submit -- sh -c '{script}'"));
+    let script = "size=own; echo ${size} $0 $(umask)";
+    ebbtide.write("submit", &format!("umask 027; exec \"$1\" submit -- sh -c '{script}' {{size}}"));
     let inner = ebbtide.json(&format!("submit --gpus 0 -- sh submit {}", crate::instance::EBBTIDE));
     ebbtide.ok(&format!("wait {}", inner["id"]));
     ebbtide.ok("wait last");
     assert_eq!(ebbtide.ok("logs last"), "own 1 0027\n");
+}
+
+#[test]
+fn braces_that_could_be_either_are_refused() {
+    let ebbtide = Instance::running();
+    ebbtide.fails("submit -- sh -c 'rm -rf out/{size}'", 2, &["{size}", "$WORLD_SIZE"]);
+    assert_eq!(ebbtide.json("jobs"), json!([]));
+}
+
+#[test]
+fn a_long_log_keeps_its_start_and_marks_the_cut_and_the_output_file_keeps_all() {
+    let mut ebbtide = Instance::new();
+    ebbtide.write("ebbtide.toml", &(ebbtide.read("ebbtide.toml") + "[jobs]\nlog_limit_mib = 1\n"));
+    ebbtide.up();
+    ebbtide.ok(&format!("wait {}", ebbtide.submit("--name n -o out/%x-%j", "seq 999999")));
+    let all: String = (1..=999_999).map(|number| format!("{number}\n")).collect();
+    assert!(ebbtide.read("out/n-1") == all);
+
+    let logs = ebbtide.ok("logs 1");
+    let (start, rest) = logs.split_once("\nebbtide: ").unwrap();
+    let (mark, end) = rest.split_once('\n').unwrap();
+    assert!(start.len() > 1 << 19 && all.starts_with(start) && all.ends_with(end));
+    assert!(mark.starts_with(&format!("{} bytes were cut", all.len() - start.len() - end.len())));
+
+    ebbtide.fails("submit --output out -- true", 2, &["out is a folder"]);
+    ebbtide.fails("submit --output out/n-1/x -- true", 2, &["n-1, which is no folder"]);
+}
+
+#[test]
+fn a_batch_file_is_submitted_as_it_is_and_what_is_ignored_is_listed() {
+    let ebbtide = Instance::running();
+    let lines = "#!/bin/bash\n#SBATCH -J sweep -p gpu\n#SBATCH --gres=gpu:2 -o %x-%j.out\n";
+    ebbtide.write("job.sbatch", &format!("{lines}srun echo $SLURM_GPUS_ON_NODE $1\n"));
+    let answer = ebbtide.fails("submit job.sbatch given", 0, &["ignored in job.sbatch: -p gpu"]);
+    assert!(answer.stdout.starts_with(b"Job 1 (sweep) is submitted."));
+    ebbtide.ok("wait sweep");
+    assert_eq!(ebbtide.read("sweep-1.out"), "2 given\n");
+    ebbtide.fails("submit --gpus 5 job.sbatch", 1, &["must run on one node"]);
 }

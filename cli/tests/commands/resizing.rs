@@ -10,8 +10,11 @@ use crate::instance::{EBBTIDE, Instance, eventually};
 #[test]
 fn a_restart_fills_in_the_placeholders_and_exit_0_after_a_stop_is_not_success() {
     let ebbtide = Instance::running();
-    let script = r#"trap "exit 0" USR1; echo size {size} start {restart_count}; until test -e go; do sleep 0.1; done"#;
-    let id = ebbtide.submit("--gpus 1..3 --resize restart --per-node --stop-signal USR1", script);
+    let script =
+        r#"trap "exit 0" USR1; echo size $0 start $1; until test -e go; do sleep 0.1; done"#;
+    let options = "--gpus 1..3 --resize restart --per-node --stop-signal USR1";
+    let line = format!("submit {options} -- sh -c '{script}' {{size}} {{restart_count}}");
+    let id = ebbtide.json(&line)["id"].as_u64().unwrap();
     ebbtide.logs_once(id, "size 3 start 0");
 
     ebbtide.ok(&format!("resize {id} --gpus 2"));

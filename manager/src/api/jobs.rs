@@ -10,7 +10,7 @@ use tonic::Status;
 use super::access::Caller;
 use super::{Replies, Services, stream, wire};
 use crate::engine::{Error, State, off_the_loop};
-use crate::state_folder::{StateFolder, Tail};
+use crate::state_folder::{Chunk, StateFolder, Tail};
 
 /// Progress and output change without a commit.
 const PROGRESS_POLL: Duration = Duration::from_secs(1);
@@ -24,13 +24,15 @@ impl Services {
         request: v1::SubmitRequest,
     ) -> Result<v1::SubmitResponse, Status> {
         let is_dry_run = request.dry_run;
-        let (spec, program) = wire::submission(request)?;
+        let wire::Submission { spec, program, bundle, notes } =
+            off_the_loop(|| wire::submission(request)).await??;
         if let Some(key) = program.idempotency_key.as_ref().filter(|_| !is_dry_run)
             && let Some(id) = self.store.job_with_key(key).await?
         {
             return Ok(v1::SubmitResponse {
                 job: Some(self.job(id).await?),
                 earliest_promise: None,
+                notes,
             });
         }
         let profile = match &program.profile {
@@ -43,9 +45,13 @@ impl Services {
             let quote = self.handle.ask(move |State { core, jobs, .. }| {
                 jobs.quote(core, spec, profile).map(|quote| wire::quote(core, &quote, &program))
             });
-            return Ok(quote.await??);
+            return Ok(v1::SubmitResponse { notes, ..quote.await?? });
         }
         self.require_disk_space()?;
+        let bundles = self.context.folder.path().join(StateFolder::BUNDLES);
+        off_the_loop(move || bundle.save(&bundles)).await?.map_err(|error| {
+            Status::internal(format!("cannot copy the job's code to the state folder: {error}"))
+        })?;
         let (id, job, earliest) = (self.handle)
             .change_then(
                 |state| state.jobs.submit(&mut state.core, spec, program, profile),
@@ -56,7 +62,7 @@ impl Services {
             (Some(id), None) => Some(self.job(id).await?),
             (_, job) => job,
         };
-        Ok(v1::SubmitResponse { job, earliest_promise: earliest.and_then(wire::timestamp) })
+        Ok(v1::SubmitResponse { job, earliest_promise: earliest.and_then(wire::timestamp), notes })
     }
 
     pub(super) async fn change_job(&self, id: JobId, event: Event) -> Result<v1::Job, Status> {
@@ -122,15 +128,16 @@ impl Services {
     ) -> Result<Replies<v1::LogChunk>, Status> {
         let (this, id) = (self.clone(), JobId(request.id));
         self.job(id).await?;
-        let mut tail = Tail::new(self.context.folder.path().join(StateFolder::log_folder(id)));
+        let folder = self.context.folder.path().join(StateFolder::log_folder(id));
+        let mut tail = Tail::new(folder, request.after);
         Ok(stream(|sender| async move {
             while !sender.is_closed() {
                 this.gate.recheck(&caller)?;
                 let is_live = this.handle.ask(move |state| state.core.cluster.job(id).is_some());
                 let (is_last, sender) = (!request.follow || !is_live.await?, sender.clone());
                 tail = off_the_loop(move || {
-                    let send = |worker, text| {
-                        sender.blocking_send(Ok(v1::LogChunk { worker, text })).is_ok()
+                    let send = |Chunk { worker, text, end }| {
+                        sender.blocking_send(Ok(v1::LogChunk { worker, text, end })).is_ok()
                     };
                     tail.read(is_last, send).map(|()| tail)
                 })

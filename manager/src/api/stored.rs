@@ -7,7 +7,7 @@ use tonic::Status;
 use super::history::History;
 use super::{Replies, stream, wire};
 use crate::engine::{off_the_loop, stored_signals};
-use crate::state_folder::{StateFolder, Tail};
+use crate::state_folder::{Chunk, StateFolder, Tail};
 use crate::store::{self, Backup, Cursor, Snapshot, StoreError};
 
 const NO_MANAGER: &str = "no manager is running; it goes on after the next `ebbtide up`";
@@ -77,12 +77,18 @@ impl StoredState {
         .await
     }
 
-    pub async fn read_logs(&self, id: u64) -> Result<Replies<v1::LogChunk>, Status> {
+    pub async fn read_logs(
+        &self,
+        request: v1::ReadLogsRequest,
+    ) -> Result<Replies<v1::LogChunk>, Status> {
+        let v1::ReadLogsRequest { id, after, .. } = request;
         self.confirmed(self.history().job(JobId(id))).await?;
-        let mut tail = Tail::new(self.folder.path().join(StateFolder::log_folder(JobId(id))));
+        let mut tail =
+            Tail::new(self.folder.path().join(StateFolder::log_folder(JobId(id))), after);
         Ok(stream(|sender| async move {
-            let send =
-                move |worker, text| sender.blocking_send(Ok(v1::LogChunk { worker, text })).is_ok();
+            let send = move |Chunk { worker, text, end }| {
+                sender.blocking_send(Ok(v1::LogChunk { worker, text, end })).is_ok()
+            };
             Ok(off_the_loop(move || tail.read(true, send)).await??)
         }))
     }

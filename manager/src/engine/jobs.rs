@@ -1,6 +1,6 @@
 //! The jobs' ids and programs. The rest of a job is the scheduler's.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::mem;
 use std::sync::Arc;
 
@@ -69,6 +69,10 @@ impl Jobs {
 
     pub fn program(&self, id: JobId) -> Option<&Program> {
         self.programs.get(&id).map(Arc::as_ref)
+    }
+
+    pub fn bundles(&self) -> BTreeSet<String> {
+        self.programs.values().filter_map(|program| program.setup.bundle.clone()).collect()
     }
 
     pub fn submit(

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use ebbtide_command::Setup;
 use ebbtide_scheduler::Span;
 use serde::{Deserialize, Serialize};
 
@@ -24,4 +25,7 @@ pub struct Program {
     pub checkpoint_dir: Option<String>,
     pub checkpoint_interval: Option<Span>,
     pub checkpoints_kept: Option<u32>,
+    pub output: Option<String>,
+    #[serde(default)]
+    pub setup: Setup,
 }

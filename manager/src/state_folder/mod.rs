@@ -17,7 +17,7 @@ use nix::libc;
 use crate::config::Config;
 use crate::model::new_secret;
 pub use environments::Environment;
-pub use logs::Tail;
+pub use logs::{Chunk, Tail};
 pub use ownership::{Ownership, OwnershipError};
 
 /// Kept for recording what becomes of the jobs already taken.
@@ -44,6 +44,9 @@ pub struct StateFolder {
 }
 
 impl StateFolder {
+    /// The folder of the copies of jobs' code, relative as [`Self::log_folder`] is.
+    pub const BUNDLES: &str = "code";
+
     /// Makes the folder if need be, and shuts others out of it.
     pub fn open(dir: &StateDir) -> Result<Self, FileError> {
         let path = dir.path();

@@ -1,6 +1,7 @@
 //! What runs beside the event loop, and does its slow I/O.
 
 pub mod backups;
+pub mod bundles;
 mod folder;
 pub mod hook;
 pub mod intake;

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
+import io
 import sys
 import sysconfig
 from collections import deque
@@ -58,7 +59,7 @@ def frames() -> list[FrameType]:
     """The script's calls that are under way, the innermost first."""
     outside, frame = [], sys._getframe().f_back
     while frame:
-        if _package(frame) != "ebbtide":
+        if _package(frame) not in ("ebbtide", "_ebbtide_snapshot"):
             outside.append(frame)
         frame = frame.f_back
     # A script may be installed, like the libraries. A generator is a wrapper, such as tqdm.
@@ -137,8 +138,9 @@ def code_digest() -> str:
             if file.startswith(folder) and not (is_ours or is_library(file)):
                 files.add(Path(file))
     for file in sorted(files):
-        with suppress(OSError):
-            digest.update(file.read_bytes())
+        # In a job this reads the code as it was submitted, which is what runs.
+        with suppress(OSError), io.open_code(str(file.absolute())) as code:
+            digest.update(code.read())
     return digest.hexdigest()[:8]
 
 

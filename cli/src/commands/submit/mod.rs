@@ -24,12 +24,14 @@ const TIMEOUT: Duration = Duration::from_secs(15);
 /// Submit a job, and learn at once whether its deadline will hold
 ///
 /// The command runs once for each GPU, in this folder and environment, with torchrun's variables.
+/// It runs its code as that is now. It may also be a line with torchrun, or a file for sbatch.
 /// A job whose deadline cannot be promised is declined, with the earliest time that could be.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   ebbtide submit --gpus 1..8 --deadline 'friday 9:00' --duration 40h -- python train.py
   ebbtide submit --gpus 2..4 --resize restart -- python finetune.py --workers {size}
   ebbtide submit --gpu-memory 6GiB --name eval -- python eval.py
+  ebbtide submit --deadline 2d train.sbatch
   ebbtide submit --file job.toml --deadline 6h --dry-run")]
 pub struct Args {
     /// Only ask what would be promised
@@ -56,7 +58,8 @@ pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
             .idempotency_key
             .map_or_else(|| random::bytes().map(hex::encode), Ok)?,
     };
-    let SubmitResponse { job, earliest_promise } = client::block_on(send(&request, global))?;
+    let SubmitResponse { job, earliest_promise, notes } = client::block_on(send(&request, global))?;
+    notes.iter().for_each(output::warn);
     let Some(job) = job else {
         if global.json {
             let earliest = time::rfc3339(earliest_promise);

@@ -32,6 +32,12 @@ pub struct Options {
     #[arg(long)]
     #[serde(deserialize_with = "as_typed")]
     pub name: Option<String>,
+    /// Also append all that it prints to this file; %j is the job's id, and %t a worker's rank
+    #[arg(long, short, value_name = "FILE")]
+    pub output: Option<String>,
+    /// Read the script and its modules at each start, not as they are now
+    #[arg(long)]
+    pub live_code: bool,
 
     /// What to do if the deadline cannot be promised [default: decline]
     #[arg(long, value_name = "ACTION", help_heading = "Scheduling")]
@@ -114,6 +120,8 @@ impl Options {
             duration: self.duration.or(file.duration),
             resize: self.resize.or(file.resize),
             name: self.name.or(file.name),
+            output: self.output.or(file.output),
+            live_code: self.live_code || file.live_code,
             if_late: self.if_late.or(file.if_late),
             priority: self.priority.or(file.priority),
             profile: self.profile.or(file.profile),

@@ -28,8 +28,9 @@ pub fn build(options: Options) -> anyhow::Result<JobSpec> {
     let argv = options.command.unwrap_or_default();
     check_program(argv.first().map_or("", String::as_str))?;
     let sizes = match options.gpus {
-        Some(GpuCount::Some(sizes)) => sizes,
-        Some(GpuCount::None) | None => Sizes::ONE,
+        Some(GpuCount::Some(sizes)) => Some(sizes),
+        Some(GpuCount::None) => Some(Sizes::ONE),
+        None => None,
     };
     let resize = match options.resize {
         Some(Resize::InPlace) => ResizeMode::InPlace,
@@ -45,7 +46,7 @@ pub fn build(options: Options) -> anyhow::Result<JobSpec> {
             environment: environment(),
             umask: Some(own_umask()),
         }),
-        sizes: Some(v1::Sizes { min: sizes.min(), max: sizes.max() }),
+        sizes: sizes.map(|sizes| v1::Sizes { min: sizes.min(), max: sizes.max() }),
         resize: resize.into(),
         demand: Some(demand),
         deadline: options.deadline.as_ref().map(deadline).transpose()?,
@@ -61,6 +62,8 @@ pub fn build(options: Options) -> anyhow::Result<JobSpec> {
         checkpoint_dir: checkpoint_dir.map(|dir| dir.display().to_string()).unwrap_or_default(),
         checkpoint_interval: length(options.checkpoint_interval)?,
         checkpoints_kept: options.checkpoints_kept,
+        output: options.output.unwrap_or_default(),
+        live_code: options.live_code,
     })
 }
 
@@ -129,7 +132,7 @@ fn check_program(program: &str) -> Result<(), WrongCall> {
     } else {
         env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|dir| runs(&dir.join(here)))
     };
-    if found {
+    if found || ebbtide_command::is_batch_file(here) {
         return Ok(());
     }
     Err(WrongCall(if program.is_empty() {

@@ -18,6 +18,7 @@ pub fn quote(core: &Core, quote: &Quote, program: &Program) -> v1::SubmitRespons
         ..planned_job(core, &quote.job, program)
     };
     v1::SubmitResponse {
+        notes: Vec::new(),
         job: Some(job).filter(|_| !matches!(quote.admission, Admission::Declined(_))),
         earliest_promise: earliest_promise(quote.admission).and_then(timestamp),
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
+use ebbtide_command::Start;
 use ebbtide_proto::v1;
 use ebbtide_scheduler::cluster::{Job, Position, Worker};
 use ebbtide_scheduler::{GpuNeed, Resize};
@@ -25,21 +26,14 @@ pub fn launch(
     token: String,
 ) -> Option<v1::Launch> {
     let position = &worker.position;
-    let fill_in = |argument: &String| {
-        let values = [("{size}", position.world_size), ("{restart_count}", position.restart_count)];
-        values.into_iter().fold(argument.clone(), |text, (placeholder, value)| {
-            // After a `$`, the braces are those of a shell's variable.
-            let variable = format!("${placeholder}");
-            let parts = text.split(&variable).map(|it| it.replace(placeholder, &value.to_string()));
-            parts.collect::<Vec<_>>().join(&variable)
-        })
-    };
     let gpu_share = gpu_share(core, job, worker);
     let mut variables = variables(core, job, worker, program, token)?;
     variables.extend(gpu_share.map(|share| ("EBBTIDE_GPU_SHARE".into(), share.to_string())));
-    Some(v1::Launch {
+    let master = variables.get("MASTER_ADDR")?.clone();
+    let bundle = program.setup.bundle.as_ref();
+    let mut launch = v1::Launch {
         command: Some(v1::Command {
-            argv: program.argv.iter().map(fill_in).collect(),
+            argv: program.argv.clone(),
             directory: program.directory.clone(),
             umask: program.umask,
             // A job may submit another, which must not take the first one's for its own.
@@ -56,7 +50,26 @@ pub fn launch(
         stop_signal: program.stop_signal.clone(),
         stop_grace: duration(job.spec.stop_grace),
         gpu_share,
-    })
+        output_file: program.output.clone().unwrap_or_default(),
+        bundle: bundle.map(|name| format!("{}/{name}", StateFolder::BUNDLES)).unwrap_or_default(),
+    };
+    let start = Start {
+        job: job.id.0,
+        name: &program.name,
+        is_rigid: job.spec.resize == Resize::Never,
+        restart_count: position.restart_count,
+        size: position.world_size,
+        rank: position.rank,
+        local_rank: position.local_rank,
+        ranks: if job.spec.per_node { position.local_world_size } else { 1 },
+        node: position.group_rank,
+        nodes: position.group_world_size,
+        node_name: worker.node.as_str(),
+        master: &master,
+        cpus_per_rank: job.spec.demand.cpus.as_f64(),
+    };
+    program.setup.apply(&mut launch, &start);
+    Some(launch)
 }
 
 fn variables(

@@ -25,7 +25,7 @@ pub use overview::{nodes, plan, status};
 pub use record::{event, segment, usage};
 pub use restriction::{out_of_reach, parse_restriction, restriction};
 pub use signal::{charges, signal_file, signal_statuses};
-pub use submission::submission;
+pub use submission::{Submission, submission};
 pub use training::{training_report, worker_id};
 
 /// More than any job has, and few enough to count without care.

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use ebbtide_command::{Bundle, Prepared, Setup};
 use ebbtide_proto::v1;
 use ebbtide_proto::v1::demand::Gpu;
 use ebbtide_scheduler::cluster::JobSpec;
@@ -19,9 +20,22 @@ const MAX_RETRIES: u32 = 1000;
 const MAX_GPU_TYPES: usize = 64;
 const FURTHEST_AHEAD: Span = Span::from_hours(10 * 366 * 24);
 
-pub fn submission(request: v1::SubmitRequest) -> Result<(JobSpec, Program), Status> {
+pub struct Submission {
+    pub spec: JobSpec,
+    pub program: Program,
+    pub bundle: Bundle,
+    pub notes: Vec<String>,
+}
+
+/// Reads the files that the command names, so it may block.
+pub fn submission(request: v1::SubmitRequest) -> Result<Submission, Status> {
     let spec = request.spec.ok_or_else(|| invalid("`spec` is missing"))?;
-    Ok((job_spec(&spec)?, program(spec, request.idempotency_key)?))
+    check_command(&spec)?;
+    let Prepared { spec: given, one_node, setup, bundle, notes } =
+        ebbtide_command::prepare(spec).map_err(|refusal| invalid(refusal.to_string()))?;
+    let mut spec = job_spec(&given)?;
+    spec.demand.one_node = one_node;
+    Ok(Submission { spec, program: program(given, setup, request.idempotency_key)?, bundle, notes })
 }
 
 fn require(holds: bool, otherwise: &str) -> Result<(), Status> {
@@ -100,15 +114,16 @@ fn demand(demand: &v1::Demand) -> Result<Demand, Status> {
     })
 }
 
-fn program(spec: v1::JobSpec, idempotency_key: String) -> Result<Program, Status> {
-    let v1::Command { argv, directory, environment, umask } = spec.command.unwrap_or_default();
+fn check_command(spec: &v1::JobSpec) -> Result<(), Status> {
+    let v1::Command { argv, directory, environment, umask } =
+        spec.command.as_ref().ok_or_else(|| invalid("the command is missing"))?;
     let texts = || {
-        let paths = [&directory, &spec.checkpoint_dir];
+        let paths = [directory, &spec.checkpoint_dir, &spec.output];
         argv.iter().chain(paths).chain(environment.keys()).chain(environment.values())
     };
     require(argv.first().is_some_and(|program| !program.is_empty()), "the command is missing")?;
     require(umask.is_none_or(|umask| umask <= 0o777), "a umask is at most 0777")?;
-    require(Path::new(&directory).is_absolute(), "the command's directory must be absolute")?;
+    require(Path::new(directory).is_absolute(), "the command's directory must be absolute")?;
     require(!texts().any(|text| text.contains('\0')), "the command holds a NUL character")?;
     require(
         !environment.keys().any(|name| name.is_empty() || name.contains('=')),
@@ -117,7 +132,11 @@ fn program(spec: v1::JobSpec, idempotency_key: String) -> Result<Program, Status
     require(
         texts().map(|text| text.len() + 1).sum::<usize>() <= LARGEST_COMMAND_BYTES,
         "the command and its environment are over 1 MiB; put long values in a file",
-    )?;
+    )
+}
+
+fn program(spec: v1::JobSpec, setup: Setup, idempotency_key: String) -> Result<Program, Status> {
+    let v1::Command { argv, directory, environment, umask } = spec.command.unwrap_or_default();
     let checkpoint_dir = Some(spec.checkpoint_dir).filter(|dir| !dir.is_empty());
     let checkpoint_interval = spec.checkpoint_interval.map(span);
     require(
@@ -145,6 +164,8 @@ fn program(spec: v1::JobSpec, idempotency_key: String) -> Result<Program, Status
         checkpoint_dir,
         checkpoint_interval,
         checkpoints_kept: spec.checkpoints_kept,
+        output: Some(spec.output).filter(|file| !file.is_empty()),
+        setup,
     })
 }
 

@@ -1,0 +1,92 @@
+//! From a batch file's `#SBATCH` lines to a job's options.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use ebbtide_proto::v1::demand::Gpu;
+use ebbtide_proto::v1::{self, JobSpec};
+use ebbtide_slurm::JobOptions;
+
+use crate::Refusal;
+use crate::script::Script;
+use crate::words::program_name;
+
+pub struct BatchFile {
+    /// `None` if any number will do, as when the submitter has chosen another size.
+    pub nodes: Option<u32>,
+    /// `None` if the file does not say.
+    pub tasks: Option<u32>,
+    pub has_a_task_per_gpu: bool,
+    pub variables: BTreeMap<String, String>,
+}
+
+/// Fills in what `spec` leaves open, if the script is a batch file.
+pub fn apply(
+    script: &Script,
+    spec: &mut JobSpec,
+    command: &mut v1::Command,
+    notes: &mut Vec<String>,
+) -> Result<Option<BatchFile>, Refusal> {
+    let Some(file) = &script.file else { return Ok(None) };
+    let name = program_name(&command.argv[file.position]).to_owned();
+    notes.extend(ebbtide_slurm::misplaced_option(&script.text).map(|line| {
+        format!("`{line}` in {name} is ignored, as by sbatch: it is indented or follows a command")
+    }));
+    if !JobOptions::is_in(&script.text) {
+        return Ok(None);
+    }
+    if script.text.split('\n').next().is_some_and(|line| line.ends_with('\r')) {
+        return Err(Refusal(format!("{name} has Windows line ends; convert it with dos2unix")));
+    }
+    let options =
+        JobOptions::read(&script.text).map_err(|error| Refusal(format!("{name}: {error}")))?;
+    if let Some(array) = &options.array {
+        return Err(Refusal(format!("{name}: `#SBATCH --array={array}` is not supported")));
+    }
+    if !options.ignored.is_empty() {
+        notes.push(format!("ignored in {name}: {}", options.ignored.join(", ")));
+    }
+
+    let mut variables: BTreeMap<_, _> = options.variables().collect();
+    variables.insert("SLURM_SUBMIT_DIR".into(), command.directory.clone());
+    if let Some(folder) = &options.directory {
+        command.argv[file.position] = file.path.to_string_lossy().into();
+        command.directory = Path::new(&command.directory).join(folder).to_string_lossy().into();
+    }
+    if spec.name.is_empty() {
+        spec.name = options.name.clone().unwrap_or(name.clone());
+    }
+    if spec.output.is_empty() {
+        spec.output = options.output.clone().unwrap_or_default();
+    }
+    spec.duration = spec.duration.or(options.time.and_then(|time| time.try_into().ok()));
+
+    let (gpus, demand) = (options.gpus(), spec.demand.get_or_insert_default());
+    if gpus == 0 && spec.sizes.is_none() && demand.gpu.is_none() {
+        demand.gpu = Some(Gpu::GpuShare(0.0));
+        notes.push(format!("{name} asks for no GPU, so it runs without one, on one node"));
+    }
+    let own_size = v1::Sizes { min: gpus.max(1), max: gpus.max(1) };
+    let sizes = *spec.sizes.get_or_insert(own_size);
+    // At another size each GPU keeps its share of the CPUs and the memory.
+    let shares = if gpus > 0 { gpus } else { sizes.max.max(1) };
+    if demand.cpus == 0.0 {
+        // Rounded down, so that all shares fit where the total does.
+        let thousandths = options.cpus(shares).unwrap_or(0) * 1000 / u64::from(shares);
+        demand.cpus = thousandths as f64 / 1000.0;
+    }
+    if demand.memory_mib == 0 {
+        demand.memory_mib = options.memory_mib(shares).unwrap_or(0) / u64::from(shares);
+    }
+    if demand.gpu_types.is_empty() {
+        demand.gpu_types.extend(options.gpu_type.clone());
+    }
+
+    let nodes = match sizes == own_size {
+        _ if sizes.max == 1 => Some(1),
+        true if !options.leaves_nodes_open() => Some(options.nodes()),
+        _ => None,
+    };
+    let has_a_task_per_gpu = gpus > 1 && options.tasks_or_nodes() == gpus;
+    Ok(Some(BatchFile { nodes, tasks: options.tasks(), has_a_task_per_gpu, variables }))
+}

@@ -1,0 +1,56 @@
+//! What a user's batch file finds in place of Slurm when Ebbtide runs it.
+
+/// A shell script that does what each of [`STAND_IN_NAMES`] can do for such a job.
+pub const STAND_IN: &str = include_str!("stand-in.sh");
+pub const STAND_IN_NAMES: [&str; 3] = ["srun", "scontrol", "scancel"];
+
+/// One node's part of the job.
+pub struct BatchJob<'a> {
+    pub id: u64,
+    pub name: &'a str,
+    pub restart_count: u32,
+    pub node: u32,
+    pub nodes: u32,
+    /// The first node's host. Scripts read the list of nodes for that, so it is the whole list.
+    pub master: &'a str,
+    pub may_span_nodes: bool,
+    pub cpus_on_node: u32,
+    /// Here, and in all.
+    pub gpus: Option<(u32, u32)>,
+    pub first_task: u32,
+    pub first_local_task: u32,
+    /// Those that a bare srun starts here.
+    pub tasks: u32,
+    pub all_tasks: u32,
+    /// Slurm sets `SLURM_NTASKS` only then, and Lightning takes it to mean that srun starts ranks.
+    pub names_tasks: bool,
+}
+
+impl BatchJob<'_> {
+    /// sbatch's variables, and the stand-in's own.
+    pub fn variables(&self) -> Vec<(String, String)> {
+        let Self { tasks, all_tasks, may_span_nodes, master, .. } = self;
+        let number = |value: u32| Some(value.to_string());
+        let named = |value: u32| number(value).filter(|_| self.names_tasks);
+        let values = [
+            ("EBBTIDE_TASKS", Some(format!("{tasks} {all_tasks} {may_span_nodes} {master}"))),
+            ("SLURM_JOB_ID SLURM_JOBID", Some(self.id.to_string())),
+            ("SLURM_JOB_NAME", Some(self.name.into())),
+            ("SLURM_RESTART_COUNT", number(self.restart_count).filter(|count| count != "0")),
+            ("SLURM_JOB_NODELIST SLURM_NODELIST", Some((*master).into())),
+            ("SLURM_JOB_NUM_NODES SLURM_NNODES", number(self.nodes)),
+            ("SLURM_NODEID", number(self.node)),
+            ("SLURM_CPUS_ON_NODE SLURM_JOB_CPUS_PER_NODE", number(self.cpus_on_node)),
+            ("SLURM_GPUS_ON_NODE SLURM_GPUS_PER_NODE", self.gpus.and_then(|it| number(it.0))),
+            ("SLURM_GPUS", self.gpus.and_then(|it| number(it.1))),
+            ("SLURM_PROCID", number(self.first_task)),
+            ("SLURM_LOCALID", number(self.first_local_task)),
+            ("SLURM_TASKS_PER_NODE", number(*tasks)),
+            ("SLURM_NTASKS SLURM_NPROCS", named(*all_tasks)),
+            ("SLURM_NTASKS_PER_NODE", named(*tasks)),
+        ];
+        let set = values.into_iter().filter_map(|(names, value)| Some((names, value?)));
+        set.flat_map(|(names, value)| names.split(' ').map(move |it| (it.into(), value.clone())))
+            .collect()
+    }
+}
