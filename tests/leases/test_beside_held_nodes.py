@@ -69,7 +69,7 @@ def test_a_manager_without_gpus_finds_its_leases_again_after_a_crash(site):
     assert other_jobs(site) == leases
     digits.finish()
     wait_for("the leases to be given back", lambda: not other_jobs(site))
-    assert len(slurm_jobs(site, "%A")) == len(leases) == 2
+    assert slurm_jobs(site, "%A", "%D") == [(lease, "2") for lease in leases]
 
 
 @pytest.mark.full

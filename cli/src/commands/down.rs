@@ -23,17 +23,17 @@ pub struct Args {}
 pub fn run(_: Args, global: &Global) -> anyhow::Result<ExitCode> {
     let dir = global.state_dir()?;
     let unfinished = client::block_on(async {
-        match shut_down(global).await {
-            Err(error) if client::is_absence(&error) && dir.handover().exists() => {
-                output::note("A handover is under way. Cancelling the successor and the leases...");
-                let is_over = ebbtide_manager::call_off_handover(&dir).await?;
-                ensure!(is_over, "a manager has taken over meanwhile; run this again");
-                let stored = StoredState::open(&dir).await?.context("the folder has no store")?;
-                let request = ListJobsRequest { active_only: true, ..Default::default() };
-                Ok(stored.list_jobs(request).await?.len() as u32)
-            }
-            outcome => outcome,
+        // A manager that is already handing over answers, and yet leaves its leases running.
+        let outcome = shut_down(global).await;
+        if !dir.handover().exists() || outcome.as_ref().is_err_and(|it| !client::is_absence(it)) {
+            return outcome;
         }
+        output::note("A handover is under way. Cancelling the successor and the leases...");
+        let is_over = ebbtide_manager::call_off_handover(&dir).await?;
+        ensure!(is_over, "a manager has taken over meanwhile; run this again");
+        let stored = StoredState::open(&dir).await?.context("the folder has no store")?;
+        let request = ListJobsRequest { active_only: true, ..Default::default() };
+        Ok(stored.list_jobs(request).await?.len() as u32)
     })?;
     if global.json {
         output::json(&json!({ "unfinished": unfinished }))?;

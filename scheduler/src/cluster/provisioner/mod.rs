@@ -15,6 +15,9 @@ use crate::planning::Plan;
 use crate::{GpuType, Instant, Resize, Span};
 pub use moves::{LeaseMove, LeaseNeed};
 
+/// Nodes that come within this of each other, or of a job's planned start, are as good as any.
+const TOLERATED_DELAY: Span = Span::from_mins(1);
+
 #[derive(Default)]
 pub struct Provisioner {
     supply: Supply,
@@ -75,12 +78,15 @@ impl Provisioner {
         let pools = || self.pools().iter().filter(|pool| demand.allows(&pool.gpu_type));
         let dues = pools().flat_map(|pool| {
             pool.leases.iter().filter_map(move |lease| match lease.stage {
-                LeaseStage::Awaited { due, .. } if lease.job == Some(job.id) => Some((pool, due)),
+                LeaseStage::Awaited { due, .. } if lease.job == Some(job.id) => {
+                    Some((pool, lease, due))
+                }
                 _ => None,
             })
         });
-        let (pool, due) = dues.min_by_key(|&(_, due)| due).filter(|_| job.run().is_none())?;
-        let is_held_back = pool.start_if_asked_at(view.now) < due && due < Instant::NEVER;
+        let (pool, lease, due) =
+            dues.min_by_key(|&(.., due)| due).filter(|_| job.run().is_none())?;
+        pool.held_back(view.now, lease)?;
         let rigid = view.plan.segments(job.id).first().filter(|_| job.spec.resize == Resize::Never);
         let needed_until = view.now + rigid.map_or(Span::ZERO, |it| it.end - it.start);
         let held =
@@ -88,7 +94,7 @@ impl Provisioner {
         let devices = held.flat_map(|node| &node.inventory.devices);
         let of_use = devices.filter(|it| view.nodes.counts(it) && demand.allows(&it.gpu_type));
         let has_choice = pools().count() > 1 || of_use.count() >= job.usable_sizes().min() as usize;
-        (is_held_back && !has_choice).then_some(due)
+        (!has_choice).then_some(due)
     }
 
     /// What Slurm says of the nodes that the job could use and that are not held, if there are any.

@@ -6,13 +6,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::Itertools;
 
 use super::bin::{Bin, Booking, Piece, Source};
-use super::{LeaseMove, LeaseNeed};
+use super::{LeaseMove, LeaseNeed, TOLERATED_DELAY};
 use crate::cluster::{Job, Lease, LeasePool, LeaseStage, Node, ON_TIME, Resources, View};
 use crate::planning::Segment;
 use crate::{Cpus, Demand, GpuNeed, Instant, JobId, Mib, Resize, Span};
 
-/// A pool whose nodes come within this of a job's planned start is as good as any other.
-const TOLERATED_DELAY: Span = Span::from_mins(1);
 /// What a job that can pause needs of a lease to make progress.
 const MIN_SLICE: Span = Span::from_mins(10);
 /// A lease is asked for twice as long as its work is planned, and for at least this.
@@ -24,7 +22,6 @@ pub struct Packing<'a> {
     bins: Vec<Bin<'a>>,
     /// New leases, and whether it is time to ask for each.
     needs: Vec<(LeaseNeed, bool)>,
-    shortenings: Vec<LeaseMove>,
     /// By start.
     queue: BTreeMap<(Instant, JobId), Piece<'a>>,
     /// Pools that would have been asked for more, but for `most_nodes`.
@@ -36,9 +33,9 @@ pub struct Packing<'a> {
 impl<'a> Packing<'a> {
     /// Does without the lease `left_out`.
     pub fn of_plan(view: View<'a>, interval: Span, left_out: Option<&str>) -> Self {
-        let (bins, needs, shortenings, queue, full_pools) = Default::default();
+        let (bins, needs, queue, full_pools) = Default::default();
         let mut packing =
-            Self { view, interval, bins, needs, shortenings, queue, full_pools, horizon: view.now };
+            Self { view, interval, bins, needs, queue, full_pools, horizon: view.now };
         packing.add_bins(left_out);
         let asks = view.provisioner.pools().iter().map(|pool| packing.asked_for_until(pool));
         let horizon = asks.chain(packing.bins.iter().map(|bin| bin.kept_for));
@@ -56,7 +53,8 @@ impl<'a> Packing<'a> {
 
     pub fn requests(&self) -> impl Iterator<Item = LeaseMove> {
         let due = self.needs.iter().filter(|(_, is_due)| *is_due);
-        due.map(|(need, _)| LeaseMove::Acquire(need.clone())).chain(self.shortenings.clone())
+        due.map(|(need, _)| LeaseMove::Acquire(need.clone()))
+            .chain(self.view.provisioner.pools().iter().filter_map(|pool| self.shortening(pool)))
     }
 
     pub fn needed_leases(&self) -> BTreeSet<&'a str> {
@@ -193,10 +191,9 @@ impl<'a> Packing<'a> {
     /// its size is the last resort of a job that needs less.
     fn lay_on_pool(&mut self, piece: Piece<'a>, pool: &'a LeasePool, ranks: u32) -> u32 {
         let (least_time, _) = self.times_for(piece, pool);
-        let soonest = pool.start_if_asked_at(self.view.now) + TOLERATED_DELAY;
         let holds_up = |lease: &&Lease| {
-            matches!(lease.stage, LeaseStage::Awaited { due, time_min, .. }
-                if due > soonest && (lease.nodes > 1 || least_time + TOLERATED_DELAY < time_min))
+            let is_larger = |time_min| lease.nodes > 1 || least_time + TOLERATED_DELAY < time_min;
+            pool.held_back(self.view.now, lease).is_some_and(is_larger)
                 && lease.job != Some(piece.job.id)
         };
         let slow = pool.leases.iter().filter(holds_up).collect_vec();
@@ -206,18 +203,32 @@ impl<'a> Packing<'a> {
         while missing > 0 && self.add_lease(piece, pool, 1, missing) {
             missing -= self.book(piece, missing, is_prompt);
         }
-        for lease in slow {
-            let booked = self.book(piece, missing, |bin| bin.is_of(lease));
-            // The job that it was meant for would have to queue again.
-            let owner = lease.job.and_then(|id| self.view.jobs.get(id));
-            let may_yield = owner.is_none_or(|owner| owner.spec.deadline.is_none());
-            if booked > 0 && missing == ranks && lease.nodes == 1 && may_yield {
-                let allocation = lease.allocation.clone();
-                self.shortenings.push(LeaseMove::Shorten { allocation, least_time });
-            }
-            missing -= booked;
+        ranks - missing + self.book(piece, missing, |bin| bin.is_coming_from(pool))
+    }
+
+    /// If all of a full pool's leases wait for their length, one goes to the shortest waiting job.
+    /// The job that it was meant for has to queue again, so that must have no deadline.
+    fn shortening(&self, pool: &LeasePool) -> Option<LeaseMove> {
+        let View { now, jobs, plan, .. } = self.view;
+        let time_min = |lease: &Lease| pool.held_back(now, lease);
+        if pool.unasked_nodes() > 0 || !pool.leases.iter().all(|lease| time_min(lease).is_some()) {
+            return None;
         }
-        ranks - missing
+        let has_deadline = |id| jobs.get(id).is_some_and(|job| job.spec.deadline.is_some());
+        let leases =
+            pool.leases.iter().filter(|it| it.nodes == 1 && !it.job.is_some_and(has_deadline));
+        let lease = leases.min_by_key(|lease| time_min(lease))?;
+        let waiting = jobs.planned(plan).filter(|(job, _)| job.is_live() && job.run().is_none());
+        let times = waiting.filter_map(|(job, segments)| {
+            let &Segment { start, end, ref allotment } = segments.first()?;
+            let piece =
+                Piece { job, gpu_type: &allotment.gpu_type, size: allotment.size, start, end };
+            let fits = ranks_on_a_node(pool, piece) >= job.usable_sizes().min();
+            (fits && lease.job != Some(job.id)).then(|| self.times_for(piece, pool).0)
+        });
+        let least_time =
+            times.min().filter(|&least| Some(least + TOLERATED_DELAY) < time_min(lease))?;
+        Some(LeaseMove::Shorten { allocation: lease.allocation.clone(), least_time })
     }
 
     /// The least and the ample time limit of a lease for this piece.

@@ -108,6 +108,14 @@ impl LeasePool {
         self.parameters.time_limit.unwrap_or(Instant::NEVER - Instant::EPOCH)
     }
 
+    /// The least time limit of a lease that waits for its length or its size: a new one would start
+    /// sooner.
+    pub(super) fn held_back(&self, now: Instant, lease: &Lease) -> Option<Span> {
+        let LeaseStage::Awaited { due, time_min, .. } = lease.stage else { return None };
+        let soonest = self.start_if_asked_at(now) + super::TOLERATED_DELAY;
+        (soonest < due && due < Instant::NEVER).then_some(time_min)
+    }
+
     pub(super) fn unasked_nodes(&self) -> u32 {
         self.most_nodes.saturating_sub(self.leases.iter().map(|lease| lease.nodes).sum())
     }
