@@ -13,8 +13,8 @@ use crate::output::{self, Facts, Table};
 use crate::source::Source;
 use crate::{client, time};
 
-/// A job that has run for weeks has thousands of stretches. The JSON form has them all.
-const PAST_STRETCHES_SHOWN: usize = 10;
+/// A job that has run for weeks has thousands of segments. The JSON form has them all.
+const PAST_SEGMENTS_SHOWN: usize = 10;
 
 /// Say why a job has its present size, and what is planned for it
 #[derive(clap::Args)]
@@ -82,7 +82,7 @@ fn facts(job: &Job) -> Facts {
 
 fn timeline(past: &[Stretch], planned: &[Stretch]) -> Table {
     let mut table = Table::new(["", "FROM", "FOR", "GPUS", "TYPE"]).numeric([2, 3]);
-    let (earlier, recent) = past.split_at(past.len().saturating_sub(PAST_STRETCHES_SHOWN));
+    let (earlier, recent) = past.split_at(past.len().saturating_sub(PAST_SEGMENTS_SHOWN));
     if !earlier.is_empty() {
         table.row([format!("{} earlier", earlier.len())]);
     }

@@ -40,7 +40,7 @@ pub struct Args {
     /// Try several slowdowns and carbon prices
     #[arg(long, conflicts_with_all = ["policy", "compare", "schedule"])]
     sweep: bool,
-    /// Write a CSV row for each stretch of each job
+    /// Write a CSV row for each segment of each job
     #[arg(long, value_name = "FILE")]
     schedule: Option<PathBuf>,
     /// Also write one page with charts, which needs no other file

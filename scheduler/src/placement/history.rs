@@ -68,14 +68,14 @@ impl RequestHistory {
         self.gpus_by_ranks.range(ranks).map(|(_, gpus)| gpus).sum()
     }
 
-    /// The `max` commonest shares, each with its part of the ranks that asked for any of them.
-    pub fn shares(&self, max: usize) -> Vec<(Gpus, f64)> {
-        commonest(&self.ranks_by_share, max)
+    /// The `count` commonest shares, each with its part of the ranks that asked for any of them.
+    pub fn shares(&self, count: usize) -> Vec<(Gpus, f64)> {
+        commonest(&self.ranks_by_share, count)
     }
 
-    /// The `max` commonest ratios, each with its part of the GPUs asked for with any of them.
-    pub fn ratios(&self, max: usize) -> Vec<(ResourceRatio, f64)> {
-        commonest(&self.gpus_by_ratio, max)
+    /// The `count` commonest ratios, each with its part of the GPUs asked for with any of them.
+    pub fn ratios(&self, count: usize) -> Vec<(ResourceRatio, f64)> {
+        commonest(&self.gpus_by_ratio, count)
     }
 }
 

@@ -80,7 +80,7 @@ pub struct Allotment {
     pub size: u32,
 }
 
-/// A job's work and the configurations to do it. Step times already include the margin for doubt.
+/// A job's work and the configurations that it can run in. Step times already include the margin for doubt.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Forecast {
     /// One, or several in order for a job that has announced how it will evolve.

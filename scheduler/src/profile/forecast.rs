@@ -24,7 +24,7 @@ pub struct Offer {
 }
 
 impl Workload {
-    /// The job's phases and the configurations to run each on what is offered.
+    /// The job's phases and the configurations of each among what is offered.
     pub fn forecast(&self, offers: &[Offer], sizes: Sizes, default_restart: Span) -> Forecast {
         let step_times = StepTimes::new(self);
         let mut start = 0.0;
