@@ -36,3 +36,7 @@ CREATE TABLE samples (
     estimated_watts REAL NOT NULL, -- Of the devices without a reading
     is_simulated    INTEGER NOT NULL
 ) STRICT;
+
+-- The count is also kept beside the store, which shows when its write-ahead log has been lost.
+CREATE TABLE commits (count INTEGER NOT NULL) STRICT;
+INSERT INTO commits VALUES (0);

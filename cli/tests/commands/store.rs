@@ -110,12 +110,15 @@ fn an_old_backup_runs_no_job_twice_and_gives_out_no_id_again() {
     assert!(submit.env("KEPT", "its environment").output().unwrap().status.success());
     ebbtide.down();
     fs::copy(ebbtide.path("state/state.db"), ebbtide.path("old.db")).unwrap();
+    let environments = files(&ebbtide.path("state/environments"));
     ebbtide.up();
     ebbtide.write("go", "");
     ebbtide.ok(&format!("wait {ended_since}"));
     let unknown_to_it = run_to_its_end(&ebbtide, "", "true");
     ebbtide.down();
     fs::remove_dir_all(ebbtide.path("state/logs")).unwrap();
+    // As if another job still shared it.
+    environments.iter().for_each(|(path, content)| fs::write(path, content).unwrap());
 
     ebbtide.ok("restore old.db");
     ebbtide.up();
@@ -123,6 +126,30 @@ fn an_old_backup_runs_no_job_twice_and_gives_out_no_id_again() {
     ebbtide.job_once(ended_since, "state", "cancelled");
     assert_eq!(ebbtide.read("runs"), "done\n");
     assert_eq!(ebbtide.submit("", "true"), unknown_to_it + 1);
+}
+
+#[test]
+fn a_job_whose_environment_is_lost_is_cancelled_with_that_cause() {
+    let mut ebbtide = Instance::running();
+    let id = ebbtide.submit("", "sleep 999");
+    ebbtide.down();
+    fs::remove_dir_all(ebbtide.path("state/environments")).unwrap();
+    ebbtide.up();
+    ebbtide.job_once(id, "state", "cancelled");
+    assert!(ebbtide.ok("events").contains("its file in environments/ is lost"));
+}
+
+#[test]
+fn pruning_spares_checkpoints_that_a_live_job_names_by_another_path() {
+    let ebbtide = Instance::running();
+    let old = run_to_its_end(&ebbtide, "", "mkdir -p $EBBTIDE_CHECKPOINT_DIR");
+    let (mut submit, folder) =
+        (ebbtide.command("submit -- sleep 999"), format!("checkpoints/{old}"));
+    submit.env("EBBTIDE_RESUME_FROM", format!("/mounted/elsewhere/{folder}"));
+    assert!(submit.output().unwrap().status.success());
+    ebbtide.ok("prune --before now");
+    assert!(ebbtide.path("state").join(folder).exists());
+    assert!(!ebbtide.path(&format!("state/logs/{old}")).exists());
 }
 
 #[test]

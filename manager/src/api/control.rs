@@ -58,7 +58,7 @@ impl Control for Services {
             Some(status) => status,
             None => self.handle.ask(wire::status).await?,
         };
-        status.warnings.extend(self.context.folder.lack_of_space());
+        status.warnings.extend(self.context.folder.lack_of_space(0));
         Ok(Response::new(status))
     }
 

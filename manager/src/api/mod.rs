@@ -101,7 +101,7 @@ impl Services {
     fn require_disk_space(&self) -> Result<(), Status> {
         self.context
             .folder
-            .lack_of_space()
+            .lack_of_space(0)
             .map_or(Ok(()), |why| Err(Status::resource_exhausted(why)))
     }
 }

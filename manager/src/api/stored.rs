@@ -35,8 +35,7 @@ impl StoredState {
 
     /// Reads all of the store. Returns its newest backup.
     pub async fn check(&self) -> Result<Option<Backup>, StoreError> {
-        let store = &self.snapshot.store;
-        let checked = store.check().await.and(store.live_jobs().await);
+        let checked = self.snapshot.store.check().await;
         self.snapshot.confirm()?;
         checked.map_err(|error| error.in_folder(&self.folder))?;
         Ok(store::backups(&self.folder).into_iter().next())

@@ -135,7 +135,7 @@ impl Observer {
         }
         let sample = self.sample().await?;
         let mut status = self.handle.ask(wire::status).await?;
-        status.warnings.extend(self.context.folder.lack_of_space());
+        status.warnings.extend(self.context.folder.lack_of_space(0));
         let from = clock::now() - config.day();
         let plan = self.handle.ask(move |state| {
             let mut plan = wire::plan(state, None);

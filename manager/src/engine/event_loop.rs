@@ -186,10 +186,11 @@ impl EventLoop {
         let has_writes = !writes.is_empty();
         self.ownership.confirm()?;
         let committed = if has_writes { self.store.commit(writes).await } else { Ok(()) };
-        let committed = committed.map_err(|error| match error {
-            StoreError::Unusable { .. } => Error::Failed(error.to_string()),
-            _ => Error::NotStored(error.to_string()),
-        });
+        let committed = match committed {
+            // It would hold its allocation and never work.
+            Err(damage @ StoreError::Unusable { .. }) => return Err(damage.into()),
+            other => other.map_err(|error| Error::NotStored(error.to_string())),
+        };
         let mut effects = Effects::default();
         if let Err(failure) = &committed {
             tracing::error!("{failure}");

@@ -17,12 +17,17 @@ use crate::store::{Store, StoreError, StoredJob, Write};
 /// The id of a job that was taken, and the soonest promise if its deadline could not be one.
 pub type Verdict = (Option<JobId>, Option<Instant>);
 
+const ENDED_SINCE: &str =
+    "ended after the store's backup was made, and now shows as cancelled; its log is whole";
+const ENVIRONMENT_LOST: &str = "is cancelled, since its file in environments/ is lost; `ebbtide \
+    rerun` resumes it with your present environment";
+
 pub struct Jobs {
     /// Of the jobs that are not retired.
     programs: HashMap<JobId, Arc<Program>>,
     last_id: JobId,
-    /// Live in the store, but the state folder shows that they have ended since.
-    outdated: Vec<JobId>,
+    /// Live in the store, but the state folder shows why they must not run.
+    outdated: Vec<(JobId, &'static str)>,
 }
 
 impl Jobs {
@@ -35,8 +40,10 @@ impl Jobs {
         for StoredJob { job, program, environment_file } in store.live_jobs().await? {
             let environment =
                 environment_file.map(|name| folder.environment(&name)).transpose()?.flatten();
-            if environment.is_none() && job.is_live() {
-                outdated.push(job.id);
+            if job.is_live() && folder.has_ended(job.id) {
+                outdated.push((job.id, ENDED_SINCE));
+            } else if job.is_live() && environment.is_none() {
+                outdated.push((job.id, ENVIRONMENT_LOST));
             }
             let environment = environment.unwrap_or_default();
             programs.insert(job.id, Arc::new(Program { environment, ..program }));
@@ -49,17 +56,14 @@ impl Jobs {
 
     /// A store that was put back from a backup must run no job again, and give out no id again.
     pub(super) fn reconcile(&mut self, core: &mut Core) -> Result<(), StoreError> {
-        for id in mem::take(&mut self.outdated) {
+        for (id, why) in mem::take(&mut self.outdated) {
             let Some(job) = core.cluster.job(id) else { continue };
-            let (subject, message) = self.about(
-                job,
-                "ended after the store's backup was made, and now shows as cancelled; its log is whole",
-            );
+            let (subject, message) = self.about(job, why);
             core.announce_about(subject, EventKind::JobEnded, message);
             core.notify(Event::Cancel(id));
         }
         let folder = &core.context.folder;
-        self.last_id = self.last_id.max(folder.last_job_id()?);
+        self.last_id = self.last_id.max(folder.last_job_id());
         Ok(folder.set_last_job_id(self.last_id)?)
     }
 

@@ -16,8 +16,9 @@ const LONG_WAIT: Span = Span::from_mins(10);
 /// Slurm revises the reasons of pending jobs about once a minute.
 const REASON_LAG: Span = Span::from_secs(70);
 
-/// Stored as JSON, so a new field needs a default.
+/// Its own record in the store: a new field is an `Option`, and a renamed one needs a migration.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Lease {
     pub id: u32,
     pub pool: String,

@@ -3,6 +3,7 @@
 mod environments;
 mod logs;
 mod ownership;
+mod witness;
 
 use std::fs::{self, DirBuilder, OpenOptions, Permissions};
 use std::io::{self, Write};
@@ -22,7 +23,6 @@ pub use ownership::{Ownership, OwnershipError};
 
 /// Kept for recording what becomes of the jobs already taken.
 const RESERVE_BYTES: u64 = 16 << 20;
-const LAST_JOB_ID: &str = "last-job-id";
 const PRIVATE: u32 = 0o600;
 const PUBLIC: u32 = 0o644;
 
@@ -84,30 +84,6 @@ impl StateFolder {
         self.path().join("backups")
     }
 
-    /// It is kept beside the store, so that an older store that is put back gives out no id again.
-    pub fn last_job_id(&self) -> Result<JobId, FileError> {
-        let path = self.path().join(LAST_JOB_ID);
-        let text = match read(&path) {
-            Err(error) if error.cause.kind() == io::ErrorKind::NotFound => String::new(),
-            text => text?,
-        };
-        let unreadable = |_| at(&path)(io::Error::other("it must hold the highest job id so far"));
-        // SQLite's integers are signed, and agents get a job's id in 32 bits.
-        Ok(JobId(if text.is_empty() { 0 } else { text.parse::<u32>().map_err(unreadable)?.into() }))
-    }
-
-    /// Overwrites in place, which works on a full disk too.
-    pub fn set_last_job_id(&self, id: JobId) -> Result<(), FileError> {
-        let path = self.path().join(LAST_JOB_ID);
-        let write = || {
-            let mut file =
-                OpenOptions::new().write(true).create(true).truncate(false).open(&path)?;
-            file.write_all(format!("{:<20}\n", id.0).as_bytes())?;
-            file.sync_data()
-        };
-        write().map_err(at(&path))
-    }
-
     /// Whether the folder has had a store and has none now. A new one would give out the old jobs'
     /// ids again, and with them their checkpoints and logs.
     pub fn has_lost_its_store(&self) -> bool {
@@ -115,8 +91,11 @@ impl StateFolder {
             Ok(metadata) => metadata.len() == 0,
             Err(error) => error.kind() == io::ErrorKind::NotFound,
         };
-        // The certificate is made after the store.
-        is_gone && self.dir.certificate().exists()
+        // These are made after the store.
+        is_gone
+            && [self.dir.certificate(), self.path().join(witness::LAST_JOB_ID)]
+                .iter()
+                .any(|it| it.exists())
     }
 
     /// A manager that is started again goes by it if the config's own file has since gone wrong.
@@ -218,12 +197,12 @@ impl StateFolder {
         }
     }
 
-    /// Says so if the disk is too full to take new work.
-    pub fn lack_of_space(&self) -> Option<String> {
+    /// Says so if the disk is too full to take new work, or would be with `more` bytes.
+    pub fn lack_of_space(&self, more: u64) -> Option<String> {
         let stats = nix::sys::statvfs::statvfs(self.path()).ok().filter(|s| s.blocks() > 0)?;
         let free = stats.blocks_available().saturating_mul(stats.fragment_size());
         let folder = self.path().display();
-        (free < RESERVE_BYTES)
+        (free < RESERVE_BYTES + more)
             .then(|| format!("the disk that holds {folder} is full; free some space"))
     }
 }

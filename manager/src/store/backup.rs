@@ -5,14 +5,15 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
 
+use ebbtide_scheduler::cluster::Node;
 use ebbtide_scheduler::{Instant, Span};
 use itertools::Itertools;
 use jiff::Timestamp;
 use sqlx::{query, query_as};
 
 use super::snapshot::read_only;
-use super::{Store, StoreError};
-use crate::model::clock;
+use super::{Document, Store, StoreError};
+use crate::model::{Lease, clock};
 use crate::state_folder::{FileError, StateFolder, at, sync_folder};
 
 const NAME: &str = "state-%Y%m%dT%H%M%S%.3f%z.db";
@@ -46,6 +47,10 @@ impl Store {
         let (folder, made_at) = (self.folder.backups(), clock::now());
         let unfinished = folder.join("unfinished");
         fs::create_dir_all(&folder).map_err(at(&folder))?;
+        let size = source.metadata().map_err(at(&folder))?.len();
+        if let Some(why) = self.folder.lack_of_space(size) {
+            return Err(at(&unfinished)(io::Error::other(why)).into());
+        }
         let copy = async {
             let freeze = query("PRAGMA wal_autocheckpoint = 0; PRAGMA wal_checkpoint(TRUNCATE)");
             freeze.execute(&self.pool).await?;
@@ -57,7 +62,10 @@ impl Store {
         query("PRAGMA wal_autocheckpoint = 1000").execute(&self.pool).await?;
         let keep = async {
             let _only_backup = copied?;
-            check_file(&self.folder, &unfinished).await?;
+            let copy = Self::connect(&self.folder, read_only(&unfinished)).await?;
+            let checked = copy.check().await;
+            copy.close().await;
+            checked?;
             let path = folder.join(stamp(made_at, NAME));
             fs::rename(&unfinished, &path).map_err(at(&path))?;
             Ok::<_, StoreError>(sync_folder(&folder)?)
@@ -70,12 +78,23 @@ impl Store {
             .try_for_each(|it| fs::remove_file(it).map_err(at(it)))?)
     }
 
-    /// Reads all of the store.
+    /// Reads all of the store's pages, and each record that a manager needs to start.
     pub async fn check(&self) -> Result<(), StoreError> {
-        match query_as::<_, (String,)>("PRAGMA quick_check(1)").fetch_one(&self.pool).await?.0 {
-            verdict if verdict == "ok" => Ok(()),
-            fault => Err(StoreError::Inconsistent(fault.replace('\n', " "))),
+        let verdict = query_as(
+            "SELECT quick_check FROM pragma_quick_check WHERE quick_check != 'ok'
+             UNION ALL SELECT 'the ' || name || ' are no JSON' FROM documents WHERE NOT json_valid(content)",
+        );
+        if let Some((fault,)) = self.fetch::<(String,)>(verdict).await?.pop() {
+            return Err(StoreError::Inconsistent(fault.replace('\n', " ")));
         }
+        self.record::<Vec<Node>>(Document::Nodes).await?;
+        self.document::<Vec<Lease>>(Document::Leases).await?;
+        self.live_jobs().await?;
+        self.recent_arrivals().await?;
+        self.signal_files().await?;
+        self.signal_values().await?;
+        self.current_restrictions().await?;
+        self.tokens().await.map(drop)
     }
 }
 
@@ -101,16 +120,6 @@ pub(super) fn copy(mut source: &File, path: &Path) -> Result<(), FileError> {
         Ok(())
     };
     copy().map_err(at(path))
-}
-
-pub(super) async fn check_file(folder: &StateFolder, path: &Path) -> Result<(), StoreError> {
-    let store = Store::connect(folder, read_only(path)).await?;
-    let jobs = query("SELECT id FROM jobs LIMIT 1");
-    let checked =
-        async { Ok(store.check().await.map(|()| jobs)?.execute(&store.pool).await.map(drop)?) };
-    let checked = checked.await;
-    store.close().await;
-    checked
 }
 
 #[cfg(test)]

@@ -72,6 +72,7 @@ impl StoreError {
             ) => {
                 let code = error.as_database_error().and_then(|it| it.code()?.parse::<i32>().ok());
                 code.is_some_and(|code| [SQLITE_CORRUPT, SQLITE_NOTADB].contains(&(code & 0xff)))
+                    || error.to_string().contains("malformed JSON")
             }
             other => {
                 matches!(other, Self::Record(_) | Self::Inconsistent(_) | Self::Unusable { .. })

@@ -87,6 +87,7 @@ impl Store {
         }
         let open = async {
             let store = Self::connect(folder, writable(&path)).await?.migrate().await?;
+            store.require_commits(folder.commits()).await?;
             store.move_environments_out().await?;
             Ok(store)
         };
@@ -111,12 +112,36 @@ impl Store {
     }
 
     async fn migrate(self) -> Result<Self, StoreError> {
-        let Err(error) = MIGRATIONS.run(&self.pool).await else { return Ok(self) };
+        // All or none, so that the release which wrote the store can still open it after a failure.
+        let migrate = async {
+            let mut transaction = self.pool.begin().await?;
+            MIGRATIONS.run_direct(None, &mut *transaction, false).await?;
+            Ok(transaction.commit().await?)
+        };
+        let Err(error) = migrate.await else { return Ok(self) };
         self.close().await;
         Err(match error {
             MigrateError::VersionMissing(_) => StoreError::Newer(self.folder.database()),
             other => StoreError::Migration(other),
         })
+    }
+
+    async fn commits(&self) -> Result<u64, StoreError> {
+        Ok(sqlx::query_scalar("SELECT count FROM commits").fetch_one(&self.pool).await?)
+    }
+
+    async fn require_commits(&self, least: u64) -> Result<(), StoreError> {
+        match least.saturating_sub(self.commits().await?) {
+            0 => Ok(()),
+            missing => Err(StoreError::Unusable {
+                path: self.folder.database(),
+                fault: format!(
+                    "lacks its last commits, {missing} in all: state.db-wal is lost, or an older copy was put here"
+                ),
+                remedy: "With no manager running, `ebbtide restore` goes on from what is left"
+                    .into(),
+            }),
+        }
     }
 
     pub async fn close(&self) {

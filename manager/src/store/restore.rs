@@ -3,8 +3,9 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use super::backup::{check_file, copy, stamp};
-use super::{Backup, Snapshot, StoreError, backups};
+use super::backup::{copy, stamp};
+use super::snapshot::{log_of, open_copy};
+use super::{Backup, StoreError, backups};
 use crate::model::clock;
 use crate::state_folder::{FileError, StateFolder, at, sync_folder};
 
@@ -35,14 +36,14 @@ pub enum RestoreError {
 /// For the folder's owner. Without `file`, it mends a damaged store with the newest sound backup.
 pub async fn restore(folder: &StateFolder, file: Option<&Path>) -> Result<Restored, RestoreError> {
     let backup = match file {
+        Some(path) if path.is_dir() => given_backup(folder, &path.join("state.db")).await?,
         Some(path) => given_backup(folder, path).await?,
         None => newest_sound_backup(folder).await?,
     };
     let (database, new) = (folder.database(), folder.database().with_added_extension("new"));
     copy(&File::open(&backup.path).map_err(at(&backup.path))?, &new)?;
     let aside = folder.backups().join(stamp(clock::now(), "replaced-%Y%m%dT%H%M%S%.3f"));
-    // A copy of a store that was in use has its last commits in a log beside it.
-    let log = PathBuf::from(format!("{}-wal", backup.path.display()));
+    let log = log_of(&backup.path);
     let new_log = folder.database_log().with_added_extension("new");
     let has_log = File::open(log).ok().map(|log| copy(&log, &new_log)).transpose()?.is_some();
     for old in [&database, &folder.database_log()].into_iter().filter(|it| it.exists()) {
@@ -53,6 +54,7 @@ pub async fn restore(folder: &StateFolder, file: Option<&Path>) -> Result<Restor
         fs::rename(&new_log, folder.database_log()).map_err(at(&new_log))?;
     }
     fs::rename(&new, &database).map_err(at(&database))?;
+    folder.note_commit(0, &[])?;
     sync_folder(folder.path())?;
     Ok(Restored { backup, set_aside: aside.exists().then_some(aside) })
 }
@@ -63,22 +65,34 @@ async fn given_backup(folder: &StateFolder, path: &Path) -> Result<Backup, Resto
     Ok(Backup { path: path.into(), made_at: clock::instant(modified) })
 }
 
+/// A store that only lacks its last commits counts as one more backup.
 async fn newest_sound_backup(folder: &StateFolder) -> Result<Backup, RestoreError> {
+    let mut left = None;
     if folder.database().exists() {
-        let checked = async {
-            let store = Snapshot::open(folder).await?.store;
-            store.check().await.and(store.live_jobs().await)
-        };
-        match checked.await {
-            Ok(_) => return Err(RestoreError::Sound(folder.database(), folder.backups())),
+        match check_file(folder, &folder.database()).await {
+            Ok(commits) if commits >= folder.commits() => {
+                return Err(RestoreError::Sound(folder.database(), folder.backups()));
+            }
+            Ok(commits) => left = Some(commits),
             Err(error) if error.is_damage() => {}
             Err(error) => return Err(error.into()),
         }
     }
     for backup in backups(folder) {
-        if check_file(folder, &backup.path).await.is_ok() {
+        if check_file(folder, &backup.path).await.is_ok_and(|commits| Some(commits) > left) {
             return Ok(backup);
         }
     }
-    Err(RestoreError::NoBackup(folder.backups()))
+    match left {
+        Some(_) => given_backup(folder, &folder.database()).await,
+        None => Err(RestoreError::NoBackup(folder.backups())),
+    }
+}
+
+/// Returns how many commits it holds.
+async fn check_file(folder: &StateFolder, path: &Path) -> Result<u64, StoreError> {
+    let store = open_copy(folder, path).await?;
+    let checked = store.check().await.and(store.commits().await);
+    store.close().await;
+    checked
 }

@@ -4,7 +4,7 @@
 use std::fs::{File, Permissions};
 use std::io::{self, Read};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use ebbtide_scheduler::Instant;
 use sqlx::query_as;
@@ -39,7 +39,7 @@ impl Snapshot {
             return Err(StoreError::lost(folder));
         }
         for _ in 0..TRIES {
-            let stamp = Stamp::of(folder)?;
+            let (commits, stamp) = (folder.commits(), Stamp::of(folder)?);
             let opened = match stamp.log_header {
                 None => Self::open_in_place(folder).await.transpose(),
                 Some(_) => None,
@@ -47,10 +47,11 @@ impl Snapshot {
             let is_in_place = opened.is_some();
             let store = match opened {
                 Some(store) => store,
-                None => Self::open_copy(folder).await,
+                None => open_copy(folder, &folder.database()).await,
             };
             if Stamp::of(folder)? == stamp {
                 let store = store.map_err(|error| error.in_folder(folder))?;
+                store.require_commits(commits).await?;
                 let files = [folder.database(), folder.database_log()];
                 let modified = files.iter().flat_map(|it| it.metadata()?.modified()).max();
                 let stored_at = modified.map(clock::instant).unwrap_or_default();
@@ -68,20 +69,6 @@ impl Snapshot {
         Ok(applied.eq(MIGRATIONS.iter().map(|it| it.version)).then_some(store))
     }
 
-    /// The copy is deleted as soon as it is open.
-    async fn open_copy(folder: &StateFolder) -> Result<Store, StoreError> {
-        let private = tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir();
-        let private = private.map_err(at(&std::env::temp_dir()))?;
-        // In this order, the log is at least as new as the database.
-        for file in [folder.database(), folder.database_log()].iter().filter(|it| it.exists()) {
-            let copy = private.path().join(file.file_name().unwrap_or_default());
-            let copied =
-                File::open(file).and_then(|mut it| io::copy(&mut it, &mut File::create(&copy)?));
-            copied.map_err(at(&copy))?;
-        }
-        Store::connect(folder, writable(&private.path().join("state.db"))).await?.migrate().await
-    }
-
     /// Call it after reading. What was read counts only if it passes.
     pub fn confirm(&self) -> Result<(), StoreError> {
         match &self.in_place {
@@ -89,6 +76,35 @@ impl Snapshot {
             _ => Ok(()),
         }
     }
+}
+
+/// Opens and migrates a copy of `database`, which is deleted as soon as it is open.
+pub(super) async fn open_copy(folder: &StateFolder, database: &Path) -> Result<Store, StoreError> {
+    let private = tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir();
+    let private = private.map_err(at(&std::env::temp_dir()))?;
+    let copy = private.path().join("state.db");
+    // In this order, the log is at least as new as the database.
+    for (from, to) in [(database.into(), copy.clone()), (log_of(database), log_of(&copy))] {
+        if from == database || from.exists() {
+            let mut file = File::open(&from).map_err(at(&from))?;
+            File::create(&to).and_then(|mut it| io::copy(&mut file, &mut it)).map_err(at(&to))?;
+        }
+    }
+    let store = Store::connect(folder, writable(&copy)).await?;
+    // An empty file would pass for a new store.
+    if store
+        .fetch::<(i64,)>(query_as("SELECT 1 FROM sqlite_schema WHERE name = 'jobs'"))
+        .await?
+        .is_empty()
+    {
+        return Err(StoreError::Inconsistent("it holds no store".into()));
+    }
+    store.migrate().await
+}
+
+/// A store that was in use has its last commits there.
+pub(super) fn log_of(database: &Path) -> PathBuf {
+    format!("{}-wal", database.display()).into()
 }
 
 pub(super) fn read_only(path: &Path) -> SqliteConnectOptions {

@@ -111,3 +111,65 @@ async fn damage_deep_in_the_history_is_found_and_displaces_no_backup() {
     assert!(restore(&folder, None).await.unwrap().set_aside.is_some());
     assert_eq!(rows(&Store::open(&folder).await.unwrap()).await, 20_000);
 }
+
+#[tokio::test]
+async fn a_record_that_cannot_be_read_is_damage_too() {
+    for damage in [
+        "INSERT INTO documents VALUES ('drained', '[')",
+        "INSERT INTO documents VALUES ('nodes', '[{}]')",
+        "INSERT INTO restrictions (restriction) VALUES ('{}')",
+        "INSERT INTO signal_files VALUES (1, '7')",
+    ] {
+        let (_dir, folder, store) = new_store().await;
+        store.back_up().await.unwrap();
+        sqlx::query(damage).execute(&store.pool).await.unwrap();
+        assert!(store.back_up().await.unwrap_err().to_string().contains("is damaged"), "{damage}");
+        store.close().await;
+        restore(&folder, None).await.unwrap();
+        Store::open(&folder).await.unwrap().check().await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_migration_that_meets_damage_names_it_and_changes_nothing() {
+    let dir = tempfile::tempdir().unwrap();
+    let folder = StateFolder::open(&StateDir::new(dir.path())).unwrap();
+    let open = async || Store::connect(&folder, writable(&folder.database())).await.unwrap();
+    let first = open().await;
+    MIGRATIONS.run_to(1, &first.pool).await.unwrap();
+    let damage = sqlx::query("INSERT INTO documents VALUES ('signals', '{')");
+    damage.execute(&first.pool).await.unwrap();
+    first.close().await;
+
+    let message = Store::open(&folder).await.err().unwrap().to_string();
+    assert!(message.contains("state.db is damaged"), "{message}");
+    let applied = sqlx::query_as("SELECT version FROM _sqlx_migrations");
+    assert_eq!(open().await.fetch::<(i64,)>(applied).await.unwrap(), [(1,)]);
+}
+
+#[tokio::test]
+async fn without_its_file_the_last_job_id_is_that_of_the_jobs_folders() {
+    let (dir, folder, _store) = new_store().await;
+    for name in ["logs/7", "checkpoints/12", "checkpoints/mine"] {
+        fs::create_dir_all(dir.path().join(name)).unwrap();
+    }
+    assert_eq!(folder.last_job_id(), JobId(12));
+}
+
+#[tokio::test]
+async fn a_store_that_has_lost_its_log_is_refused_until_it_is_restored() {
+    let (_dir, folder, store) = new_store().await;
+    add_usage(&store, 0..10).await;
+    store.close().await;
+    let (without_log, store) =
+        (fs::read(folder.database()).unwrap(), Store::open(&folder).await.unwrap());
+    add_usage(&store, 10..20).await;
+    store.close().await;
+    fs::write(folder.database(), without_log).unwrap();
+
+    for error in [Snapshot::open(&folder).await.err(), Store::open(&folder).await.err()] {
+        assert!(error.unwrap().to_string().contains("lacks its last commits, 1 in all"));
+    }
+    restore(&folder, None).await.unwrap();
+    assert_eq!(rows(&Store::open(&folder).await.unwrap()).await, 10);
+}

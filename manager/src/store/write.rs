@@ -52,24 +52,37 @@ impl Store {
     /// It blocks its thread for the files that it writes.
     pub async fn commit(&self, writes: Vec<Write>) -> Result<(), StoreError> {
         let files = self.prepare_new_jobs(&writes)?;
-        let mut released: Vec<String> = Vec::new();
+        let (mut released, mut ends) = (Vec::<String>::new(), Vec::new());
         let transact = async {
             let asked = std::time::Instant::now();
             let mut transaction = self.pool.begin().await?;
             tracing::debug!(waited_ms = asked.elapsed().as_secs_f64() * 1e3, "began a commit");
             for write in writes {
-                if let Write::Retire(job) = &write {
+                if let Write::NewJob(job, _) = &write {
+                    ends.push((job.id, false));
+                } else if let Write::Job(job) | Write::Retire(job) = &write
+                    && job.ended().is_some()
+                {
+                    ends.push((job.id, true));
                     let file = query_scalar("SELECT environment_file FROM jobs WHERE id = ?");
                     let file: Option<_> =
                         file.bind(sql_id(job.id)).fetch_one(&mut *transaction).await?;
                     released.extend(file);
+                    let release = query("UPDATE jobs SET environment_file = NULL WHERE id = ?");
+                    release.bind(sql_id(job.id)).execute(&mut *transaction).await?;
                 }
                 apply(write, &files, &mut transaction).await?;
             }
-            Ok::<_, StoreError>(transaction.commit().await?)
+            let count = query_scalar("UPDATE commits SET count = count + 1 RETURNING count");
+            let count: u64 = count.fetch_one(&mut *transaction).await?;
+            transaction.commit().await?;
+            Ok::<_, StoreError>(count)
         };
-        transact.await.map_err(|error| error.in_folder(&self.folder))?;
+        let count = transact.await.map_err(|error| error.in_folder(&self.folder))?;
         released.dedup();
+        if let Err(error) = self.folder.note_commit(count, &ends) {
+            tracing::warn!("{error}");
+        }
         if let Err(error) = self.delete_unused_environments(released).await {
             tracing::warn!("{error}");
         }

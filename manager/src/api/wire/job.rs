@@ -2,7 +2,7 @@
 
 use ebbtide_proto::v1;
 use ebbtide_scheduler::cluster::{Admission, Job, JobState, Outcome, Promise, Quote, Why};
-use ebbtide_scheduler::{Instant, JobId, Resize};
+use ebbtide_scheduler::{Gpus, Instant, JobId, Resize};
 use itertools::Itertools;
 
 use super::timestamp;
@@ -71,7 +71,7 @@ fn planned_job(core: &Core, job: &Job, program: &Program) -> v1::Job {
     described
 }
 
-/// All but what only the live cluster knows: the GPUs taken, the plan and the reason for it.
+/// All but what only the live cluster knows: the share of a GPU that its memory is, the plan and the reason for it.
 pub fn job(job: &Job, program: &Program, folder: &StateFolder, now: Instant) -> v1::Job {
     let (working, outcome) = (job.working(), job.ended().map(|(_, outcome)| outcome));
     let at_work = job.workers().iter().filter(|worker| working.is_some() && !worker.must_stop());
@@ -80,6 +80,9 @@ pub fn job(job: &Job, program: &Program, folder: &StateFolder, now: Instant) -> 
         name: program.name.clone(),
         state: job_state(job.state()).into(),
         size: working.map_or(0, |working| working.size),
+        gpus: working.map_or(0.0, |it| {
+            (job.spec.demand.gpu.share_of(None).unwrap_or(Gpus::ONE) * it.size).as_f64()
+        }),
         gpu_type: working.map(|working| working.gpu_type.to_string()).unwrap_or_default(),
         nodes: at_work.map(|worker| worker.node.to_string()).sorted().dedup().collect(),
         sizes: Some(v1::Sizes { min: job.spec.sizes.min(), max: job.spec.sizes.max() }),
