@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from harness.dashboard import get, link, metrics, rows, start_browser, visible_text
+from harness.dashboard import get, link, metrics, rows, stand_in, start_browser, visible_text
 from harness.waiting import wait_for
 
 
@@ -22,6 +22,10 @@ def cluster(local):
     local.start("up")
     local.wait_for_nodes(1)
     return local
+
+
+def wait_for_manager(instance):
+    wait_for("the manager", lambda: instance.ebbtide("status", check=False).returncode == 0)
 
 
 def test_the_page_needs_a_token_shows_names_as_text_and_follows_a_resize(cluster, browser):
@@ -71,16 +75,47 @@ def test_only_a_viewers_token_opens_the_data_and_a_link_holds_no_other(cluster):
 
     cluster.ebbtide("token", "issue", "guest", "--role=viewer", "--out=guest.token")
     _, guest = link(cluster, "--token-file=guest.token")
-    assert guest == (cluster.home / "guest.token").read_text().strip()
+    own = (cluster.home / "guest.token").read_text().strip()
+    assert guest != own
+    (cluster.home / "link.token").write_text(guest)
+    assert "wrong" in cluster.ebbtide("--token-file=link.token", "status", check=False).stderr
 
-    cluster.ebbtide("down")
-    cluster.wait_until_nothing_runs()
-    cluster.start("up")
-    cluster.wait_for_nodes(1)
-    assert link(cluster)[1] == token
+    def accepted():
+        return [it for it in (token, renewed, guest, own) if get(url, "/metrics", it)[0] == 200]
+
     cluster.ebbtide("token", "revoke", "dashboard")
-    url, renewed = link(cluster)
-    assert [get(url, "/metrics", tried)[0] for tried in (token, renewed)] == [401, 200]
+    _, renewed = link(cluster)
+    assert accepted() == [renewed, guest, own]
+    cluster.ebbtide("token", "revoke", "guest")
+    assert accepted() == [renewed]
+
+
+@pytest.mark.parametrize("ending", ["down", "crash"])
+def test_a_page_outlasts_its_manager_and_gives_the_ports_next_user_nothing(local, browser, ending):
+    manager = local.start("manager")
+    wait_for_manager(local)
+    local.ebbtide("token", "issue", "guest", "--role=viewer", "--out=guest.token")
+    url, token = link(local)
+    # A link that was put together by hand holds a lasting token.
+    browser.get(url.replace(token, (local.home / "guest.token").read_text().strip()))
+    stored = "return Object.values({...sessionStorage, ...localStorage})"
+    guest = link(local, "--token-file=guest.token")[1]
+    wait_for("the page to change its token", lambda: browser.execute_script(stored) == [guest])
+
+    local.ebbtide("down") if ending == "down" else manager.kill()
+    manager.wait()
+    with stand_in(url) as received:
+        wait_for("the page to call twice", lambda: len(received) >= 2)
+    assert set(received) == {guest}
+
+    local.start("manager")
+    wait_for_manager(local)
+    assert urlsplit(link(local)[0]).netloc == urlsplit(url).netloc
+    for path in ("/overview", "/metrics", "/tokens"):
+        assert [get(url, path, tried)[0] for tried in (guest, token)] == [401, 401]
+    local.ebbtide("restrict", "--gpus=3", "--for=1h")
+    wait_for("the page to recover", lambda: "restricted to 3" in visible_text(browser))
+    assert not browser.find_element("id", "trouble").is_displayed()
 
 
 def test_the_metrics_parse_and_leave_out_what_is_unknown(cluster):

@@ -134,7 +134,7 @@ pub async fn serve(
         token_changes: Arc::default(),
     };
     let mut showing = JoinSet::new();
-    services.dashboard = dashboard::start(&services, &mut showing).await;
+    services.dashboard = dashboard::start(&services, &host, &mut showing).await;
     tokio::select! {
         served = answer_calls(services, &host, &stop) => served?,
         Some(failure) = heartbeat.join_next() => return Err(failure?),

@@ -2,8 +2,10 @@
 
 import os
 import shutil
-from contextlib import closing
+import threading
+from contextlib import closing, contextmanager
 from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import pytest
@@ -61,6 +63,26 @@ def get(url, path, token=None):
         )
         response = connection.getresponse()
         return response.status, response.read().decode()
+
+
+@contextmanager
+def stand_in(url):
+    """Takes the port that a manager has left, refuses every request, and lists their tokens."""
+    received = []
+
+    class Refuser(BaseHTTPRequestHandler):
+        def do_GET(self):
+            received.append(self.headers["Authorization"].removeprefix("Bearer "))
+            self.send_response(401)
+            self.send_header("Ebbtide-Mark", "0" * 64)
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", urlsplit(url).port), Refuser) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            yield received
+        finally:
+            server.shutdown()
 
 
 def link(instance, *options):

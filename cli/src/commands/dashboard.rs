@@ -14,8 +14,9 @@ use crate::output;
 
 /// Print the link to the dashboard, and the ssh tunnel that reaches it
 ///
-/// The link holds a token that can only look. `ebbtide token revoke dashboard` makes it useless,
-/// and this command then prints a new one. A viewer's link holds their own token.
+/// The link holds a token that can only look, and only until the manager stops. A page that is open
+/// outlasts a restart. `ebbtide token revoke dashboard` shuts out all links and pages but those of
+/// viewers, which end with their own tokens.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  ebbtide dashboard\n  ebbtide dashboard --json | jq -r .url")]
 pub struct Args {}

@@ -57,7 +57,7 @@ struct Holder {
 #[derive(Clone)]
 pub struct Caller {
     pub role: Role,
-    token: Digest,
+    pub token: Digest,
 }
 
 impl Gate {
@@ -91,11 +91,34 @@ impl Gate {
         hex::encode(&hmac::sign(&self.job_key, b"the instance").as_ref()[..4])
     }
 
+    /// One that outlasts the manager.
+    pub fn derive_key(&self, purpose: &str) -> hmac::Key {
+        hmac::Key::new(hmac::HMAC_SHA256, hmac::sign(&self.job_key, purpose.as_bytes()).as_ref())
+    }
+
     pub fn identify(&self, secret: &str) -> Result<Caller, Status> {
         let token = digest(secret);
-        if let Some(job) = self.job_named_by(secret) {
-            return Ok(Caller { role: Role::Job(job), token });
+        match self.job_named_by(secret) {
+            Some(job) => Ok(Caller { role: Role::Job(job), token }),
+            None => self.holder_of(token),
         }
+    }
+
+    /// The digest of the viewer's token that `secret` is, or that it `stands_for`. A token that can
+    /// change things is turned down, so that nobody keeps sending one in the clear.
+    pub fn identify_viewer(
+        &self,
+        secret: &str,
+        stands_for: impl Fn(&Digest) -> bool,
+    ) -> Result<Digest, Status> {
+        let stood_for = self.holders().keys().find(|token| stands_for(token)).cloned();
+        match stood_for.map_or_else(|| self.identify(secret), |token| self.holder_of(token))? {
+            Caller { role: Role::Viewer, token } => Ok(token),
+            _ => Err(Status::permission_denied("this takes a viewer's token, and no other")),
+        }
+    }
+
+    fn holder_of(&self, token: Digest) -> Result<Caller, Status> {
         let mut holders = self.holders();
         let holder = holders.get_mut(&token).ok_or_else(unknown_token)?;
         if holder.role != Role::Agent {

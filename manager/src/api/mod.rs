@@ -10,6 +10,7 @@ mod jobs;
 mod links;
 mod listener;
 mod operation;
+mod page_tokens;
 mod publisher;
 mod rendezvous;
 mod stored;
@@ -17,7 +18,6 @@ mod tokens;
 mod training;
 pub mod wire;
 
-use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 
@@ -42,6 +42,7 @@ pub use access::Gate;
 pub use history::History;
 pub use links::Links;
 pub use listener::{ListenError, listen};
+pub use page_tokens::PageTokens;
 pub use publisher::{Channels, Publisher};
 pub use stored::StoredState;
 
@@ -55,8 +56,8 @@ pub struct Services {
     pub context: Context,
     pub gate: Gate,
     pub channels: Channels,
-    /// Where the dashboard listens, or why it does not.
-    pub dashboard: Result<SocketAddr, Status>,
+    /// The way into the dashboard, or why it does not listen.
+    pub dashboard: Result<PageTokens, Status>,
     /// What the manager started with, some of which no reload changes.
     pub first_config: Arc<Config>,
     /// Cancelled once the allocation's agents have attached, or have had their time to.

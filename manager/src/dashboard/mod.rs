@@ -15,11 +15,12 @@ use std::sync::Arc;
 
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 
-use crate::api::Services;
+use crate::api::{PageTokens, Services};
 use crate::config::Dashboard;
 use observer::Observer;
 
@@ -28,7 +29,11 @@ const USUAL_PORTS: Range<u16> = 10_000..20_000;
 
 /// Serves for as long as `tasks` lives. Returns where, or why not: a port that somebody else has
 /// taken is no reason to keep jobs from running.
-pub async fn start(services: &Services, tasks: &mut JoinSet<()>) -> Result<SocketAddr, Status> {
+pub async fn start(
+    services: &Services,
+    host: &str,
+    tasks: &mut JoinSet<()>,
+) -> Result<PageTokens, Status> {
     let Dashboard { enabled, listen } = services.context.config().dashboard;
     if !enabled {
         return Err(Status::failed_precondition(
@@ -53,22 +58,25 @@ pub async fn start(services: &Services, tasks: &mut JoinSet<()>) -> Result<Socke
         }
     };
     let address = listener.local_addr()?;
+    let tokens = PageTokens::new(&services.gate, host, address, services.context.epoch);
+    let port_released = CancellationToken::new();
     let observer = Arc::new(Observer::new(services));
     let server = Server::builder()
         .accept_http1(true)
-        .add_routes(routes::router(observer.clone()).into())
+        .add_routes(routes::router(observer.clone(), tokens.clone(), port_released.clone()).into())
         .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)));
     tasks.spawn(async move {
+        let _listening = port_released.drop_guard();
         let (served, (), ()) =
             tokio::join!(server, observer.keep_history(), observer.count_events());
         if let Err(error) = served {
             tracing::error!("the dashboard has stopped: {error}");
         }
     });
-    Ok(address)
+    Ok(tokens)
 }
 
-/// An instance prefers one port, so that links, tunnels and open pages outlast a restart.
+/// An instance prefers one port, so that tunnels and open pages outlast a restart.
 async fn bind(asked: Option<SocketAddr>, instance_id: &str) -> io::Result<TcpListener> {
     if let Some(address) = asked {
         return TcpListener::bind(address).await;

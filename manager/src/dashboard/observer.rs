@@ -13,7 +13,7 @@ use tonic::Status;
 use super::history::History;
 use super::metrics::EventCounts;
 use super::timeline::Timeline;
-use crate::api::{Gate, History as StoredHistory, Links, Services, wire};
+use crate::api::{History as StoredHistory, Links, Services, wire};
 use crate::engine::{Context, Core, Handle, State};
 use crate::model::{Sample, clock};
 use crate::store::{Spending, Store};
@@ -29,7 +29,6 @@ const REASON_LIFETIME: Span = Span::from_mins(2);
 
 pub struct Observer {
     pub context: Context,
-    pub gate: Gate,
     pub store: Store,
     pub events: EventCounts,
     handle: Handle,
@@ -61,10 +60,9 @@ struct Reasons {
 
 impl Observer {
     pub fn new(services: &Services) -> Self {
-        let Services { context, gate, store, handle, channels, .. } = services.clone();
+        let Services { context, store, handle, channels, .. } = services.clone();
         Self {
             context,
-            gate,
             store,
             handle,
             links: channels.links,

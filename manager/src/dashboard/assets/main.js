@@ -2,6 +2,7 @@
 
 import { Charts } from "./charts.js";
 import { element, length, timeOfDay, update } from "./format.js";
+import { ask } from "./manager.js";
 import { GPU_COLUMNS, JOB_COLUMNS, LEASE_COLUMNS, Table, showTiles } from "./tables.js";
 
 const POLL_MS = 2000;
@@ -20,16 +21,6 @@ const leases = new Table(find("#leases"), LEASE_COLUMNS, refresh);
 let daysShown = 1;
 let view, timer, request;
 
-// The token leaves the address bar, where it would be seen and copied along.
-function takeToken() {
-  const given = new URLSearchParams(location.hash.slice(1)).get("token");
-  if (given) {
-    sessionStorage.setItem("token", encodeURIComponent(given));
-    history.replaceState(null, "", location.pathname);
-  }
-  return sessionStorage.getItem("token") ?? "";
-}
-
 function complain(text) {
   Object.assign(find("#trouble"), { hidden: !text, textContent: text });
   find("main").classList.toggle("outdated", Boolean(text));
@@ -45,13 +36,8 @@ async function fetchOverview(signal) {
     leases: leases.filter,
     leases_page: leases.page,
   };
-  const response = await fetch(`overview?${new URLSearchParams(query)}`, {
-    headers: { Authorization: `Bearer ${takeToken()}` },
-    signal: AbortSignal.any([signal, AbortSignal.timeout(TIMEOUT_MS)]),
-  });
-  if ([401, 403].includes(response.status)) return null;
-  if (!response.ok) throw new Error(await response.text());
-  return response.json();
+  const bounded = AbortSignal.any([signal, AbortSignal.timeout(TIMEOUT_MS)]);
+  return ask(`overview?${new URLSearchParams(query)}`, bounded);
 }
 
 async function refresh() {
@@ -62,7 +48,6 @@ async function refresh() {
     view = await fetchOverview(signal);
     find("main").hidden = !view;
     complain(view ? "" : REFUSED);
-    if (!view) return;
   } catch (error) {
     if (signal.aborted) return;
     const age = view ? ` What you see is from ${timeOfDay(view.now, true)}.` : "";
