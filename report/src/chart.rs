@@ -5,10 +5,8 @@ use itertools::Itertools;
 
 use crate::amounts::decimals;
 
-const LEFT: f64 = 56.0;
-const RIGHT_MARGIN: f64 = 28.0;
-const TOP: f64 = 16.0;
-const BOTTOM_MARGIN: f64 = 26.0;
+/// The characters of an axis's labels that fit side by side on a phone.
+const ROOM_FOR_TICKS: usize = 32;
 
 /// A range of values and its labelled ticks.
 #[derive(Clone)]
@@ -61,7 +59,8 @@ struct Mark {
 }
 
 struct Label {
-    x: f64,
+    /// Of the plot's width.
+    percent: f64,
     y: f64,
     text: String,
 }
@@ -80,6 +79,7 @@ pub struct Chart {
 }
 
 impl Chart {
+    /// `size` is the plot's, in pixels. The page stretches it to its own width.
     pub fn new(title: String, size: (f64, f64), x: Axis, y: Axis) -> Self {
         Self { title, size, x, y, marks: Vec::new(), labels: Vec::new(), legend: Vec::new() }
     }
@@ -126,10 +126,11 @@ impl Chart {
 
     /// Writes beside a point, unless another label is in the way.
     pub fn label(&mut self, x: f64, y: f64, text: String) {
-        let (x, y) = (self.x_of(x) + 7.0, self.y_of(y) - 6.0);
-        let overlaps = |other: &Label| (other.x - x).abs() < 30.0 && (other.y - y).abs() < 14.0;
+        let (percent, y) = (self.percent_of(x), self.y_of(y));
+        let overlaps =
+            |other: &Label| (other.percent - percent).abs() < 11.0 && (other.y - y).abs() < 14.0;
         if !self.labels.iter().any(overlaps) {
-            self.labels.push(Label { x, y, text });
+            self.labels.push(Label { percent, y, text });
         }
     }
 
@@ -141,9 +142,12 @@ impl Chart {
         corners.collect_vec().join(" ")
     }
 
-    /// The plot's left, top, right and bottom.
-    fn frame(&self) -> (f64, f64, f64, f64) {
-        (LEFT, TOP, self.size.0 - RIGHT_MARGIN, self.size.1 - BOTTOM_MARGIN)
+    fn is_crowded(&self) -> bool {
+        self.x.ticks.iter().map(|(_, text)| text.len()).sum::<usize>() > ROOM_FOR_TICKS
+    }
+
+    fn percent_of(&self, x: f64) -> f64 {
+        tenths(self.x.share(x) * 100.0)
     }
 
     fn point(&self, x: f64, y: f64) -> String {
@@ -151,11 +155,11 @@ impl Chart {
     }
 
     fn x_of(&self, value: f64) -> f64 {
-        tenths(LEFT + self.x.share(value) * (self.size.0 - LEFT - RIGHT_MARGIN))
+        tenths(self.x.share(value) * self.size.0)
     }
 
     fn y_of(&self, value: f64) -> f64 {
-        tenths(TOP + (1.0 - self.y.share(value)) * (self.size.1 - TOP - BOTTOM_MARGIN))
+        tenths((1.0 - self.y.share(value)) * self.size.1)
     }
 }
 

@@ -7,7 +7,7 @@ use crate::amounts::figure;
 use crate::chart::{Axis, Chart, Piece};
 use crate::{Held, Report, calendar};
 
-const WIDTH: f64 = 1000.0;
+const WIDTH: f64 = 900.0;
 /// Each is two pixels wide.
 const SLICES: usize = 450;
 
@@ -54,7 +54,7 @@ impl Report {
                 .collect::<Vec<_>>()
         };
         let y = Axis::around(pieces.iter().map(|piece| piece.value).chain([0.0]));
-        let mut chart = self.chart(format!("{name}, {}", signal.unit()), 150.0, y);
+        let mut chart = self.chart(format!("{name}, {}", signal.unit()), 110.0, y);
         chart.area(&pieces, colour);
         chart.steps(&pieces, colour);
         (!pieces.is_empty()).then_some(chart)
@@ -70,7 +70,7 @@ impl Report {
         let all = ours.iter().chain(baseline.iter().flatten()).map(|piece| piece.value);
         // Rounded, so that dust does not raise the axis by a whole step.
         let y = Axis::around(all.map(f64::round).chain([0.0, self.record.gpus]));
-        let mut chart = self.chart("GPUs in use".into(), 220.0, y);
+        let mut chart = self.chart("GPUs in use".into(), 180.0, y);
         chart.key("this run", "work");
         chart.area(&ours, "work");
         if let Some(baseline) = baseline {
@@ -87,7 +87,7 @@ impl Report {
         }
         let totals = self.periods.iter().filter_map(|period| period.total.kwh);
         let title = format!("Energy by {}, kWh", self.grain);
-        let mut chart = self.chart(title, 180.0, Axis::around(totals.chain([0.0])));
+        let mut chart = self.chart(title, 140.0, Axis::around(totals.chain([0.0])));
         chart.key("jobs", "work");
         chart.key("idle GPUs", "idle");
         for period in &self.periods {

@@ -148,7 +148,7 @@ fn a_name_stays_text_in_a_spreadsheet_and_on_the_page() {
     let page = report.html();
     assert!(page.contains("alert(1)") && !page.contains("<script"));
     assert!(!page.contains("src=") && !page.contains("href="), "the page needs no other file");
-    assert_eq!(page.matches("<svg").count(), 3);
+    assert_eq!(page.matches("<figure").count(), 3);
 }
 
 #[test]

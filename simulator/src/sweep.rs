@@ -97,7 +97,7 @@ impl Sweep {
         let all = || self.points.iter().filter_map(|p| place(&p.summary)).chain([baseline]);
         let (x, y) = (Axis::around(all().map(|p| p.0)), Axis::around(all().map(|p| p.1)));
         let title = format!("{title}, against mean completion time in hours");
-        let mut chart = Chart::new(title, (490.0, 340.0), x, y);
+        let mut chart = Chart::new(title, (400.0, 300.0), x, y);
         chart.key("first come, first served", "baseline");
         chart.curve(&[(baseline.0, baseline.1, String::new())], "baseline");
 
@@ -146,7 +146,7 @@ mod tests {
         assert_eq!(rows[1][1..6], ["1", "0", "0.0900", "0.900", "1.00"]);
         assert_eq!(rows[5][1..6], ["5", "0", "0.0500", "0.900", "5.00"]);
         assert_eq!(rows[15][1..6], ["5", "500", "0.0800", "0.100", "2.00"]);
-        assert_eq!(sweep.html().matches("<svg").count(), 2);
+        assert_eq!(sweep.html().matches("<figure").count(), 2);
     }
 
     #[test]
