@@ -1,6 +1,6 @@
 //! Questions that a driver may ask. None of them decides anything.
 
-use super::{Closing, Cluster, Device, Job, LeaseMove, Node};
+use super::{Closing, Cluster, Device, Job, LeaseMove, Node, NodeState};
 use crate::energy::{Outlook, Signals};
 use crate::placement::Host;
 use crate::planning::{self, Allotment, Limits, Plan, Violation};
@@ -18,6 +18,7 @@ pub struct DeviceView<'a> {
     pub counts_as_gpu: bool,
     pub booked: Gpus,
     pub jobs: Vec<JobId>,
+    /// `None` too while its node is out of touch.
     pub measured: Option<Watts>,
     /// What it is taken to draw where it cannot be measured.
     pub assumed: Watts,
@@ -50,7 +51,7 @@ impl Cluster {
                     counts_as_gpu: self.nodes.counts(device),
                     booked: host.devices[index].booked(),
                     jobs: node.occupants(device).iter().map(|&(job, _)| job).collect(),
-                    measured: node.reading(index).watts,
+                    measured: node.reading(index).watts.filter(|_| node.state == NodeState::Up),
                     assumed: node.assumed_draw(device, &self.settings),
                     unclean: node.unclean_since(index).is_some(),
                 });
