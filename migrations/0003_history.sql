@@ -7,6 +7,16 @@ CREATE INDEX jobs_by_environment ON jobs (environment_file) WHERE environment_fi
 CREATE INDEX jobs_by_time ON jobs (submitted_at, id, ended_at) WHERE retired;
 CREATE INDEX jobs_by_lifetime ON jobs (ended_at - submitted_at) WHERE retired;
 CREATE INDEX jobs_by_name ON jobs (program ->> 'name') WHERE retired;
+CREATE INDEX jobs_by_end ON jobs (ended_at) WHERE retired;
+
+-- An ended job's id, name and state, so that a search reads the index and no record.
+ALTER TABLE jobs ADD COLUMN words TEXT AS (CASE WHEN retired AND json_valid(record) THEN
+    id || ' ' || (program ->> 'name') || ' ' || CASE
+        WHEN record ->> '$.lifecycle.ended.outcome.failed' NOT NULL THEN 'failed'
+        ELSE record ->> '$.lifecycle.ended.outcome'
+    END
+END);
+CREATE INDEX jobs_by_words ON jobs (id, words) WHERE retired;
 
 ALTER TABLE stretches RENAME TO segments;
 
@@ -23,7 +33,7 @@ CREATE TABLE events (
 
 CREATE INDEX events_by_time ON events (at);
 
--- The whole instance, each time that usage is stored.
+-- The whole instance, each time that usage is stored and soon after a job's size changes.
 CREATE TABLE samples (
     at              INTEGER PRIMARY KEY,
     epoch           INTEGER NOT NULL, -- Between two epochs, no manager ran

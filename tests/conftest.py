@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import slurm
+from harness import dashboard, slurm
 from harness.instance import LocalInstance, SlurmInstance
 from harness.needs import require
 
@@ -63,3 +63,11 @@ def local(tmp_path, programs):
     """A user on this machine. `local.start("up")` starts Ebbtide."""
     with closing(LocalInstance(tmp_path, programs)) as instance:
         yield instance
+
+
+@pytest.fixture
+def browser(local, tmp_path_factory):
+    """Chromium. It leaves `page.png` in the user's home."""
+    with dashboard.start_browser(tmp_path_factory.mktemp("chromium")) as started:
+        yield started
+        dashboard.save_page(started, local.home / "page.png")

@@ -6,14 +6,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from harness.dashboard import get, link, metrics, rows, stand_in, start_browser, visible_text
+from harness.dashboard import get, link, metrics, rows, stand_in, visible_text
 from harness.waiting import wait_for
-
-
-@pytest.fixture
-def browser(tmp_path_factory):
-    with start_browser(tmp_path_factory.mktemp("chromium")) as started:
-        yield started
 
 
 @pytest.fixture

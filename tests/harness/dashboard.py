@@ -1,5 +1,6 @@
 """A real browser, and reading the dashboard and the metrics."""
 
+import base64
 import os
 import shutil
 import threading
@@ -16,6 +17,7 @@ from harness.waiting import TIMEOUT_S
 
 CHROMIUM_FLAGS = [
     "--headless",
+    "--window-size=1400,1000",
     "--disable-gpu",
     "--disable-quic",
     "--no-first-run",
@@ -46,6 +48,13 @@ def start_browser(folder):
     for flag in [*CHROMIUM_FLAGS, profile, *(["--no-sandbox"] if os.geteuid() == 0 else [])]:
         options.add_argument(flag)
     return webdriver.Chrome(options, webdriver.ChromeService(driver))
+
+
+def save_page(browser, path):
+    whole = browser.execute_cdp_cmd("Page.getLayoutMetrics", {})["cssContentSize"]
+    options = {"captureBeyondViewport": True, "clip": whole | {"scale": 1}}
+    shot = browser.execute_cdp_cmd("Page.captureScreenshot", options)
+    path.write_bytes(base64.b64decode(shot["data"]))
 
 
 def rows(browser, table):

@@ -23,6 +23,7 @@ const SHORTEST_REST: Span = Span::from_millis(200);
 const LONGEST_REST: Span = Span::from_secs(30);
 const REST_PER_WORK: f64 = 5.0;
 const ENDED_JOBS: usize = 100;
+const MAX_MATCHES: usize = 1000;
 /// Each reason costs a snapshot of the cluster, so one round explains only so many jobs.
 const EXPLAINING: Span = Span::from_millis(100);
 const REASON_LIFETIME: Span = Span::from_mins(2);
@@ -37,6 +38,8 @@ pub struct Observer {
     /// With the time at which the next may be taken.
     latest: Mutex<Option<(Arc<Picture>, Instant)>>,
     reasons: Mutex<Reasons>,
+    /// By their words.
+    searches: Mutex<HashMap<Vec<String>, Search>>,
 }
 
 /// The whole cluster at one moment.
@@ -44,13 +47,22 @@ pub struct Picture {
     pub at: Instant,
     pub sample: Sample,
     pub status: v1::Status,
-    /// Those that live, and the newest of the others.
+    pub first_seen: Instant,
+    /// Those that live, and those that ended last.
     pub jobs: Vec<v1::Job>,
+    /// Whether the store has others.
+    pub omits_jobs: bool,
     pub planned: Vec<v1::Stretch>,
     pub nodes: Vec<v1::Node>,
     pub timeline: Timeline,
     pub currency: Option<String>,
     pub last_day: Spending,
+}
+
+struct Search {
+    found: Vec<JobId>,
+    /// When it may be repeated.
+    due: Instant,
 }
 
 struct Reasons {
@@ -69,6 +81,7 @@ impl Observer {
             events: EventCounts::default(),
             history: Mutex::default(),
             latest: Mutex::default(),
+            searches: Mutex::default(),
             reasons: Mutex::new(Reasons { known: HashMap::new(), due: Instant::DAWN }),
         }
     }
@@ -99,9 +112,9 @@ impl Observer {
 
     async fn sample(&self) -> Result<Sample, Status> {
         let (mut history, day) = (self.history.lock().await, self.context.config().day());
-        if history.samples().is_empty() {
-            let stored = self.store.samples_since(clock::now() - day).await?;
-            stored.into_iter().for_each(|sample| history.record(sample, day));
+        let since = history.samples().last().map_or(clock::now() - day, |last| last.at);
+        for stored in self.store.samples_since(since).await? {
+            history.record(stored, day);
         }
         let sample = self.handle.ask(State::sample).await?;
         history.record(sample, day);
@@ -146,20 +159,39 @@ impl Observer {
         let nodes = self.handle.ask(move |state| wire::nodes(state, &links)).await?;
         let timeline = Timeline::new(&*self.history.lock().await, &plan, config.day());
 
-        let ended = self.store.newest_past_jobs(None, ENDED_JOBS, |it| self.stored().describe(it));
-        let jobs = ended.await?.into_iter().chain(plan.jobs).unique_by(|job| job.id).collect();
+        let ended = self.store.last_ended_jobs(ENDED_JOBS + 1).await?;
+        let omits_jobs = ended.len() > ENDED_JOBS;
+        let ended = self.store.jobs(&ended[..ended.len().min(ENDED_JOBS)]).await?;
+        let ended = ended.into_iter().map(|job| self.stored().describe(job));
+        let jobs = ended.chain(plan.jobs).unique_by(|job| job.id).collect();
+        let first_seen = self.store.first_seen().await?.unwrap_or(self.context.started_at);
         let last_day = self.store.spending_since(from).await?;
         Ok(Picture {
             at,
             sample,
             status,
+            first_seen,
             jobs,
+            omits_jobs,
             planned: plan.stretches,
             nodes,
             timeline,
             currency,
             last_day,
         })
+    }
+
+    /// The retired jobs that match, highest id first, and whether there are more.
+    pub async fn search(&self, words: &[String]) -> Result<(Vec<JobId>, bool), Status> {
+        let mut searches = self.searches.lock().await;
+        let began = clock::now();
+        searches.retain(|_, search| began < search.due);
+        if !searches.contains_key(words) {
+            let found = self.store.search_past_jobs(words, MAX_MATCHES + 1).await?;
+            searches.insert(words.into(), Search { found, due: clock::now() + rest_after(began) });
+        }
+        let found = &searches[words].found;
+        Ok((found.iter().copied().take(MAX_MATCHES).collect(), found.len() > MAX_MATCHES))
     }
 
     /// Why each job is as it is. Those that have waited longest for a reason get one first.

@@ -19,7 +19,7 @@ pub async fn gather(observer: &Observer, selection: &Selection) -> Result<Value,
     Ok(json!({
         "version": status.version,
         "now": seconds(picture.at),
-        "started": seconds(observer.context.started_at),
+        "first_seen": seconds(picture.first_seen),
         "day": config.day().secs(),
         "is_replay": config.signals.replay.is_some(),
         "is_simulated": present.is_simulated,

@@ -1,5 +1,8 @@
 //! The tables of jobs, leases and GPUs, one page at a time.
 
+use std::cmp::Reverse;
+use std::collections::HashMap;
+
 use ebbtide_proto::Word;
 use ebbtide_proto::v1;
 use ebbtide_scheduler::{Instant, JobId};
@@ -13,6 +16,8 @@ use super::timeline::seconds;
 use crate::api::wire;
 
 const PAGE: usize = 16;
+/// No name is longer.
+const MAX_FILTER_CHARS: usize = 256;
 /// Of a job's past segments, and of its planned ones.
 const MAX_SEGMENTS: usize = 500;
 
@@ -26,7 +31,8 @@ pub struct Selection {
 /// Which rows of a table a viewer wants.
 #[derive(Default)]
 pub struct Choice {
-    filter: String,
+    /// In lower case. A row must have them all.
+    words: Vec<String>,
     page: usize,
 }
 
@@ -43,9 +49,10 @@ impl Selection {
                 _ => continue,
             };
             if is_page {
-                choice.page = value.parse().unwrap_or_default();
+                choice.page = value.parse::<usize>().unwrap_or_default().saturating_sub(1);
             } else {
-                choice.filter = value.trim().to_lowercase();
+                let filter = value.chars().take(MAX_FILTER_CHARS).collect::<String>();
+                choice.words = filter.split_whitespace().map(str::to_lowercase).collect();
             }
         }
         selection
@@ -59,11 +66,19 @@ struct Page<T> {
 }
 
 impl Choice {
-    /// A page beyond the last is the last.
     fn apply<T>(&self, all: impl Iterator<Item = T>, text: impl Fn(&T) -> String) -> Page<T> {
-        let matches =
-            |item: &T| self.filter.is_empty() || text(item).to_lowercase().contains(&self.filter);
-        let matching = all.filter(matches).collect_vec();
+        self.page_of(all.filter(|item| self.matches(|| text(item))).collect())
+    }
+
+    fn matches(&self, text: impl Fn() -> String) -> bool {
+        self.words.is_empty() || {
+            let text = text().to_lowercase();
+            self.words.iter().all(|word| text.contains(word))
+        }
+    }
+
+    /// A page beyond the last is the last.
+    fn page_of<T>(&self, matching: Vec<T>) -> Page<T> {
         let total = matching.len();
         let number = self.page.min(total.saturating_sub(1) / PAGE);
         Page { items: matching.into_iter().skip(number * PAGE).take(PAGE).collect(), number, total }
@@ -76,22 +91,32 @@ impl<T> Page<T> {
     }
 }
 
-/// Broken promises come first, and then the other live jobs, oldest first.
+/// Broken promises come first, then the other live jobs, oldest first, and then the last to end.
 pub async fn jobs(
     observer: &Observer,
     picture: &Picture,
     choice: &Choice,
 ) -> Result<Value, Status> {
     let ordered = picture.jobs.iter().sorted_by_key(|job| match job.ended_at {
-        None => (u8::from(job.promise() != v1::Promise::Broken), job.id),
-        Some(_) => (2, u64::MAX - job.id),
+        None => (u8::from(job.promise() != v1::Promise::Broken), None, job.id),
+        Some(at) => (2, Some(Reverse(wire::instant(at))), u64::MAX - job.id),
     });
-    let page =
-        choice.apply(ordered, |job| format!("{} {} {}", job.id, job.name, job.state().word()));
-    let reasons = observer.reasons(&page.items).await?;
+    let text = |job: &v1::Job| format!("{} {} {}", job.id, job.name, job.state().word());
+    let recent = ordered.filter(|job| choice.matches(|| text(job))).map(|job| JobId(job.id));
+    let (older, is_cut) = match choice.words.is_empty() {
+        true => (Vec::new(), picture.omits_jobs),
+        false => observer.search(&choice.words).await?,
+    };
+    let page = choice.page_of(recent.chain(older).unique().collect());
+
+    let stored = observer.store.jobs(&page.items).await?;
+    let stored = stored.into_iter().map(|job| observer.stored().describe(job)).collect_vec();
+    let known: HashMap<_, _> = stored.iter().chain(&picture.jobs).map(|it| (it.id, it)).collect();
+    let shown = page.items.iter().filter_map(|id| known.get(&id.0).copied()).collect_vec();
+    let reasons = observer.reasons(&shown).await?;
     let from = picture.at - observer.context.config().day();
     let mut rows = Vec::new();
-    for (job, reason) in page.items.iter().zip(reasons) {
+    for (job, reason) in shown.iter().zip(reasons) {
         let submitted = job.submitted_at.map_or(Instant::DAWN, wire::instant);
         let ended = job.ended_at.map_or(picture.at, wire::instant);
         let spending = observer.store.spending_of(JobId(job.id), submitted, ended).await?;
@@ -115,7 +140,9 @@ pub async fn jobs(
             "planned": planned.take(MAX_SEGMENTS).map(segment).collect_vec(),
         }));
     }
-    Ok(page.with_rows(rows))
+    let mut table = page.with_rows(rows);
+    table["is_cut"] = is_cut.into();
+    Ok(table)
 }
 
 /// Those that have not ended come first, and the newest among them.
@@ -198,8 +225,8 @@ mod tests {
     #[test]
     fn thousands_of_rows_are_filtered_and_sent_a_page_at_a_time() {
         let pick = |query| Selection::from_query(query).jobs.apply(0..5000, |n| format!("Job {n}"));
-        assert_eq!(pick("jobs_page=1").items, (PAGE..2 * PAGE).collect_vec());
-        assert_eq!(pick("jobs=JOB+499").total, 11);
+        assert_eq!(pick("jobs_page=2").items, (PAGE..2 * PAGE).collect_vec());
+        assert_eq!(pick("jobs=499++JOB").total, 15);
         assert_eq!(pick("jobs_page=18446744073709551615").items.last(), Some(&4999));
         assert_eq!(pick("jobs=%FF&jobs_page=-1").total, 0);
     }

@@ -40,15 +40,12 @@ impl Timeline {
         let grain = day * GRAIN;
         let joined = |value: fn(&Sample) -> Option<f64>, ahead: &[v1::Interval]| {
             let samples = history.samples();
+            let epoch = samples.last().map(|it| it.epoch);
             let samples = &samples[..samples.partition_point(|sample| sample.at < now)];
             // Between two managers, nothing is known.
             let past = samples.chunk_by(|a, b| a.epoch == b.epoch).flat_map(|run| {
                 let last = &run[run.len() - 1];
-                let end = if Some(last.epoch) == samples.last().map(|it| it.epoch) {
-                    now
-                } else {
-                    last.at
-                };
+                let end = if Some(last.epoch) == epoch { now } else { last.at };
                 run.iter().map(move |sample| (sample.at, value(sample))).chain([(end, None)])
             });
             Line::new(past.chain(coarse(steps(ahead), grain)))

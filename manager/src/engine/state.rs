@@ -17,6 +17,8 @@ use crate::model::{self, Sample, clock};
 use crate::store::{Document, Store, StoreError, Write};
 
 const USAGE_SAVE_INTERVAL: Span = Span::from_secs(30);
+/// While sizes change, the draw is sampled this often.
+const BUSY_SAMPLE_INTERVAL: Span = Span::from_secs(5);
 const TARIFF_INTERVAL: Span = Span::from_hours(6);
 
 pub struct State {
@@ -28,6 +30,8 @@ pub struct State {
     pub restrictions: Restrictions,
     pub monitor: Monitor,
     extend_tariff_at: Instant,
+    sampled_at: Instant,
+    sample_at: Instant,
 }
 
 impl State {
@@ -46,6 +50,8 @@ impl State {
             leases: Leases::load(store, &mut core).await?,
             monitor: Monitor::default(),
             extend_tariff_at: now + USAGE_SAVE_INTERVAL,
+            sampled_at: Instant::DAWN,
+            sample_at: Instant::NEVER,
             core,
         })
     }
@@ -111,7 +117,7 @@ impl State {
     }
 
     pub(super) fn wake_at(&self) -> Instant {
-        self.core.cluster.wake_at().min(self.core.save_usage_at)
+        self.core.cluster.wake_at().min(self.core.save_usage_at).min(self.sample_at)
     }
 
     /// Ends the deciding of a turn. Returns all that must be stored before anything is acted on.
@@ -132,6 +138,12 @@ impl State {
             core.write(Write::record(Document::Nodes, &core.cluster.nodes().to_vec()));
             core.writes.extend(core.cluster.take_usage().into_iter().map(Write::Usage));
             self.leases.save(core);
+            self.sample_at = core.now;
+        } else if !core.effects.size_changes.is_empty() {
+            self.sample_at = self.sampled_at + BUSY_SAMPLE_INTERVAL;
+        }
+        if core.now >= self.sample_at {
+            (self.sampled_at, self.sample_at) = (core.now, Instant::NEVER);
             let sample = self.sample();
             self.core.write(Write::Sample(sample));
         }

@@ -116,6 +116,12 @@ impl Store {
         Ok(stored_jobs(self.fetch(jobs_where!("id = ?").bind(sql_id(id))).await?)?.pop())
     }
 
+    /// In no order. For a few at a time.
+    pub async fn jobs(&self, ids: &[JobId]) -> Result<Vec<StoredJob>, StoreError> {
+        let jobs = jobs_where!("id IN (SELECT value FROM json_each(?))");
+        stored_jobs(self.fetch(jobs.bind(serde_json::to_string(ids)?)).await?)
+    }
+
     pub async fn job_with_key(&self, key: &str) -> Result<Option<JobId>, StoreError> {
         let id = query_as("SELECT id FROM jobs WHERE idempotency_key = ?").bind(key);
         Ok(self.fetch(id).await?.pop().map(|(id,)| JobId(id)))

@@ -9,6 +9,7 @@ mod paging;
 mod read;
 mod restore;
 mod restrictions;
+mod search;
 mod signals;
 mod snapshot;
 #[cfg(test)]

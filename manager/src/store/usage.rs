@@ -144,6 +144,16 @@ impl Store {
         Ok(samples.collect())
     }
 
+    /// When the first sample was taken or the first job submitted, if there is either.
+    pub async fn first_seen(&self) -> Result<Option<Instant>, StoreError> {
+        let first = query_as(
+            "SELECT min(at) FROM (SELECT min(at) AS at FROM samples
+             UNION ALL SELECT submitted_at FROM jobs WHERE id = (SELECT min(id) FROM jobs))",
+        );
+        let first = self.fetch::<(Option<i64>,)>(first).await?.pop();
+        Ok(first.and_then(|(at,)| at).map(Instant::from_millis))
+    }
+
     /// `None` if there is no sample in `from..until`.
     pub async fn extent(
         &self,

@@ -1,11 +1,26 @@
 // Panels on one time axis, with a lane for each job beneath them.
 
-import { date, element, length, number, timeOfDay, update, watts } from "./format.js";
+import {
+  date,
+  element,
+  number,
+  time as dayAndTime,
+  timeOfDay,
+  update,
+  watts,
+  zoneIfRepeated,
+} from "./format.js";
 
-const LABELS_WIDTH = 96;
-const LANE_HEIGHT = 28;
-const AXIS_HEIGHT = 26;
+const LABELS_WIDTH = 60;
+const BAR_HEIGHT = 18;
+// With a line for the job's name above its bars.
+const LANE_HEIGHT = BAR_HEIGHT + 19;
+const AXIS_HEIGHT = 40;
+const KEY_STEPS = 48;
 const FONT = "12px system-ui, sans-serif";
+const TICK_STEPS_S = [1, 5, 15, 30]
+  .concat([1, 2, 5, 15, 30].map((minutes) => minutes * 60))
+  .concat([1, 2, 3, 6, 12, 24].map((hours) => hours * 3600));
 // Two points this many seconds apart draw the upright of a step.
 const RISER = 1e-4;
 
@@ -68,10 +83,22 @@ function columns(lines, [from, until]) {
   return [times, ...lines.map(column)];
 }
 
+// Round times on the local clock, which a change of clocks leaves unevenly spaced.
+function timeTicks(_plot, _axis, from, until, step) {
+  const stride = Math.min(step, 900);
+  const ticks = [];
+  for (let time = Math.ceil(from / stride) * stride; time <= until; time += stride) {
+    const local = time - new Date(time * 1000).getTimezoneOffset() * 60;
+    if (local % step === 0 && !(time - ticks.at(-1) < step / 2)) ticks.push(time);
+  }
+  return ticks;
+}
+
+// Each day's first tick names it. In some zones a change of clocks skips midnight.
 function timeLabels(_plot, times, _axis, _space, step) {
-  return times.map((time) => {
-    const clock = timeOfDay(time, step < 60);
-    return clock === "00:00" ? date(time) : clock;
+  return times.map((time, index) => {
+    const clock = timeOfDay(time, step < 60) + zoneIfRepeated(time);
+    return index && date(time) === date(times[index - 1]) ? clock : `${clock}\n${date(time)}`;
   });
 }
 
@@ -81,24 +108,47 @@ class Chart {
     this.title = title;
     this.legend = element("div", "legend");
     this.box = element("div", "chart", this.legend);
+    Object.assign(this.box, { tabIndex: 0, role: "group" });
+    this.box.ariaLabel = `Chart: ${title}. The arrow keys, Home and End read its values`;
+    this.box.addEventListener("keydown", (event) => this.moveCursor(event));
+    this.box.addEventListener("blur", () => {
+      this.legend.ariaLive = null;
+      this.point(-10);
+    });
     parent.append(this.box);
+  }
+
+  moveCursor(event) {
+    const width = this.plot.over.clientWidth;
+    const from = this.plot.valToPos(this.pointedAt ?? this.view.now, "x");
+    const step = width / KEY_STEPS;
+    const to = { ArrowLeft: from - step, ArrowRight: from + step, Home: 0, End: width }[event.key];
+    if (to === undefined || event.altKey) return;
+    event.preventDefault();
+    this.legend.ariaLive = "polite";
+    this.point(Math.min(Math.max(to, 1), width - 1));
+  }
+
+  // On all charts at once.
+  point(left) {
+    this.plot.setCursor({ left, top: Math.min(left, 1) }, true, true);
   }
 
   createPlot({ series, range, axis, showsTimes, draw = [] }) {
     const common = { font: FONT, stroke: () => colour("quiet"), ticks: { show: false } };
     const grid = { stroke: () => colour("rule"), width: 1 };
     const times = showsTimes
-      ? { size: AXIS_HEIGHT, values: timeLabels }
+      ? { size: AXIS_HEIGHT, values: timeLabels, lineGap: 1.2 }
       : { size: 0, values: () => [] };
     const options = {
       width: 0,
       height: 0,
-      padding: [8, 28, showsTimes ? 0 : 8, 0],
+      padding: [8, 32, showsTimes ? 0 : 8, 0],
       legend: { show: false },
       cursor: { y: false, points: { show: false }, drag: { x: false }, sync: { key: "time" } },
       scales: { y: { range } },
       axes: [
-        { ...common, grid, space: 90, ...times },
+        { ...common, grid, space: 84, incrs: TICK_STEPS_S, splits: timeTicks, ...times },
         { ...common, grid, space: 22, size: LABELS_WIDTH, ...axis },
       ],
       series: [{}, ...series],
@@ -135,7 +185,9 @@ class Chart {
   }
 
   describe() {
-    if (this.view) update(this.legend, [element("h3", "", this.title), ...this.keys()]);
+    if (!this.view) return;
+    const at = this.pointedAt && element("span", "key", `at ${dayAndTime(this.pointedAt, this.view)}`);
+    update(this.legend, [element("h3", "", this.title), ...this.keys(), at].filter(Boolean));
   }
 }
 
@@ -185,18 +237,19 @@ class Lanes extends Chart {
   constructor(parent) {
     super(parent, "Jobs' sizes");
     this.jobs = [];
-    const shorten = (name) => (name.length > 12 ? `${name.slice(0, 11)}…` : name);
     this.createPlot({
       series: [{ points: { show: false } }],
       range: () => [0, Math.max(1, this.jobs.length)],
       axis: {
         grid: { show: false },
-        splits: () => this.jobs.map((_, index) => index + 0.4),
-        values: () => this.jobs.map((job) => shorten(job.name)).reverse(),
+        splits: () => this.jobs.map((_, index) => index + 0.25),
+        values: () => this.jobs.map((job) => `Job ${job.id}`).reverse(),
       },
       showsTimes: true,
       draw: [() => this.jobs.forEach((job, index) => this.drawLane(job, index))],
     });
+    this.names = element("div", "lanes");
+    this.plot.over.append(this.names);
   }
 
   show(view, period) {
@@ -206,14 +259,25 @@ class Lanes extends Chart {
   }
 
   keys() {
-    const time = this.pointedAt;
     const texts = [
       "Height is the size, and ▼ the deadline. The upright line is now",
       this.view.jobs.total > this.jobs.length && "These are the jobs on the table's page",
-      time &&
-        `${timeOfDay(time, true)}, ${length(Math.abs(time - this.view.now))} ${time < this.view.now ? "ago" : "ahead"}`,
     ];
     return [element("span", "key", texts.filter(Boolean).join(". "))];
+  }
+
+  describe() {
+    super.describe();
+    if (!this.view) return;
+    const time = this.pointedAt;
+    const label = ({ name, past, planned }) => {
+      const holds = ([start, end]) => start <= time && time < (end ?? this.view.now);
+      const size = time && ([...past, ...planned].find(holds)?.[2] ?? 0);
+      const cut = element("span", "", element("bdi", "", name));
+      return element("div", "", cut, time && element("b", "", `size ${size}`));
+    };
+    update(this.names, this.jobs.map(label));
+    this.names.ariaLive = this.legend.ariaLive;
   }
 
   drawLane(job, index) {
@@ -225,7 +289,7 @@ class Lanes extends Chart {
       const left = Math.max(bbox.left, Math.round(this.x(start)));
       const right = Math.min(bbox.left + bbox.width, Math.round(this.x(end ?? this.view.now)));
       if (right < left) return;
-      const height = Math.max(2, ((LANE_HEIGHT - 8) * size) / largest) * pixel;
+      const height = Math.max(2, (BAR_HEIGHT * size) / largest) * pixel;
       ctx.fillStyle = fill;
       ctx.fillRect(left, floor - height, Math.max(pixel, right - left), height);
       if (right - left < ctx.measureText(size).width + 6 * pixel) return;
@@ -261,10 +325,11 @@ export class Charts {
     this.charts = [...PANELS.map((panel) => new Panel(parent, panel)), new Lanes(parent)];
   }
 
-  // The present is in the middle, unless the manager is too young to fill the left half.
-  show(view, days) {
+  // The present is in the middle, unless the instance is too young to fill the left half.
+  // What is over has only a past.
+  show(view, days, isOver) {
     const span = view.day * days;
-    const from = Math.max(view.now - span / 2, view.started - span / 200);
+    const from = Math.max(view.now - (isOver ? span : span / 2), view.first_seen - span / 200);
     const until = Math.min(from + span, view.now + view.day);
     for (const chart of this.charts) chart.show(view, [from, until]);
   }

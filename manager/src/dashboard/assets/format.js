@@ -54,12 +54,29 @@ export function date(seconds) {
   return new Date(seconds * 1000).toLocaleDateString(undefined, parts);
 }
 
+const offset = (seconds) => new Date(seconds * 1000).getTimezoneOffset();
+
+// A change of clocks gives two hours one name, and only the zone tells them apart.
+export function zoneIfRepeated(seconds) {
+  const isTwin = (other) =>
+    offset(other) !== offset(seconds) && other - seconds === (offset(other) - offset(seconds)) * 60;
+  if (![-3600, -1800, 1800, 3600].some((apart) => isTwin(seconds + apart))) return "";
+  const parts = Intl.DateTimeFormat(undefined, { timeZoneName: "short" }).formatToParts(
+    seconds * 1000,
+  );
+  return ` ${parts.find(({ type }) => type === "timeZoneName").value}`;
+}
+
+export const moment = (seconds) =>
+  `${date(seconds)} ${timeOfDay(seconds, true)}${zoneIfRepeated(seconds)}`;
+
 // The further from today, the more it says about the day.
 export function time(seconds, { now, is_replay }) {
-  const clock = timeOfDay(seconds, is_replay);
-  if (date(seconds) === date(now)) return clock;
-  const isNear = Math.abs(seconds - now) < 3 * 86400;
-  const parts = isNear ? { weekday: "short" } : { day: "numeric", month: "short" };
+  const clock = timeOfDay(seconds, is_replay) + zoneIfRepeated(seconds);
+  const days = Math.abs(seconds - now) / 86400;
+  if (days < 3 && date(seconds) === date(now)) return clock;
+  const year = days > 180 ? "numeric" : undefined;
+  const parts = days < 3 ? { weekday: "short" } : { day: "numeric", month: "short", year };
   return `${new Date(seconds * 1000).toLocaleDateString(undefined, parts)} ${clock}`;
 }
 

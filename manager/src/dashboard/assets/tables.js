@@ -93,7 +93,8 @@ function progress({ fraction_done, counts_steps }) {
 
 function deadline({ deadline, promise, state, ended }, view) {
   if (!deadline) return quiet("none");
-  const outcome = ended > deadline ? "missed" : state === "succeeded" ? "kept" : null;
+  // As in the report: a job that failed has missed its deadline.
+  const outcome = ended > deadline ? "missed" : { succeeded: "kept", failed: "missed" }[state];
   const verdict = ended ? outcome : promise;
   return [`${time(deadline, view)} `, verdict && tag(verdict)];
 }
@@ -101,6 +102,11 @@ function deadline({ deadline, promise, state, ended }, view) {
 function finish({ ended, expected_finish }, view) {
   if (ended) return time(ended, view);
   return expected_finish && estimate(time(expected_finish, view));
+}
+
+function reason({ id, state, reason }) {
+  const logs = element("span", "hint", "See ", element("code", "", `ebbtide logs ${id}`));
+  return [reason ?? quiet("…"), state === "failed" ? logs : null];
 }
 
 function memory({ memory_used, memory_total }) {
@@ -122,7 +128,7 @@ function start({ started, expected_start }, view) {
 // A column is its heading, its class, and a cell's content: null where that is unknown.
 export const JOB_COLUMNS = [
   ["Id", "number", (job) => job.id],
-  ["Name", "name", ({ name }) => Object.assign(element("span", "", name), { title: name })],
+  ["Name", "name", (job) => job.name],
   ["State", "", (job) => tag(job.state)],
   ["Size", "", size],
   ["Progress", "", progress],
@@ -133,7 +139,7 @@ export const JOB_COLUMNS = [
     "number",
     (job, view) => (job.spending.kwh === 0 ? "–" : cost(job.spending, view.currency)),
   ],
-  ["Reason", "prose", (job) => job.reason ?? quiet("…")],
+  ["Reason", "prose", reason],
 ];
 
 export const LEASE_COLUMNS = [
@@ -165,16 +171,15 @@ export const GPU_COLUMNS = [
 
 // The manager filters and pages. `onChoice` is called when the viewer wants other rows.
 export class Table {
-  filter = "";
-  page = 0;
-
-  constructor(section, columns, onChoice) {
-    this.columns = columns;
-    this.find = (selector) => section.querySelector(selector);
+  constructor(name, columns, chosen, onChoice) {
+    Object.assign(this, { name, columns });
+    this.find = (selector) => document.querySelector(`#${name} ${selector}`);
+    this.find("input").value = chosen.get(name) ?? "";
+    this.page = Math.max(0, (parseInt(chosen.get(`${name}_page`)) || 1) - 1);
     const headings = columns.map(([heading, className]) => element("th", className, heading));
     this.find("thead").append(element("tr", "", ...headings));
     const choose = (page) => {
-      Object.assign(this, { page, filter: this.find("input").value });
+      this.page = page;
       onChoice();
     };
     this.find(".previous").addEventListener("click", () => choose(Math.max(0, this.page - 1)));
@@ -182,22 +187,34 @@ export class Table {
     this.find("input").addEventListener("input", () => choose(0));
   }
 
-  show({ rows, page, skipped, total }, view) {
+  // Each is a key, its value and its default.
+  choices() {
+    return [
+      [this.name, this.find("input").value, ""],
+      [`${this.name}_page`, this.page + 1, 1],
+    ];
+  }
+
+  show(view) {
+    const { rows, page, skipped, total, is_cut } = view[this.name];
     this.page = page;
     const isPaged = rows.length < total;
     const count = isPaged
       ? `${skipped + 1}–${skipped + rows.length} of ${number(total)}`
       : total || "none";
-    this.find(".count").textContent = count;
+    this.find(".count").textContent = is_cut ? `${count}; search for older ones` : count;
     Object.assign(this.find(".previous"), { hidden: !isPaged, disabled: page === 0 });
     Object.assign(this.find(".next"), {
       hidden: !isPaged,
       disabled: skipped + rows.length >= total,
     });
     const cells = (row) =>
-      this.columns.map(([, className, content]) =>
-        element("td", className, ...[content(row, view) ?? quiet(UNKNOWN)].flat()),
-      );
+      this.columns.map(([heading, className, content]) => {
+        const cell = element("td", className, ...[content(row, view) ?? quiet(UNKNOWN)].flat());
+        // A narrow screen has no room for the headings above.
+        cell.dataset.heading = heading;
+        return cell;
+      });
     update(
       this.find("tbody"),
       rows.map((row) => element("tr", "", ...cells(row))),
