@@ -1,5 +1,6 @@
 """`ebbtide.Client` and `ebbtide.Worker` against a real manager."""
 
+import os
 import re
 import signal
 import sys
@@ -61,6 +62,28 @@ def test_a_batch_file_gives_its_size_and_warns_of_what_is_ignored(client, tmp_pa
         job = client.submit(["job"], output="out", directory=tmp_path)
     client.wait(job.id)
     assert (tmp_path / "out").read_text() == "2\n"
+
+
+def test_a_held_sweep_and_its_summary_are_changed_released_and_run_again(client):
+    member = ["sh", "-c", 'test "$0" = 0 -o -n "$FIXED"', "{index}"]
+    sweep = client.submit(member, array=range(2), hold=True, retries=0, duration=timedelta(hours=1))
+    summary = client.submit(["true"], after=[sweep.id], now=True, duration=timedelta(hours=1))
+    assert (sweep.held, sweep.members["queued"]) == (True, 2)
+    client.release(sweep.id)
+    assert client.wait(sweep.id).members["failed"] == 1
+    assert "after job" in client.wait(summary.id).reason
+    states = [(job.array_index, job.state) for job in client.jobs(array=sweep.id)]
+    assert states == [(0, "succeeded"), (1, "failed")]
+
+    client.rerun(sweep.id, environment={**os.environ, "FIXED": "1"})
+    assert client.wait(client.rerun(summary.id).id).state == "succeeded"
+
+    job = client.submit(["sleep", "1000"], resize="restart", duration=timedelta(hours=5))
+    with pytest.raises(ebbtide.DeclinedError):
+        client.update(job.id, deadline=timedelta(hours=1))
+    client.update(job.id, deadline=timedelta(hours=9), priority=2)
+    client.update(job.id, no_deadline=True)
+    assert client.hold(job.id).held
 
 
 def test_a_refusal_carries_its_reason(client, local, tmp_path):

@@ -23,7 +23,7 @@ use self::launchers::Survey;
 use self::placeholders::Placeholder;
 use self::script::Script;
 pub use self::script::is_batch_file;
-pub use self::setup::{Setup, Start};
+pub use self::setup::{Setup, Start, forget_parent_job};
 use self::snapshot::Snapshot;
 
 /// Why the command would not do what its user means, and the remedy.
@@ -44,8 +44,10 @@ pub struct Prepared {
 /// Reads files, so it may block.
 pub fn prepare(mut spec: JobSpec) -> Result<Prepared, Refusal> {
     let mut command = spec.command.take().unwrap_or_default();
-    setup::forget_parent_job(&mut command.environment);
-    placeholders::check(&command.argv, &[Placeholder::SIZE, Placeholder::RESTART_COUNT])?;
+    forget_parent_job(&mut command.environment);
+    let mut known = vec![Placeholder::SIZE, Placeholder::RESTART_COUNT];
+    known.extend((!spec.array.is_empty()).then_some(Placeholder::INDEX));
+    placeholders::check(&command.argv, &known)?;
     let script = Script::of(&command, spec.live_code);
     let commands = match &script {
         Some(script) if script.is_shell() => words::commands(&script.text),

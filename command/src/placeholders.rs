@@ -16,6 +16,7 @@ impl Placeholder {
     pub const SIZE: Self = Self { text: "{size}", variable: "WORLD_SIZE" };
     pub const RESTART_COUNT: Self =
         Self { text: "{restart_count}", variable: "TORCHELASTIC_RESTART_COUNT" };
+    pub const INDEX: Self = Self { text: "{index}", variable: "EBBTIDE_ARRAY_INDEX" };
 
     /// Where it stands in `argv[index]`, but for where the braces are certainly the user's.
     fn find(self, argv: &[String], index: usize) -> Vec<Range<usize>> {

@@ -55,6 +55,8 @@ struct Batch {
 /// One start of one worker.
 pub struct Start<'a> {
     pub job: u64,
+    /// The id of the job's array, and its index.
+    pub member: Option<(u64, u32)>,
     pub name: &'a str,
     pub is_rigid: bool,
     pub restart_count: u32,
@@ -114,15 +116,18 @@ impl Setup {
         let v1::Launch { command: Some(command), variables, output_file, .. } = launch else {
             return;
         };
-        let values = [
+        let mut values = vec![
             (Placeholder::SIZE, start.size.into()),
             (Placeholder::RESTART_COUNT, start.restart_count.into()),
         ];
+        values.extend(start.member.map(|(_, index)| (Placeholder::INDEX, index.into())));
         let argv = placeholders::fill(&command.argv, &values).into_iter().skip(self.replaced);
         command.argv = self.interpreter.iter().cloned().chain(argv).collect();
         let file = placeholders::fill(std::slice::from_ref(output_file), &values).concat();
         *output_file = fill_file_pattern(&file, |letter| match letter {
-            'j' | 'J' | 'A' => Some(start.job.to_string()),
+            'j' | 'J' => Some(start.job.to_string()),
+            'A' => Some(start.member.map_or(start.job, |(array, _)| array).to_string()),
+            'a' => start.member.map(|(_, index)| index.to_string()),
             'x' => Some(start.name.into()),
             't' => Some(start.rank.to_string()),
             'n' => Some(start.node.to_string()),

@@ -32,3 +32,30 @@ impl v1::Node {
         devices.any(|device| device.kind() == v1::DeviceKind::Simulated)
     }
 }
+
+impl v1::Members {
+    pub fn total(&self) -> u32 {
+        self.counts().iter().map(|&(_, count)| count).sum()
+    }
+
+    pub fn counts(&self) -> [(v1::JobState, u32); 6] {
+        use v1::JobState::*;
+        let Self { queued, running, paused, succeeded, failed, cancelled } = *self;
+        [
+            (Running, running),
+            (Paused, paused),
+            (Queued, queued),
+            (Succeeded, succeeded),
+            (Failed, failed),
+            (Cancelled, cancelled),
+        ]
+    }
+}
+
+impl v1::Job {
+    /// With the index of an array's member: `sweep[3]`.
+    pub fn full_name(&self) -> String {
+        self.array_index
+            .map_or_else(|| self.name.clone(), |index| format!("{}[{index}]", self.name))
+    }
+}

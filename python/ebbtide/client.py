@@ -7,7 +7,7 @@ import time
 import uuid
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Literal
@@ -34,7 +34,11 @@ class JobStatus:
     that work now. `step` and `total_steps` are None until the script reports them.
     `expected_finish` is in UTC, and None while the job's length or the capacity for it is unknown.
     `reason` says why the job has this size, or how it ended. `exit_code` is that of the worker that
-    failed the job, or 128 plus the signal that ended it.
+    failed the job, or 128 plus the signal that ended it. `expected_start` is None while the job
+    runs, is held, or waits for another without a promise.
+
+    A member of an array has `array_id` and `array_index`. The array itself has `members`, which
+    counts them by state.
     """
 
     id: int
@@ -48,6 +52,11 @@ class JobStatus:
     exit_code: int | None
     failures: int
     checkpoint_dir: Path
+    expected_start: datetime | None = None
+    held: bool = False
+    array_id: int | None = None
+    array_index: int | None = None
+    members: Mapping[str, int] | None = field(default=None, hash=False)
 
     @property
     def ended(self) -> bool:
@@ -65,7 +74,7 @@ class Client:
     Every call raises `RefusedError` if the manager says no, as for an unknown job or a token of the
     wrong role, and `ManagerAwayError` if it does not answer. `submit`, `watch` and `wait` first
     retry for `patience` seconds, which outlasts a restart. A job's `id` is its number: a name
-    raises `TypeError`.
+    raises `TypeError`. An array's `id` stands for all of its members, except in `logs`.
     """
 
     def __init__(
@@ -104,6 +113,10 @@ class Client:
         duration: timedelta | None = None,
         run_if_late: bool = False,
         priority: int = 0,
+        array: str | Sequence[int] | None = None,
+        after: Sequence[int] = (),
+        now: bool = False,
+        hold: bool = False,
         retries: int | None = None,
         gpu_share: float | None = None,
         gpu_memory_mib: int | None = None,
@@ -130,6 +143,7 @@ class Client:
         A `deadline` without a time zone is in local time, and a `timedelta` counts from now.
         Without `gpus` the size is what a batch file or a launcher names, or else 1. What `submit`
         would warn of, such as an ignored `#SBATCH` line, is a `UserWarning`.
+        `array` is text such as "0-99%8", or the indices, such as `range(100)`. `after` holds ids.
 
         Raises `DeclinedError` if the deadline cannot be promised, unless `run_if_late` is set, and
         `TypeError` or `ValueError` for a wrong argument. Its own retries never make a second job,
@@ -169,6 +183,10 @@ class Client:
             run_if_late=run_if_late,
             duration=_duration("duration", duration),
             priority=priority,
+            array=_indices(array),
+            after=[_job_id(id) for id in after],
+            now=now,
+            hold=hold,
             retries=retries,
             stop_signal=stop_signal,
             stop_grace=_duration("stop_grace", stop_grace),
@@ -189,13 +207,13 @@ class Client:
         for note in answer.notes:
             warnings.warn(note, stacklevel=2)
         if not answer.HasField("job"):
-            possible = answer.HasField("earliest_promise")
-            raise DeclinedError(_datetime(answer.earliest_promise) if possible else None)
+            raise _declined(answer)
         return _status(answer.job)
 
-    def jobs(self) -> list[JobStatus]:
-        """All jobs, oldest first. Only those that have ended have a `reason` here."""
-        return [_status(job) for job in self._manager.ListJobs(_api.ListJobsRequest()).jobs]
+    def jobs(self, *, array: int | None = None) -> list[JobStatus]:
+        """All jobs, or the members of `array`, oldest first. Only ended ones have a `reason`."""
+        request = _api.ListJobsRequest(array_id=None if array is None else _job_id(array))
+        return [_status(job) for job in self._manager.ListJobs(request).jobs]
 
     def job(self, id: int) -> JobStatus:
         """The job now, with its `reason`."""
@@ -234,6 +252,60 @@ class Client:
         request = _api.ResizeJobRequest(id=_job_id(id), sizes=_fields.sizes(min, max))
         return _status(self._manager.ResizeJob(request))
 
+    def update(
+        self,
+        id: int,
+        *,
+        deadline: datetime | timedelta | None = None,
+        no_deadline: bool = False,
+        run_if_late: bool = False,
+        priority: int | None = None,
+        now: bool | None = None,
+    ) -> JobStatus:
+        """Changes what is given, as `ebbtide update` does.
+
+        Raises `DeclinedError`, and changes nothing, if the deadline cannot be promised, unless
+        `run_if_late` is set.
+        """
+        if no_deadline and deadline is not None:
+            raise ValueError("deadline and no_deadline exclude each other; give one")
+        request = _api.UpdateJobRequest(
+            id=_job_id(id),
+            deadline=_deadline(deadline),
+            no_deadline=no_deadline or None,
+            run_if_late=run_if_late,
+            priority=priority,
+            now=now,
+        )
+        answer = self._manager.UpdateJob(request, timeout=120)
+        if answer.declined:
+            raise _declined(answer)
+        return _status(answer.job)
+
+    def hold(self, id: int) -> JobStatus:
+        """Keeps the job from running, and pauses it if it does.
+
+        Raises `RefusedError` for a job that runs and cannot pause.
+        """
+        return _status(
+            self._manager.UpdateJob(_api.UpdateJobRequest(id=_job_id(id), hold=True)).job
+        )
+
+    def release(self, id: int) -> JobStatus:
+        """Lets a held job run again. Its deadline is judged anew, and is never declined."""
+        return _status(
+            self._manager.UpdateJob(_api.UpdateJobRequest(id=_job_id(id), hold=False)).job
+        )
+
+    def rerun(self, id: int, *, environment: Mapping[str, str] | None = None) -> JobStatus:
+        """Queues a failed or cancelled job again, with its id, log and checkpoints.
+
+        It gets `environment`, by default this process's, since its own was deleted when it ended.
+        """
+        variables = dict(os.environ if environment is None else environment)
+        request = _api.RerunJobRequest(id=_job_id(id), environment=variables)
+        return _status(self._manager.RerunJob(request, timeout=120))
+
     def cancel(self, id: int) -> JobStatus:
         """Tells the job to stop for good, and returns it at once. Its workers may still be saving.
 
@@ -256,6 +328,21 @@ def _job_id(id: int) -> int:
     if isinstance(id, str):
         raise TypeError(f"{id!r} is no job's number; `jobs()` gives the `id` for each name")
     return id
+
+
+def _indices(array: str | Sequence[int] | None) -> str:
+    if array is None:
+        return ""
+    if isinstance(array, int):
+        raise TypeError(f"array={array} must be text or indices, such as range({array})")
+    if len(array) == 0:
+        raise ValueError("the array has no index")
+    return array if isinstance(array, str) else ",".join(map(str, array))
+
+
+def _declined(answer: _api.SubmitResponse | _api.UpdateJobResponse) -> DeclinedError:
+    possible = answer.HasField("earliest_promise")
+    return DeclinedError(_datetime(answer.earliest_promise) if possible else None)
 
 
 def _duration(name: str, length: timedelta | None) -> _api.Duration | None:
@@ -283,6 +370,8 @@ def _datetime(stamp: _api.Timestamp) -> datetime:
 
 
 def _status(job: _api.Job) -> JobStatus:
+    members = {state: getattr(job.members, state, 0) for state in _STATES.values()}
+    del members["unspecified"]
     return JobStatus(
         id=job.id,
         name=job.name,
@@ -295,6 +384,11 @@ def _status(job: _api.Job) -> JobStatus:
         exit_code=job.exit_code if job.HasField("exit_code") else None,
         failures=job.failures,
         checkpoint_dir=Path(job.checkpoint_dir),
+        expected_start=_datetime(job.expected_start) if job.HasField("expected_start") else None,
+        held=job.held,
+        array_id=job.array_id if job.HasField("array_id") else None,
+        array_index=job.array_index if job.HasField("array_index") else None,
+        members=members if job.HasField("members") else None,
     )
 
 

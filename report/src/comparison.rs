@@ -117,18 +117,18 @@ fn held_by_job(record: &Record) -> BTreeMap<JobId, Vec<Held>> {
     by_job
 }
 
-/// Runs each job unbroken, in the order of submission, as soon as there is room for it.
+/// Runs each job unbroken, in the order in which they became eligible, as soon as there is room for it.
 fn queue_up(record: &Record, actual: &BTreeMap<JobId, Vec<Held>>) -> BTreeMap<JobId, Held> {
     let milli = |gpus: f64| Gpus::from_milli((gpus * 1000.0).round() as i64);
     let mut free = milli(record.gpus.max(peak(actual.values().flatten())));
     let mut running = BinaryHeap::new();
     let mut start = record.from;
     let mut queued = BTreeMap::new();
-    for job in record.jobs.iter().sorted_by_key(|job| (job.submitted, job.id)) {
+    for job in record.jobs.iter().sorted_by_key(|job| (job.eligible, job.id)) {
         let Some(segments) = actual.get(&job.id) else { continue };
         let length = segments.iter().fold(Span::ZERO, |sum, held| sum + (held.end - held.start));
         let gpus = segments.iter().map(Held::gpu_hours).sum::<f64>() / length.hours();
-        start = start.max(job.submitted);
+        start = start.max(job.eligible);
         while free < milli(gpus)
             && let Some(Reverse((end, freed))) = running.pop()
         {

@@ -33,6 +33,8 @@ pub struct JobRecord {
     pub name: String,
     pub state: JobState,
     pub submitted: Instant,
+    /// From when no hold and no other job kept it from starting.
+    pub eligible: Instant,
     pub ended: Option<Instant>,
     pub deadline: Option<Instant>,
 }

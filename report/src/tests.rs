@@ -16,7 +16,15 @@ fn berlin() -> TimeZone {
 
 fn job(id: u64, state: JobState, ended: Option<i64>, deadline: Option<i64>) -> JobRecord {
     let (ended, deadline) = (ended.map(hour), deadline.map(hour));
-    JobRecord { id: JobId(id), name: HOSTILE.into(), state, submitted: hour(0), ended, deadline }
+    JobRecord {
+        id: JobId(id),
+        name: HOSTILE.into(),
+        state,
+        submitted: hour(0),
+        eligible: hour(0),
+        ended,
+        deadline,
+    }
 }
 
 /// One GPU for 49 hours, which is assumed to draw 100 W when idle and is measured at 1100 W while

@@ -47,6 +47,7 @@ fn task(id: u64, sizes: &[u32], now: Instant, random: &mut ChaCha8Rng) -> Task {
         deadline: id.is_multiple_of(3).then_some(now + window),
         promised: false,
         priority: 0,
+        urgent: false,
         rigid: sizes.len() == 1,
         forecast: Arc::new(Forecast { phases, length_known: true }),
         steps_done: 0.0,

@@ -52,6 +52,7 @@ fn record(scenario: &Scenario, outcome: &Outcome, until: Instant) -> Record {
                 None => JobState::Queued,
             },
             submitted: job.submit,
+            eligible: job.submit,
             ended: outcome.finish,
             deadline: job.deadline,
         });

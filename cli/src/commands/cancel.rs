@@ -5,13 +5,11 @@ use std::process::ExitCode;
 use ebbtide_proto::v1::CancelJobRequest;
 
 use super::Global;
-use crate::client::{self, Control};
-use crate::job::{self, JobJson, Selector};
-use crate::{failure, output};
+use crate::job::{self, Selector};
 
-/// Stop jobs for good
+/// Stop jobs, and fail those that wait for them
 ///
-/// Their checkpoints stay, so `ebbtide submit --checkpoint-dir` can take the work up again.
+/// Their checkpoints stay, so `ebbtide rerun` can take the work up again.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  ebbtide cancel 7 8\n  ebbtide cancel last")]
 pub struct Args {
@@ -21,25 +19,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
-    client::block_on(async {
-        let mut control = global.control().await?;
-        let mut code = ExitCode::SUCCESS;
-        for selector in &args.jobs {
-            // One job that has already ended must not leave the others running.
-            if let Err(error) = cancel(selector, &mut control, global).await {
-                code = failure::report(&error);
-            }
-        }
-        Ok(code)
+    job::change_each(&args.jobs, global, async |control, id| {
+        let job = control.cancel_job(CancelJobRequest { id }).await?.into_inner();
+        Ok((format!("{} is cancelled.", job::title(&job)), job))
     })
-}
-
-async fn cancel(selector: &Selector, control: &mut Control, global: &Global) -> anyhow::Result<()> {
-    let id = selector.id(&mut control.clone().into()).await?;
-    let job = control.cancel_job(CancelJobRequest { id }).await?.into_inner();
-    if global.json {
-        output::json(&JobJson::from(&job))
-    } else {
-        output::print(format_args!("{} is cancelled.", job::title(&job)))
-    }
 }

@@ -61,13 +61,16 @@ fn facts(job: &Job) -> Facts {
     let joined = |parts: [Option<String>; 2]| parts.into_iter().flatten().join(", ");
     let mut facts = Facts::default();
     facts.add("State", job::activity(job));
+    facts.add_some("Members", job::members(job));
     facts.add("Why", &job.reason);
     facts.add("Command", job.argv.iter().map(|word| output::quoted(word)).join(" "));
     facts.add("Sizes", format!("{}, {resizing}", job::sizes(job)));
+    facts.add("After", job.after.iter().join(", "));
     facts.add("Nodes", job.nodes.join(", "));
     facts.add("Progress", joined([job::progress(job), steps]));
     facts.add_some("Submitted", job.submitted_at.map(job::moment));
     facts.add_some("Started", job.started_at.map(job::moment));
+    facts.add_some("Expected start", job.expected_start.map(job::moment));
     facts.add_some("Expected finish", job.expected_finish.map(job::moment));
     facts.add_some("Ended", job.ended_at.map(job::moment));
     facts.add(

@@ -9,6 +9,7 @@ mod doctor;
 mod down;
 mod events;
 mod explain;
+mod hold;
 mod init;
 mod jobs;
 mod logs;
@@ -18,6 +19,7 @@ mod plan;
 mod prune;
 mod reload;
 mod report;
+mod rerun;
 mod resize;
 mod restore;
 mod restrict;
@@ -27,6 +29,7 @@ mod status;
 pub mod submit;
 mod token;
 mod up;
+mod update;
 mod wait;
 
 use std::path::PathBuf;
@@ -84,7 +87,11 @@ pub enum Command {
     Logs(logs::Args),
     Wait(wait::Args),
     Resize(resize::Args),
+    Update(update::Args),
+    Hold(hold::Hold),
+    Release(hold::Release),
     Cancel(cancel::Args),
+    Rerun(rerun::Args),
     Status(status::Args),
     Dashboard(dashboard::Args),
     Events(events::Args),
@@ -128,7 +135,11 @@ impl Command {
             Self::Logs(args) => logs::run(args, global),
             Self::Wait(args) => wait::run(args, global),
             Self::Resize(args) => resize::run(args, global),
+            Self::Update(args) => update::run(args, global),
+            Self::Hold(args) => hold::run(&args.jobs, true, global),
+            Self::Release(args) => hold::run(&args.jobs, false, global),
             Self::Cancel(args) => cancel::run(args, global),
+            Self::Rerun(args) => rerun::run(args, global),
             Self::Status(args) => status::run(args, global),
             Self::Dashboard(args) => dashboard::run(args, global),
             Self::Events(args) => events::run(args, global),

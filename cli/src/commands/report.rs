@@ -181,6 +181,7 @@ fn job_record(job: &v1::Job) -> Option<JobRecord> {
             v1::JobState::Cancelled => JobState::Cancelled,
         },
         submitted: from_wire(job.submitted_at?),
+        eligible: from_wire(job.eligible_at.or(job.submitted_at)?),
         ended: job.ended_at.filter(|_| job::has_ended(job)).map(from_wire),
         deadline: job.deadline.map(from_wire),
     })

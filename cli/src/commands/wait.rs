@@ -98,6 +98,12 @@ fn verdict(job: &Job) -> String {
         }
         (JobState::Succeeded, None) => format!("{title} succeeded."),
         (JobState::Cancelled, _) => format!("{title} was cancelled."),
+        _ if job.members.is_some() => format!(
+            "{title} failed: {}.\n`ebbtide jobs {id}` lists them, and `ebbtide rerun {id}` queues them again.",
+            output::plain(&job.reason),
+            id = job.id
+        ),
+        _ if job.started_at.is_none() => format!("{title} failed: {}.", output::plain(&job.reason)),
         _ => format!(
             "{title} failed: {}.\nIts output is in `ebbtide logs {}`.",
             output::plain(&job.reason),

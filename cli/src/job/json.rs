@@ -1,5 +1,7 @@
 //! The JSON form of a job. Fields may be added, and are never renamed or removed.
 
+use std::collections::BTreeMap;
+
 use ebbtide_proto::Word;
 use ebbtide_proto::v1::{Job, Promise, Stretch};
 use serde::Serialize;
@@ -36,6 +38,14 @@ pub struct JobJson<'a> {
     exit_code: Option<i32>,
     failures: u32,
     checkpoint_dir: Option<&'a str>,
+    eligible_at: Option<String>,
+    expected_start: Option<String>,
+    after: &'a [u64],
+    now: bool,
+    held: bool,
+    array_id: Option<u64>,
+    array_index: Option<u32>,
+    members: Option<BTreeMap<String, u32>>,
 }
 
 impl<'a> From<&'a Job> for JobJson<'a> {
@@ -69,6 +79,16 @@ impl<'a> From<&'a Job> for JobJson<'a> {
             exit_code: job.exit_code,
             failures: job.failures,
             checkpoint_dir: output::given(&job.checkpoint_dir),
+            eligible_at: rfc3339(job.eligible_at),
+            expected_start: rfc3339(job.expected_start),
+            after: &job.after,
+            now: job.now,
+            held: job.held,
+            array_id: job.array_id,
+            array_index: job.array_index,
+            members: job
+                .members
+                .map(|it| it.counts().map(|(state, count)| (state.word(), count)).into()),
         }
     }
 }

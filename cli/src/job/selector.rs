@@ -1,6 +1,6 @@
-//! Naming a job by its id, its name or `last`.
+//! Naming a job or an array by its id, its name or `last`, and a member as in `sweep[3]`.
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use ebbtide_proto::v1::{Job, ListJobsRequest};
 use itertools::Itertools;
 
@@ -15,15 +15,35 @@ impl From<String> for Selector {
     }
 }
 
+pub async fn ids(selectors: &[Selector], source: &mut Source) -> anyhow::Result<Vec<u64>> {
+    let mut ids = Vec::new();
+    for selector in selectors {
+        ids.push(selector.id(source).await?);
+    }
+    Ok(ids)
+}
+
 impl Selector {
     pub async fn id(&self, source: &mut Source) -> anyhow::Result<u64> {
+        let member = self.0.strip_suffix(']').and_then(|rest| rest.rsplit_once('['));
+        let Some((array, Ok(index))) = member.map(|(array, index)| (array, index.parse())) else {
+            return self.whole(source).await;
+        };
+        let array_id = Some(Self(array.into()).whole(source).await?);
+        let members = source.jobs(ListJobsRequest { array_id, ..Default::default() }).await?;
+        ensure!(!members.is_empty(), "`{array}` is no array, so it has no member {index}");
+        let member = members.iter().find(|member| member.array_index == Some(index));
+        Ok(member.with_context(|| format!("the array `{array}` has no index {index}"))?.id)
+    }
+
+    async fn whole(&self, source: &mut Source) -> anyhow::Result<u64> {
         if let Ok(id) = self.0.parse() {
             return Ok(id);
         }
         let name = Some(self.0.clone()).filter(|name| name != "last").unwrap_or_default();
-        self.choose(
-            &source.jobs(ListJobsRequest { active_only: false, last: Some(1), name }).await?,
-        )
+        let request =
+            ListJobsRequest { last: Some(1), name, fold_arrays: true, ..Default::default() };
+        self.choose(&source.jobs(request).await?)
     }
 
     /// A name means the one job of that name that has not ended, or else the latest.

@@ -9,6 +9,7 @@ mod demo;
 mod energy;
 mod instance;
 mod jobs;
+mod pipelines;
 mod processes;
 mod resizing;
 mod restarts;

@@ -55,6 +55,7 @@ impl Rig {
     /// Runs the worker of `node`, where each node has as many of the job's GPUs as `gpus` says.
     pub fn run(&self, prepared: &Prepared, gpus: &[u32], node: usize) -> Output {
         let start = Start {
+            member: None,
             job: 7,
             name: &prepared.spec.name,
             is_rigid: true,

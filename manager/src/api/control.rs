@@ -46,6 +46,14 @@ impl Control for Services {
         self.change_job(job, cluster::Event::Resize { job, sizes }).await.map(Response::new)
     }
 
+    async fn update_job(&self, request: Request<UpdateJobRequest>) -> Reply<UpdateJobResponse> {
+        self.amend(require(RunJobs, request)?).await.map(Response::new)
+    }
+
+    async fn rerun_job(&self, request: Request<RerunJobRequest>) -> Reply<Job> {
+        self.rerun(require(RunJobs, request)?).await.map(Response::new)
+    }
+
     async fn read_logs(&self, request: Request<ReadLogsRequest>) -> Reply<Replies<LogChunk>> {
         let caller = caller(&request)?.clone();
         self.logs(require(RunJobs, request)?, caller).await.map(Response::new)

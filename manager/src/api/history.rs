@@ -24,26 +24,64 @@ impl History<'_> {
         wire::job(&stored.job, &stored.program, self.folder, clock::now())
     }
 
+    /// One job, and no array.
+    pub async fn stored(&self, id: JobId) -> Result<StoredJob, Status> {
+        if let Some(stored) = self.store.job(id).await? {
+            return Ok(stored);
+        }
+        Err(match self.store.tallies(id).await?.is_empty() {
+            true => Status::not_found(format!("there is no job {id}; `ebbtide jobs` lists them")),
+            false => Status::failed_precondition(format!(
+                "{id} is an array; name one of its members, as in '{id}[INDEX]'. `ebbtide jobs {id}` \
+                 lists them"
+            )),
+        })
+    }
+
+    /// A job or an array.
     pub async fn job(&self, id: JobId) -> Result<v1::Job, Status> {
-        let unknown =
-            || Status::not_found(format!("there is no job {id}; `ebbtide jobs` lists them"));
-        Ok(self.describe(self.store.job(id).await?.ok_or_else(unknown)?))
+        let tallies = self.store.tallies(id).await?;
+        let Some(deciding) = wire::deciding(&tallies) else {
+            return Ok(self.describe(self.stored(id).await?));
+        };
+        let member = self.describe(self.stored(deciding.first).await?);
+        let started = self.store.first_start(id, tallies.iter().map(|it| it.count).sum()).await?;
+        Ok(wire::array(member, &tallies, started))
     }
 
     /// `live` must have been taken first, so that a job that retires is seen twice, not never.
     pub async fn jobs(
         &self,
-        v1::ListJobsRequest { active_only, last, name }: v1::ListJobsRequest,
+        request: v1::ListJobsRequest,
         mut live: Vec<v1::Job>,
     ) -> Result<Vec<v1::Job>, Status> {
+        let v1::ListJobsRequest { active_only, last, name, array_id, fold_arrays } = request;
         let name = Some(&*name).filter(|name| !name.is_empty());
-        live.retain(|job| name.is_none_or(|name| job.name == name));
-        if active_only {
-            live.retain(|job| job.ended_at.is_none());
-            return Ok(live);
+        let is_asked_for = |job: &v1::Job| {
+            name.is_none_or(|name| job.name == name)
+                && array_id.is_none_or(|array| job.array_id == Some(array))
+                && !(active_only && job.ended_at.is_some())
+        };
+        live.retain(is_asked_for);
+        let (most, describe) =
+            (last.map_or(usize::MAX, |last| last as usize), |it| self.describe(it));
+        let past = match array_id {
+            _ if active_only => Vec::new(),
+            Some(array) => {
+                let mut ended = self.store.members(JobId(array), describe).await?;
+                ended.retain(|job| job.ended_at.is_some() && is_asked_for(job));
+                ended.split_off(ended.len().saturating_sub(most))
+            }
+            None => self.store.newest_past_jobs(name, fold_arrays, most, describe).await?,
+        };
+        let mut jobs = merged(live, past);
+        if fold_arrays {
+            jobs.dedup_by(|job, other| job.array_id.is_some() && job.array_id == other.array_id);
+            for job in jobs.iter_mut().filter(|job| job.array_id.is_some()) {
+                *job = self.job(JobId(job.array_id())).await?;
+            }
         }
-        let most = last.map_or(usize::MAX, |last| last as usize);
-        Ok(merged(live, self.store.newest_past_jobs(name, most, |it| self.describe(it)).await?))
+        Ok(jobs)
     }
 
     pub async fn segments_of(&self, job: JobId, from: Instant) -> Result<Vec<v1::Stretch>, Status> {

@@ -3,13 +3,12 @@
 use std::time::Duration;
 
 use ebbtide_proto::v1;
-use ebbtide_scheduler::cluster::{Event, Refusal};
 use ebbtide_scheduler::{Instant, JobId};
 use tonic::Status;
 
 use super::access::Caller;
 use super::{Replies, Services, stream, wire};
-use crate::engine::{Error, State, off_the_loop};
+use crate::engine::{State, off_the_loop};
 use crate::state_folder::{Chunk, StateFolder, Tail};
 
 /// Progress and output change without a commit.
@@ -17,6 +16,8 @@ const PROGRESS_POLL: Duration = Duration::from_secs(1);
 const LOG_POLL: Duration = Duration::from_millis(250);
 /// A busy cluster commits more often than anyone needs to hear of.
 const LEAST_WATCH_GAP: Duration = Duration::from_millis(50);
+/// Summing up an array takes a look at each member.
+const WATCH_GAP_PER_MEMBER: Duration = Duration::from_micros(200);
 
 impl Services {
     pub(super) async fn take_submission(
@@ -24,7 +25,7 @@ impl Services {
         request: v1::SubmitRequest,
     ) -> Result<v1::SubmitResponse, Status> {
         let is_dry_run = request.dry_run;
-        let wire::Submission { spec, program, bundle, notes } =
+        let wire::Submitted { mut submission, program, bundle, notes } =
             off_the_loop(|| wire::submission(request)).await??;
         if let Some(key) = program.idempotency_key.as_ref().filter(|_| !is_dry_run)
             && let Some(id) = self.store.job_with_key(key).await?
@@ -35,15 +36,16 @@ impl Services {
                 notes,
             });
         }
-        let profile = match &program.profile {
+        submission.profile = match &program.profile {
             Some(name) => self.store.profile(name).await?,
             None => None,
         };
         // Half a cluster would refuse jobs and deadlines that the whole one can take.
         self.assembled.cancelled().await;
+        self.check_awaited(&submission.spec.after).await?;
         if is_dry_run {
             let quote = self.handle.ask(move |State { core, jobs, .. }| {
-                jobs.quote(core, spec, profile).map(|quote| wire::quote(core, &quote, &program))
+                jobs.quote(core, submission).map(|quote| wire::quote(core, &quote, &program))
             });
             return Ok(v1::SubmitResponse { notes, ..quote.await?? });
         }
@@ -54,8 +56,10 @@ impl Services {
         })?;
         let (id, job, earliest) = (self.handle)
             .change_then(
-                |state| state.jobs.submit(&mut state.core, spec, program, profile),
-                |state, (id, earliest)| (id, id.and_then(|id| wire::live_job(state, id)), earliest),
+                |state| state.jobs.submit(&mut state.core, submission, program),
+                |state, (id, earliest)| {
+                    (id, id.and_then(|id| wire::explained_job(state, id)), earliest)
+                },
             )
             .await?;
         let job = match (id, job) {
@@ -65,26 +69,28 @@ impl Services {
         Ok(v1::SubmitResponse { job, earliest_promise: earliest.and_then(wire::timestamp), notes })
     }
 
-    pub(super) async fn change_job(&self, id: JobId, event: Event) -> Result<v1::Job, Status> {
-        match self.handle.change(|state| state.core.handle(event)).await {
-            Ok(()) => self.job(id).await,
-            Err(Error::Refused(Refusal::NotLive(_))) => {
-                let reason = self.job(id).await?.reason;
-                Err(Status::failed_precondition(format!("job {id} has already ended: {reason}")))
-            }
-            Err(error) => Err(error.into()),
-        }
-    }
-
-    async fn job(&self, id: JobId) -> Result<v1::Job, Status> {
+    /// A job or an array, with its reason.
+    pub(super) async fn job(&self, id: JobId) -> Result<v1::Job, Status> {
         if let Some(job) = self.handle.ask(move |state| wire::explained_job(state, id)).await? {
             return Ok(job);
         }
-        self.history().job(id).await
+        self.with_plan(self.history().job(id).await?, true).await
+    }
+
+    async fn with_plan(&self, job: v1::Job, with_reason: bool) -> Result<v1::Job, Status> {
+        if job.members.is_none() || job.ended_at.is_some() {
+            return Ok(job);
+        }
+        Ok(self.handle.ask(move |state| wire::planned_array(state, job, with_reason)).await?)
     }
 
     pub(super) async fn jobs(&self, request: v1::ListJobsRequest) -> Result<Vec<v1::Job>, Status> {
-        self.history().jobs(request, self.handle.ask(wire::live_jobs).await?).await
+        let live = self.handle.ask(wire::live_jobs).await?;
+        let mut jobs = Vec::new();
+        for job in self.history().jobs(request, live).await? {
+            jobs.push(self.with_plan(job, false).await?);
+        }
+        Ok(jobs)
     }
 
     pub(super) async fn explain(&self, id: JobId) -> Result<v1::ExplainJobResponse, Status> {
@@ -112,7 +118,8 @@ impl Services {
                 }
                 let sent = job.clone();
                 while job == sent && !sender.is_closed() {
-                    tokio::time::sleep(LEAST_WATCH_GAP).await;
+                    let members = job.members.map_or(0, |members| members.total());
+                    tokio::time::sleep(LEAST_WATCH_GAP.max(WATCH_GAP_PER_MEMBER * members)).await;
                     tokio::time::timeout(PROGRESS_POLL, commits.changed()).await.ok();
                     this.gate.recheck(&caller)?;
                     job = this.job(id).await?;
@@ -127,7 +134,7 @@ impl Services {
         caller: Caller,
     ) -> Result<Replies<v1::LogChunk>, Status> {
         let (this, id) = (self.clone(), JobId(request.id));
-        self.job(id).await?;
+        self.history().stored(id).await?;
         let folder = self.context.folder.path().join(StateFolder::log_folder(id));
         let mut tail = Tail::new(folder, request.after);
         Ok(stream(|sender| async move {

@@ -2,6 +2,7 @@
 
 pub mod access;
 mod agents;
+mod changes;
 mod control;
 mod dashboard;
 mod energy;

@@ -81,7 +81,7 @@ impl StoredState {
         request: v1::ReadLogsRequest,
     ) -> Result<Replies<v1::LogChunk>, Status> {
         let v1::ReadLogsRequest { id, after, .. } = request;
-        self.confirmed(self.history().job(JobId(id))).await?;
+        self.confirmed(self.history().stored(JobId(id))).await?;
         let mut tail =
             Tail::new(self.folder.path().join(StateFolder::log_folder(JobId(id))), after);
         Ok(stream(|sender| async move {

@@ -101,7 +101,7 @@ pub async fn jobs(
         None => (u8::from(job.promise() != v1::Promise::Broken), None, job.id),
         Some(at) => (2, Some(Reverse(wire::instant(at))), u64::MAX - job.id),
     });
-    let text = |job: &v1::Job| format!("{} {} {}", job.id, job.name, job.state().word());
+    let text = |job: &v1::Job| format!("{} {} {}", job.id, job.full_name(), job.state().word());
     let recent = ordered.filter(|job| choice.matches(|| text(job))).map(|job| JobId(job.id));
     let (older, is_cut) = match choice.words.is_empty() {
         true => (Vec::new(), picture.omits_jobs),
@@ -124,7 +124,7 @@ pub async fn jobs(
         let planned = picture.planned.iter().filter(|segment| segment.job == job.id);
         rows.push(json!({
             "id": job.id,
-            "name": job.name,
+            "name": job.full_name(),
             "state": job.state().word(),
             "size": job.size,
             "sizes": job.sizes.map(|sizes| [sizes.min, sizes.max]),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ebbtide_scheduler::Instant;
-use ebbtide_scheduler::cluster::{self, Cluster, Effects, Saved};
+use ebbtide_scheduler::cluster::{self, Admission, Cluster, Effects, Saved};
 use ebbtide_scheduler::planning::{CostSearch, Policy};
 
 use super::{Context, Error};
@@ -56,6 +56,12 @@ impl Core {
     pub fn handle(&mut self, event: cluster::Event) -> Result<(), Error> {
         self.effects.absorb(self.cluster.handle(self.now, event)?);
         Ok(())
+    }
+
+    /// For the events that bring a deadline.
+    pub fn admit(&mut self, event: cluster::Event) -> Result<Admission, Error> {
+        self.handle(event)?;
+        Ok(self.effects.admission.unwrap_or(Admission::Accepted))
     }
 
     /// For the events that are never refused.

@@ -10,10 +10,10 @@ pub enum Error {
     #[error(transparent)]
     Refused(#[from] Refusal),
     #[error(
-        "{0} jobs are waiting or running, which is the limit; wait for some to end, or raise \
-         `jobs.queue_limit`"
+        "{live} jobs are waiting or running, and {more} more would pass the limit of {limit}; wait \
+         for some to end, or raise `jobs.queue_limit`"
     )]
-    QueueFull(usize),
+    QueueFull { live: usize, more: usize, limit: usize },
     #[error("another agent is still connected for node {0}")]
     AgentConnected(NodeName),
     #[error("the restriction ends at {0}, which has passed")]

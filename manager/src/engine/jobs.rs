@@ -4,9 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::mem;
 use std::sync::Arc;
 
-use ebbtide_scheduler::cluster::{Admission, Event, Job, JobSpec, JobState, Quote, Submission};
+use ebbtide_scheduler::cluster::{Admission, Event, Job, JobState, Quote, Refusal, Submission};
 use ebbtide_scheduler::planning::EarliestFinish;
-use ebbtide_scheduler::profile::Profile;
 use ebbtide_scheduler::{Instant, JobId};
 
 use super::{Core, Error};
@@ -26,6 +25,10 @@ pub struct Jobs {
     /// Of the jobs that are not retired.
     programs: HashMap<JobId, Arc<Program>>,
     last_id: JobId,
+    /// The jobs that came in this turn.
+    unsaved: BTreeSet<JobId>,
+    /// The idempotency keys of the live jobs that came under this manager.
+    keys: HashMap<String, JobId>,
     /// Live in the store, but the state folder shows why they must not run.
     outdated: Vec<(JobId, &'static str)>,
 }
@@ -37,21 +40,39 @@ impl Jobs {
         folder: &StateFolder,
     ) -> Result<(Self, Vec<Job>), StoreError> {
         let (mut programs, mut jobs, mut outdated) = (HashMap::new(), Vec::new(), Vec::new());
+        let mut last: Option<(JobId, Option<String>, Arc<Program>)> = None;
         for StoredJob { job, program, environment_file } in store.live_jobs().await? {
-            let environment =
-                environment_file.map(|name| folder.environment(&name)).transpose()?.flatten();
-            if job.is_live() && folder.has_ended(job.id) {
+            let has_ended_since = job.is_live() && folder.has_ended(job.id);
+            if has_ended_since {
                 outdated.push((job.id, ENDED_SINCE));
-            } else if job.is_live() && environment.is_none() {
+            }
+            // Members of an array that came together share their program.
+            let is_like =
+                |(array, file, _): &&_| (*array, file) == (job.submission(), &environment_file);
+            if let Some((.., program)) = last.as_ref().filter(is_like) {
+                programs.insert(job.id, program.clone());
+                jobs.push(job);
+                continue;
+            }
+            let environment = environment_file
+                .as_ref()
+                .map(|name| folder.environment(name))
+                .transpose()?
+                .flatten();
+            if environment.is_none() && job.is_live() && !has_ended_since {
                 outdated.push((job.id, ENVIRONMENT_LOST));
             }
-            let environment = environment.unwrap_or_default();
-            programs.insert(job.id, Arc::new(Program { environment, ..program }));
+            let is_whole = environment.is_some();
+            let program =
+                Arc::new(Program { environment: environment.unwrap_or_default(), ..program });
+            last = is_whole.then(|| (job.submission(), environment_file, program.clone()));
+            programs.insert(job.id, program);
             jobs.push(job);
         }
         // A crash or a failed commit may have left some behind.
         store.delete_unused_environments(folder.environment_files()?).await?;
-        Ok((Self { programs, last_id: store.last_job_id().await?, outdated }, jobs))
+        let (last_id, (unsaved, keys)) = (store.last_job_id().await?, Default::default());
+        Ok((Self { programs, last_id, unsaved, keys, outdated }, jobs))
     }
 
     /// A store that was put back from a backup must run no job again, and give out no id again.
@@ -79,45 +100,74 @@ impl Jobs {
         self.programs.values().filter_map(|program| program.setup.bundle.clone()).collect()
     }
 
+    /// The submission's id is given here.
     pub fn submit(
         &mut self,
         core: &mut Core,
-        spec: JobSpec,
+        submission: Submission,
         program: Program,
-        profile: Option<Profile>,
     ) -> Result<Verdict, Error> {
         // The first try may be in this very turn, where the store cannot know of it.
-        if let Some(key) = &program.idempotency_key {
-            let mut programs = self.programs.iter();
-            if let Some((&id, _)) = programs.find(|(_, p)| p.idempotency_key.as_ref() == Some(key))
-            {
-                return Ok((Some(id), None));
-            }
+        if let Some(&id) = program.idempotency_key.as_ref().and_then(|key| self.keys.get(key)) {
+            return Ok((Some(id), None));
         }
-        let limit = core.config().jobs.queue_limit;
-        if self.programs.len() >= limit {
-            return Err(Error::QueueFull(limit));
+        let (id, members) =
+            (self.next_id(), submission.array.as_ref().map(|it| it.indices().len()));
+        self.check_room(core, members.unwrap_or(1))?;
+        let admission = core.admit(Event::Submit(Submission { id, ..submission }.into()))?;
+        if matches!(admission, Admission::Declined(_)) {
+            return Ok((None, earliest_promise(admission)));
         }
-        let id = self.next_id();
-        core.handle(Event::Submit(Submission { id, spec, profile }.into()))?;
-        let earliest = core.effects.admission.and_then(earliest_promise);
-        let Some(job) = core.cluster.job(id).cloned() else { return Ok((None, earliest)) };
-        let program = Arc::new(program);
-        self.programs.insert(id, program.clone());
-        self.last_id = id;
-        let (subject, message) = self.about(&job, "was submitted");
-        core.announce_about(subject, EventKind::JobSubmitted, message);
-        core.write(Write::NewJob(job.into(), program));
-        Ok((Some(id), earliest))
+        self.last_id = JobId(id.0 + members.unwrap_or(0) as u64);
+        let first = id.0 + u64::from(members.is_some());
+        self.keys.extend(program.idempotency_key.clone().map(|key| (key, id)));
+        self.add(core, (first..=self.last_id.0).map(JobId).collect(), program, "was submitted");
+        Ok((Some(id), earliest_promise(admission)))
     }
 
-    pub fn quote(
-        &self,
-        core: &Core,
-        spec: JobSpec,
-        profile: Option<Profile>,
-    ) -> Result<Quote, Error> {
-        Ok(core.cluster.quote(core.now, Submission { id: self.next_id(), spec, profile })?)
+    /// `ended` are one job, or members of one array.
+    pub fn rerun(
+        &mut self,
+        core: &mut Core,
+        ended: Vec<Job>,
+        program: Program,
+    ) -> Result<(), Error> {
+        self.check_room(core, ended.len())?;
+        let ids = ended.iter().map(|job| job.id).collect::<Vec<_>>();
+        // One that has retired in this very turn has yet to be stored as such.
+        if let Some(&id) = ids.iter().find(|id| self.programs.contains_key(id)) {
+            return Err(Refusal::StillLive(id).into());
+        }
+        core.handle(Event::Rerun(ended))?;
+        self.add(core, ids, program, "was queued again");
+        Ok(())
+    }
+
+    fn check_room(&self, core: &Core, more: usize) -> Result<(), Error> {
+        let (live, limit) = (self.programs.len(), core.config().jobs.queue_limit);
+        if live + more > limit { Err(Error::QueueFull { live, more, limit }) } else { Ok(()) }
+    }
+
+    /// Takes note of jobs that the scheduler has just taken. One event tells of them all.
+    fn add(&mut self, core: &mut Core, ids: Vec<JobId>, program: Program, predicate: &str) {
+        let program = Arc::new(program);
+        self.programs.extend(ids.iter().map(|&id| (id, program.clone())));
+        if let Some(job) = ids.first().and_then(|&id| core.cluster.job(id)) {
+            let (subject, message) = match (ids.len(), job.submission()) {
+                (1, _) => self.about(job, predicate),
+                (count, id) => (
+                    Subject::Job { id, name: program.name.clone(), state: job.state() },
+                    format!("array {id} ({}) {predicate}, with {count} members", program.name),
+                ),
+            };
+            core.announce_about(subject, EventKind::JobSubmitted, message);
+        }
+        self.unsaved.extend(ids);
+    }
+
+    pub fn quote(&self, core: &Core, submission: Submission) -> Result<Quote, Error> {
+        self.check_room(core, submission.array.as_ref().map_or(0, |it| it.indices().len()))?;
+        Ok(core.cluster.quote(core.now, Submission { id: self.next_id(), ..submission })?)
     }
 
     fn next_id(&self) -> JobId {
@@ -127,13 +177,20 @@ impl Jobs {
     /// The subject and the message of an event.
     pub(super) fn about(&self, job: &Job, predicate: &str) -> (Subject, String) {
         let name = self.program(job.id).map(|program| program.name.clone()).unwrap_or_default();
-        let message = format!("job {} ({name}) {predicate}", job.id);
+        let index = job.array.map(|member| format!("[{}]", member.index)).unwrap_or_default();
+        let message = format!("job {} ({name}{index}) {predicate}", job.id);
         (Subject::Job { id: job.id, name, state: job.state() }, message)
     }
 
     /// Has what this turn did to jobs stored.
-    pub(super) fn save(&self, Core { cluster, effects, writes, .. }: &mut Core) {
-        let changed = effects.jobs.iter().filter_map(|&id| cluster.job(id));
+    pub(super) fn save(&mut self, Core { cluster, effects, writes, .. }: &mut Core) {
+        let new = mem::take(&mut self.unsaved);
+        let live = new.iter().filter_map(|&id| cluster.job(id));
+        for job in live.chain(effects.retired.iter().filter(|job| new.contains(&job.id))) {
+            let program = self.programs.get(&job.id).cloned();
+            writes.extend(program.map(|program| Write::NewJob(job.clone().into(), program)));
+        }
+        let changed = effects.jobs.difference(&new).filter_map(|&id| cluster.job(id));
         writes.extend(changed.map(|job| Write::Job(job.clone().into())));
         for job in &effects.retired {
             writes.push(Write::Retire(job.clone().into()));
@@ -150,7 +207,10 @@ impl Jobs {
 
     pub(super) fn forget(&mut self, retired: &[Job]) {
         for job in retired {
-            self.programs.remove(&job.id);
+            let program = self.programs.remove(&job.id);
+            if let Some(key) = program.as_ref().and_then(|it| it.idempotency_key.as_ref()) {
+                self.keys.remove(key);
+            }
         }
     }
 }

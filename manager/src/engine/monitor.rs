@@ -75,7 +75,10 @@ impl Monitor {
         }
         match job.promise.filter(|_| self.assembled && core.cluster.closing().is_none())? {
             Promise::NotMade if self.promised.contains(&job.id) && self.at_risk.insert(job.id) => {
-                Some((EventKind::PromiseAtRisk, "has lost its promise with its new range"))
+                Some((
+                    EventKind::PromiseAtRisk,
+                    "has lost its promise through a change to it or to a job before it",
+                ))
             }
             Promise::Broken if self.at_risk.insert(job.id) => {
                 Some((EventKind::PromiseAtRisk, "is planned to miss its promised deadline"))

@@ -19,8 +19,8 @@ macro_rules! scalars {
 
 /// Collections that are a JSON array.
 macro_rules! lists {
-    ($($list:ident<T $(: $bound:path)?>),*) => {$(
-        impl<T: Stored $(+ $bound)?> Stored for $list<T> {
+    ($($list:ty $(where T: $bound:path)?),*) => {$(
+        impl<T: Stored $(+ $bound)?> Stored for $list {
             type Record = Vec<T::Record>;
 
             fn to_record(&self) -> Self::Record {

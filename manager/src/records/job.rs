@@ -1,7 +1,9 @@
 //! A job: what was asked for, where it is in its life, and its workers.
 
+use std::sync::Arc;
+
 use ebbtide_scheduler::cluster::{
-    Failures, Generation, Job, JobSpec, Lifecycle, Outcome, Position, Promise, Run, Worker,
+    Failures, Generation, Job, JobSpec, Lifecycle, Member, Outcome, Position, Promise, Run, Worker,
     WorkerGroup, WorkerId, WorkerState,
 };
 use ebbtide_scheduler::planning::{Allotment, Arrival};
@@ -18,7 +20,10 @@ record! {
     struct JobRecord for Job {
         id: JobId,
         spec: JobSpec,
+        array: Option<Member>,
         submitted: Instant,
+        eligible: Option<Instant>,
+        ready_by: Option<Instant>,
         started: Option<Instant>,
         lifecycle: Lifecycle,
         promise: Option<Promise>,
@@ -44,11 +49,16 @@ record! {
         deadline: Option<Instant>,
         run_if_late: bool,
         priority: i32,
+        urgent: bool,
+        held: bool,
+        after: Arc<[JobId]>,
         retries: u32,
         per_node: bool,
         stop_grace: Span,
     }
 }
+
+record! { struct MemberRecord for Member { array: JobId, index: u32, limit: Option<u32> } }
 
 record! { enum ResizeRecord for Resize { Never, InPlace as "in-place", Restart } }
 

@@ -19,6 +19,7 @@ mod tests;
 mod workload;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use ebbtide_scheduler::energy::Recurrence;
 use ebbtide_scheduler::{
@@ -72,4 +73,4 @@ impl<T: Stored> Stored for Option<T> {
     }
 }
 
-lists!(Vec<T>, BTreeSet<T: Ord>);
+lists!(Vec<T>, Arc<[T]>, BTreeSet<T> where T: Ord);

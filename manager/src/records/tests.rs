@@ -70,12 +70,14 @@ fn a_record_of_an_impossible_value_is_refused() {
     assert!(error.to_string().contains("ends before it starts"), "{error}");
 }
 
-/// Runs `insert` on the tables of the first release, then the migration to records, then `select`.
+/// Runs `insert` on the tables of the first release, then the later migrations, then `select`.
 async fn migrated(insert: &'static str, old: &Value, select: &'static str) -> Value {
     let mut db = SqliteConnection::connect("sqlite::memory:").await.unwrap();
     query(include_str!("../../../migrations/0001_initial.sql")).execute(&mut db).await.unwrap();
     query(insert).bind(old.to_string()).execute(&mut db).await.unwrap();
-    query(include_str!("../../../migrations/0002_records.sql")).execute(&mut db).await.unwrap();
+    for migration in sqlx::migrate!("../migrations").iter().skip(1) {
+        query(migration.sql.clone()).execute(&mut db).await.unwrap();
+    }
     let new: String = query_scalar(select).fetch_one(&mut db).await.unwrap();
     serde_json::from_str(&new).unwrap()
 }
@@ -103,6 +105,15 @@ async fn a_job_of_the_first_release_keeps_every_field_in_each_state() {
         expected["lifecycle"] = lifecycles[index].clone();
         expected["spec"]["demand"]["one_node"] = json!(false);
         expected["started"] = old["started"].clone();
+        let later = [
+            ("/spec/urgent", json!(false)),
+            ("/spec/held", json!(false)),
+            ("/spec/after", json!([])),
+            ("/array", Value::Null),
+            ("/eligible", old["submitted"].clone()),
+            ("/ready_by", Value::Null),
+        ];
+        later.into_iter().for_each(|(at, value)| *expected.pointer_mut(at).unwrap() = value);
         let insert = "INSERT INTO jobs (submitted_at, program, record) VALUES (0, '{}', ?)";
         assert_eq!(migrated(insert, &old, "SELECT record FROM jobs").await, expected);
     }

@@ -6,6 +6,7 @@ use ebbtide_scheduler::JobId;
 use sqlx::{query, query_as};
 
 use super::{Store, StoreError, Write};
+use crate::model::clock;
 use crate::state_folder::Environment;
 
 impl Store {
@@ -19,11 +20,16 @@ impl Store {
         let mut last: Option<(&Environment, String)> = None;
         for write in writes {
             let Write::NewJob(job, program) = write else { continue };
-            let name = match last.filter(|(environment, _)| **environment == program.environment) {
+            let name = match last.filter(|&(environment, _)| {
+                std::ptr::eq(environment, &program.environment)
+                    || *environment == program.environment
+            }) {
                 Some((_, name)) => name,
                 None => {
-                    files.push((file_name(job.id), serde_json::to_string(&program.environment)?));
-                    file_name(job.id)
+                    // After a rerun, the file of the job's first run may still serve other jobs.
+                    let name = format!("{}-{}.json", job.id, clock::now().millis());
+                    files.push((name.clone(), serde_json::to_string(&program.environment)?));
+                    name
                 }
             };
             last = Some((&program.environment, name.clone()));
@@ -31,7 +37,7 @@ impl Store {
         }
         if let Some(&id) = names.keys().max() {
             self.folder.save_environments(&files)?;
-            self.folder.set_last_job_id(id)?;
+            self.folder.set_last_job_id(id.max(self.folder.last_job_id()?))?;
         }
         Ok(names)
     }

@@ -1,20 +1,10 @@
 //! The lasting record of events. Of a lease it keeps what the message says.
 
-use ebbtide_scheduler::cluster::JobState;
 use ebbtide_scheduler::{Instant, JobId};
 use sqlx::{FromRow, SqliteConnection, query, query_as};
 
-use super::{Store, StoreError, sql_id};
+use super::{Store, StoreError, sql_id, state_name, state_named};
 use crate::model::{Event, Subject};
-
-const STATES: [(JobState, &str); 6] = [
-    (JobState::Queued, "queued"),
-    (JobState::Running, "running"),
-    (JobState::Paused, "paused"),
-    (JobState::Succeeded, "succeeded"),
-    (JobState::Failed, "failed"),
-    (JobState::Cancelled, "cancelled"),
-];
 
 /// Where the next page of events begins.
 #[derive(Clone, Copy)]
@@ -49,11 +39,9 @@ impl Store {
         let rows: Vec<EventRow> = self.fetch(page.bind(cursor.at).bind(cursor.id)).await?;
         *cursor = rows.last().map_or(*cursor, |&EventRow { at, id, .. }| Cursor { at, id });
         let event = |row: EventRow| {
-            let state = STATES.iter().find(|(_, word)| Some(*word) == row.job_state.as_deref());
+            let state = row.job_state.as_deref().and_then(state_named);
             let subject = match (row.job, row.job_name, state) {
-                (Some(id), Some(name), Some(&(state, _))) => {
-                    Subject::Job { id: JobId(id), name, state }
-                }
+                (Some(id), Some(name), Some(state)) => Subject::Job { id: JobId(id), name, state },
                 _ => Subject::Instance,
             };
             let (at, kind) =
@@ -66,9 +54,7 @@ impl Store {
 
 pub(super) async fn add_event(event: Event, db: &mut SqliteConnection) -> Result<(), StoreError> {
     let (job, name, state) = match event.subject {
-        Subject::Job { id, name, state } => {
-            (Some(sql_id(id)), Some(name), STATES.iter().find(|it| it.0 == state).map(|it| it.1))
-        }
+        Subject::Job { id, name, state } => (Some(sql_id(id)), Some(name), state_name(state)),
         _ => (None, None, None),
     };
     query("INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)")

@@ -88,27 +88,51 @@ impl Store {
         }
     }
 
-    /// The `most` retired jobs with the highest ids, as `convert` makes them.
+    /// The `most` retired jobs with the highest ids, as `convert` makes them. With `folded`, an
+    /// array's first member stands for all.
     pub async fn newest_past_jobs<T>(
         &self,
         name: Option<&str>,
+        folded: bool,
         most: usize,
         convert: impl Fn(StoredJob) -> T,
     ) -> Result<Vec<T>, StoreError> {
         let (mut jobs, mut before) = (Vec::new(), i64::MAX);
         loop {
             let page = match name {
-                None => jobs_where!("retired AND id < ? ORDER BY id DESC LIMIT ?"),
+                None => jobs_where!(
+                    "retired AND id < ? AND (NOT ? OR array_id IS NULL OR id = array_id + 1)
+                     ORDER BY id DESC LIMIT ?"
+                ),
                 Some(name) => jobs_where!(
-                    "retired AND program ->> 'name' = ? AND id < ? ORDER BY id DESC LIMIT ?"
+                    "retired AND program ->> 'name' = ? AND id < ?
+                         AND (NOT ? OR array_id IS NULL OR id = array_id + 1)
+                     ORDER BY id DESC LIMIT ?"
                 )
                 .bind(name),
             };
             let limit = (most - jobs.len()).min(JOBS_A_PAGE as usize) as u32;
-            let rows = self.fetch(page.bind(before).bind(limit)).await?;
+            let rows = self.fetch(page.bind(before).bind(folded).bind(limit)).await?;
             let Some(last) = rows.last() else { return Ok(jobs) };
             before = last.id;
             jobs.extend(stored_jobs(rows)?.into_iter().map(&convert));
+        }
+    }
+
+    /// All the members of an array, in order, as `convert` makes them.
+    pub async fn members<T>(
+        &self,
+        array: JobId,
+        convert: impl Fn(StoredJob) -> T,
+    ) -> Result<Vec<T>, StoreError> {
+        let (mut members, mut after) = (Vec::new(), sql_id(array));
+        loop {
+            // The `+` has SQLite go by the ids, which follow the array's.
+            let page = jobs_where!("id > ?1 AND id <= ?1 + ?2 AND +array_id = ?3 ORDER BY id");
+            let rows = self.fetch(page.bind(after).bind(JOBS_A_PAGE).bind(sql_id(array))).await?;
+            let Some(last) = rows.last() else { return Ok(members) };
+            after = last.id;
+            members.extend(stored_jobs(rows)?.into_iter().map(&convert));
         }
     }
 
@@ -123,7 +147,8 @@ impl Store {
     }
 
     pub async fn job_with_key(&self, key: &str) -> Result<Option<JobId>, StoreError> {
-        let id = query_as("SELECT id FROM jobs WHERE idempotency_key = ?").bind(key);
+        let id =
+            query_as("SELECT coalesce(array_id, id) FROM jobs WHERE idempotency_key = ?").bind(key);
         Ok(self.fetch(id).await?.pop().map(|(id,)| JobId(id)))
     }
 

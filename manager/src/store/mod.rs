@@ -1,5 +1,6 @@
 //! The SQLite store. `migrations/` has its tables.
 
+mod arrays;
 mod backup;
 mod environments;
 mod error;
@@ -22,6 +23,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ebbtide_scheduler::cluster::JobState;
 use sqlx::SqlitePool;
 use sqlx::migrate::{MigrateError, Migrator};
 use sqlx::sqlite::{
@@ -31,6 +33,7 @@ use sqlx::sqlite::{
 use tokio::sync::Mutex;
 
 use crate::state_folder::{FileError, StateFolder, at, has_locks, sync_folder};
+pub use arrays::Tally;
 pub use backup::{Backup, backups};
 pub use error::StoreError;
 pub use events::Cursor;
@@ -46,6 +49,23 @@ static MIGRATIONS: Migrator = sqlx::migrate!("../migrations");
 
 /// The `job` of usage that belongs to none.
 const IDLE: i64 = 0;
+
+const STATES: [(JobState, &str); 6] = [
+    (JobState::Queued, "queued"),
+    (JobState::Running, "running"),
+    (JobState::Paused, "paused"),
+    (JobState::Succeeded, "succeeded"),
+    (JobState::Failed, "failed"),
+    (JobState::Cancelled, "cancelled"),
+];
+
+fn state_name(state: JobState) -> Option<&'static str> {
+    STATES.iter().find(|it| it.0 == state).map(|it| it.1)
+}
+
+fn state_named(name: &str) -> Option<JobState> {
+    STATES.iter().find(|it| it.1 == name).map(|it| it.0)
+}
 
 /// State that is read and written whole.
 #[derive(Clone, Copy, Debug)]

@@ -15,11 +15,12 @@ use super::events::add_event;
 use super::restrictions::{RestrictionEntry, add_restriction};
 use super::signals::{FileRecord, FileValues, put_file, put_values};
 use super::usage::{add_sample, add_usage};
-use super::{Document, Store, StoreError, sql_id};
+use super::{Document, Store, StoreError, sql_id, state_name};
 use crate::model::{Event, IssuedToken, Program, Sample};
 use crate::records::{Stored, to_json};
 
 pub enum Write {
+    // Or one that is run again.
     NewJob(Box<Job>, Arc<Program>),
     Job(Box<Job>),
     Retire(Box<Job>),
@@ -97,24 +98,35 @@ async fn apply(
 ) -> Result<(), StoreError> {
     let statement = match write {
         Write::NewJob(job, program) => query(
-            "INSERT INTO jobs (id, idempotency_key, submitted_at, program, environment_file, record)
-             VALUES (?, ?, ?, ?, ?, ?)",
+            "INSERT INTO jobs (id, idempotency_key, array_id, member_state, submitted_at, program,
+                               environment_file, record)
+             VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8)
+             ON CONFLICT (id) DO UPDATE SET member_state = ?4, program = ?6, environment_file = ?7,
+                 record = ?8, ended_at = NULL, retired = 0",
         )
         .bind(sql_id(job.id))
-        .bind(program.idempotency_key.clone())
+        // An array's key is kept with its first member.
+        .bind(program.idempotency_key.clone().filter(|_| job.id.0 <= job.submission().0 + 1))
+        .bind(job.array.map(|member| sql_id(member.array)))
+        .bind(member_state(&job))
         .bind(job.submitted.millis())
         .bind(json(&program)?)
         .bind(environment_files.get(&job.id))
         .bind(to_json(&*job)?),
-        Write::Job(job) => query("UPDATE jobs SET record = ?, ended_at = ? WHERE id = ?")
-            .bind(to_json(&*job)?)
-            .bind(ended_at(&job))
-            .bind(sql_id(job.id)),
+        Write::Job(job) => {
+            query("UPDATE jobs SET record = ?, member_state = ?, ended_at = ? WHERE id = ?")
+                .bind(to_json(&*job)?)
+                .bind(member_state(&job))
+                .bind(ended_at(&job))
+                .bind(sql_id(job.id))
+        }
         Write::Retire(job) => query(
-            "UPDATE jobs SET record = ?, ended_at = ?, retired = 1, environment_file = NULL
+            "UPDATE jobs SET record = ?, member_state = ?, ended_at = ?, retired = 1,
+                 environment_file = NULL
              WHERE id = ?",
         )
         .bind(to_json(&*job)?)
+        .bind(member_state(&job))
         .bind(ended_at(&job))
         .bind(sql_id(job.id)),
         Write::SizeChange(change) => return change_size(change, db).await,
@@ -144,6 +156,10 @@ async fn apply(
     };
     statement.execute(db).await?;
     Ok(())
+}
+
+fn member_state(job: &Job) -> Option<&'static str> {
+    job.array.and_then(|_| state_name(job.state()))
 }
 
 fn ended_at(job: &Job) -> Option<i64> {

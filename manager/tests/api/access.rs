@@ -34,6 +34,8 @@ const RIGHTS: &[(&str, &[&str])] = &[
     ("Training/StoreGet", JOB),
     ("Training/StoreAdd", JOB),
     ("Control/Submit", SUBMITTERS),
+    ("Control/UpdateJob", SUBMITTERS),
+    ("Control/RerunJob", SUBMITTERS),
     ("Control/ListJobs", READERS),
     ("Control/WatchJob", READERS),
     ("Control/ExplainJob", READERS),

@@ -139,6 +139,8 @@ impl Round<'_> {
     fn target<'a>(&'a self, job: &'a Job) -> Option<&'a Allotment> {
         if self.closing.is_some() {
             job.allotment().filter(|_| self.outlasts_manager(job))
+        } else if job.blocker().is_some() {
+            None
         } else if self.plan.finish(job.id).is_some_and(|finish| finish <= self.now) {
             job.allotment()
         } else {

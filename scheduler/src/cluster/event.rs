@@ -2,17 +2,24 @@
 
 use std::collections::BTreeSet;
 
-use super::{Admission, Job, JobSpec, NodeReport, Supply, WorkerId};
+use super::{Admission, Job, JobSpec, JobState, NodeReport, Supply, WorkerId};
 use crate::energy::{Restriction, Signals};
 use crate::placement;
 use crate::planning::{Allotment, Plan, Snapshot};
 use crate::profile::{Profile, Progress};
-use crate::{GpuType, Gpus, Instant, JobId, NodeName, Sizes, Span};
+use crate::{ArraySpec, GpuType, Gpus, Instant, JobId, NodeName, Sizes, Span};
 
 #[derive(Clone, Debug)]
 pub enum Event {
     Submit(Box<Submission>),
+    /// Queues ended jobs again, under their ids, which are in order.
+    Rerun(Vec<Job>),
+    /// This and the next two take a job's id or an array's.
     Cancel(JobId),
+    Amend {
+        job: JobId,
+        amendment: Amendment,
+    },
     Resize {
         job: JobId,
         sizes: Sizes,
@@ -77,6 +84,25 @@ pub struct Submission {
     pub spec: JobSpec,
     /// What an earlier job of the same kind taught.
     pub profile: Option<Profile>,
+    /// With this, `id` is the array's, and its members take the next ones.
+    pub array: Option<ArraySpec>,
+}
+
+impl Submission {
+    pub fn new(id: JobId, spec: JobSpec) -> Self {
+        Self { id, spec, profile: None, array: None }
+    }
+}
+
+/// Changes to a job's [`JobSpec`]. `None` leaves a field as it is.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Amendment {
+    pub deadline: Option<Option<Instant>>,
+    /// Take the new deadline even if it cannot be promised.
+    pub run_if_late: bool,
+    pub priority: Option<i32>,
+    pub urgent: Option<bool>,
+    pub held: Option<bool>,
 }
 
 #[derive(Clone, Debug)]
@@ -104,7 +130,7 @@ pub struct Effects {
     pub orders: BTreeSet<NodeName>,
     /// Run the policy's search on this and answer with [`Event::Planned`]. One is out at a time.
     pub search: Option<Snapshot>,
-    /// The answer to [`Event::Submit`].
+    /// The answer to [`Event::Submit`] or [`Event::Amend`].
     pub admission: Option<Admission>,
 }
 
@@ -139,6 +165,15 @@ pub enum Refusal {
     NotLive(JobId),
     #[error("there is already a job {0}")]
     DuplicateJob(JobId),
+    #[error(
+        "it would never start: job {job} {}; run that again first, with `ebbtide rerun {job}`",
+        .state.fate()
+    )]
+    AwaitsUnsuccessful { job: JobId, state: JobState },
+    #[error("job {0} has not ended, or its workers are still stopping; `ebbtide wait {0}` waits")]
+    StillLive(JobId),
+    #[error("job {0} runs and cannot pause, so a hold would lose its work; cancel it instead")]
+    CannotPause(JobId),
     #[error("the deadline {0} has passed; give a later one")]
     DeadlinePassed(Instant),
     #[error("the job can never run on this cluster: {0}")]

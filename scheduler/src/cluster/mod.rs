@@ -13,6 +13,7 @@ mod event;
 mod jobs;
 mod nodes;
 mod planner;
+mod promises;
 mod provisioner;
 mod queries;
 mod reasons;
@@ -24,8 +25,10 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::sync::Arc;
 
-pub use event::{Closing, Effects, Event, Refusal, SizeChange, Submission, TrainingReport};
-pub use jobs::{group::*, job::*, worker::*};
+pub use event::{
+    Amendment, Closing, Effects, Event, Refusal, SizeChange, Submission, TrainingReport,
+};
+pub use jobs::{group::*, job::*, precedence::Blocker, worker::*};
 pub use nodes::node::*;
 pub use planner::admission::Admission;
 pub use provisioner::{LeaseMove, LeaseNeed, supply::*};
@@ -107,7 +110,9 @@ impl Cluster {
     pub fn handle(&mut self, now: Instant, event: Event) -> Result<Effects, Refusal> {
         match event {
             Event::Submit(submission) => self.submit(now, *submission)?,
+            Event::Rerun(jobs) => self.rerun(now, jobs)?,
             Event::Cancel(job) => self.cancel(now, job)?,
+            Event::Amend { job, amendment } => self.amend(now, job, amendment)?,
             Event::Resize { job, sizes } => self.resize(now, job, sizes)?,
             Event::Signals(signals) => {
                 self.energy.set_signals(signals);
@@ -115,6 +120,7 @@ impl Cluster {
             }
             Event::Restrictions(restrictions) => {
                 self.energy.set_restrictions(restrictions);
+                self.planner.retry_declined();
                 self.invalidate(now, Staleness::Disturbed);
             }
             Event::Supply(supply) => {
@@ -144,6 +150,7 @@ impl Cluster {
             Event::Planned(plan) => {
                 let snapshot = self.refresh(now);
                 self.planner.take_search_result(snapshot, plan, &mut self.jobs);
+                self.renew_missed_windows(now);
                 self.note_shortfalls(now);
                 self.wake(now);
             }
@@ -189,9 +196,15 @@ impl Cluster {
         for (id, change) in self.jobs.watch(now, self.planner.plan()) {
             self.follow(now, id, change);
         }
+        self.end_orphans(now);
+        let mut is_stale = false;
         if self.planner.begin_tick(now) {
-            let snapshot = self.refresh(now);
+            let mut snapshot = self.refresh(now);
+            if self.retry_admissions(now) {
+                snapshot = self.refresh(now);
+            }
             self.effects.search = self.planner.replan(snapshot, &mut self.jobs);
+            is_stale = self.renew_missed_windows(now);
             self.note_shortfalls(now);
         }
         let awaits_search = self.planner.end_tick(now);
@@ -200,6 +213,11 @@ impl Cluster {
         let awaits_nodes = self.nodes.any_is(NodeState::Awaited) && !self.energy.is_restricted(now);
         if self.closing.is_some() || !awaits_nodes && !awaits_search {
             self.dispatch(now);
+            // They are stored together with the end of the job that they waited for.
+            self.end_orphans(now);
+        }
+        if is_stale {
+            self.wake(now);
         }
         self.planner.review_at(self.energy.next_change(now).min(self.nodes.next_cleanup(now)));
         let timeouts = [
@@ -209,6 +227,12 @@ impl Cluster {
         ];
         let next = timeouts.into_iter().fold(self.planner.next_timeout(), Instant::min);
         self.wake(next.max(now + Span::from_millis(1)));
+    }
+
+    fn end_orphans(&mut self, now: Instant) {
+        for id in self.jobs.end_orphans(now) {
+            self.follow(now, id, jobs::Change::new(true, true));
+        }
     }
 
     fn dispatch(&mut self, now: Instant) {
@@ -230,13 +254,18 @@ impl Cluster {
         View { now, settings, jobs, nodes, energy, plan, dispatcher, provisioner }
     }
 
-    /// Renews the caches, and puts into force the limits and power caps of a new snapshot.
-    fn refresh(&mut self, now: Instant) -> Snapshot {
+    fn renew_caches(&mut self, now: Instant) {
         if self.energy.renew_outlook(now, &self.nodes, &self.settings) {
             self.invalidate(now, Staleness::Disturbed);
         }
         self.jobs.cache_forecasts(&mut self.nodes, &self.settings);
-        let (snapshot, caps) = self.view(now).snapshot(None);
+    }
+
+    /// Renews the caches, and puts into force the limits and power caps of a new snapshot.
+    fn refresh(&mut self, now: Instant) -> Snapshot {
+        self.renew_caches(now);
+        self.jobs.set_precedence(now, self.view(now).precedence(&self.jobs.with(&[])));
+        let (snapshot, caps) = self.view(now).snapshot();
         let throttled = self.energy.enforce(snapshot.restrictions.clone(), caps);
         let workers = throttled.iter().filter_map(|&id| self.jobs.get(id)).flat_map(Job::workers);
         self.effects.orders.extend(workers.map(|worker| worker.node.clone()));
@@ -252,6 +281,9 @@ impl Cluster {
         if change.is_lasting {
             if self.jobs.advance(now, id, &self.nodes, &self.settings) {
                 self.dispatcher.forget(id);
+                if self.jobs.any_is_blocked() {
+                    self.invalidate(now, Staleness::Disturbed);
+                }
             }
             self.wake(now);
         }

@@ -35,6 +35,11 @@ impl Cluster {
         self.jobs.iter()
     }
 
+    /// The members of an array that have not ended, or still have workers.
+    pub fn members(&self, array: JobId) -> impl Iterator<Item = &Job> {
+        self.jobs.members(array)
+    }
+
     pub fn node(&self, name: &NodeName) -> Option<&Node> {
         self.nodes.get(name)
     }
@@ -118,11 +123,16 @@ impl Cluster {
     }
 
     pub fn budget(&self, now: Instant) -> Steps<Gpus> {
-        planning::budget(&self.view(now).snapshot(None).0)
+        planning::budget(&self.view(now).snapshot().0)
     }
 
     pub fn gpus_taken(&self, job: &Job, allotment: &Allotment) -> Gpus {
         self.nodes.gpus_taken(&job.spec.demand, allotment)
+    }
+
+    /// When the plan next starts a job that does not run.
+    pub fn expected_start(&self, now: Instant, job: &Job) -> Option<Instant> {
+        self.plan().next_start(job.id, now).filter(|_| job.is_live() && job.run().is_none())
     }
 
     pub fn expected_finish(&self, job: &Job) -> Option<Instant> {

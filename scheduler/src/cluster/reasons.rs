@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Cluster, Job, Outcome, Promise, Refusal, View};
+use super::{Blocker, Cluster, Job, Outcome, Promise, Refusal, View};
 use crate::placement;
 use crate::planning::{self, Allotment, Obstacle, Reason};
 use crate::{Cpus, Demand, GpuNeed, Instant, JobId, Mib, Watts};
@@ -11,6 +11,7 @@ use crate::{Cpus, Demand, GpuNeed, Instant, JobId, Mib, Watts};
 pub enum Why {
     Ended(Outcome),
     Closing,
+    Blocked(Blocker),
     NoNodes,
     Finishing,
     NeverJoined,
@@ -32,26 +33,44 @@ pub enum Why {
     Planned(Reason),
 }
 
-/// Why a promise is provisional.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Why a promise is provisional, from the least grave to the gravest. Those that name a job are about
+/// one that the promised job waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Doubt {
-    UnknownLength,
-    GuessedLength,
-    NodesNotHeld,
     /// The plan does not see how shares, CPUs and RAM lie on the nodes.
     Packing,
+    AwaitsGuessedLength(JobId),
+    GuessedLength,
+    NodesNotHeld,
+    AwaitsUnknownLength(JobId),
+    UnknownLength,
+    AwaitsHeld(JobId),
+    Held,
 }
 
-impl Cluster {
-    /// What keeps the job's promise provisional, if anything.
-    pub fn doubt(&self, job: &Job) -> Option<Doubt> {
+impl Doubt {
+    /// What this doubt about `job` is to those that wait for it.
+    pub(super) fn about(self, job: JobId) -> Self {
+        match self {
+            Self::GuessedLength => Self::AwaitsGuessedLength(job),
+            Self::UnknownLength => Self::AwaitsUnknownLength(job),
+            Self::Held => Self::AwaitsHeld(job),
+            other => other,
+        }
+    }
+}
+
+impl View<'_> {
+    pub(super) fn own_doubt(self, job: &Job) -> Option<Doubt> {
         let Demand { gpu, cpus, memory, .. } = job.spec.demand;
         if !job.is_live() {
             None
+        } else if job.spec.held {
+            Some(Doubt::Held)
         } else if job.workload.fraction_done(job.submitted).is_none() {
             Some(Doubt::UnknownLength)
         } else if job.promise == Some(Promise::Pending)
-            || self.provisioner.counts_on_expected_capacity(self.plan(), job)
+            || self.provisioner.counts_on_expected_capacity(self.plan, job)
         {
             Some(Doubt::NodesNotHeld)
         } else if job.workload.is_guess() {
@@ -61,6 +80,14 @@ impl Cluster {
                 gpu == GpuNeed::Whole && cpus == Cpus::default() && memory == Mib::default();
             (!whole).then_some(Doubt::Packing)
         }
+    }
+}
+
+impl Cluster {
+    /// What keeps the job's promise provisional, if anything.
+    pub fn doubt(&self, job: &Job) -> Option<Doubt> {
+        let awaited = job.transient.precedence.doubt.filter(|_| job.is_live());
+        self.view(job.submitted).own_doubt(job).max(awaited)
     }
 
     pub fn why(&self, now: Instant, id: JobId) -> Option<Why> {
@@ -72,6 +99,8 @@ impl Cluster {
             Why::Ended(outcome.clone())
         } else if self.closing.is_some() {
             Why::Closing
+        } else if let Some(blocker) = job.blocker() {
+            Why::Blocked(blocker)
         } else if self.nodes.is_unknown() {
             Why::NoNodes
         } else if job.group.finishing {
@@ -94,7 +123,7 @@ impl Cluster {
         } else if is_due && job.run().is_none() && job.group.is_winding_down() {
             Why::WindingDown
         } else {
-            let reason = planning::reason(&view.snapshot(None).0, id);
+            let reason = planning::reason(&view.snapshot().0, id);
             let lacks_gpus = matches!(
                 reason,
                 Reason::HeldBack { by: Obstacle::OtherJobs, .. }
@@ -126,6 +155,11 @@ impl fmt::Display for Why {
             Self::Ended(Outcome::Cancelled) => write!(f, "it was cancelled"),
             Self::Ended(Outcome::Failed { cause, .. }) => write!(f, "{cause}"),
             Self::Closing => write!(f, "the manager is shutting down"),
+            Self::Blocked(Blocker::Held) => write!(f, "it is held until `ebbtide release`"),
+            Self::Blocked(Blocker::After(job)) => write!(f, "it waits for job {job} to succeed"),
+            Self::Blocked(Blocker::ArrayLimit(limit)) => {
+                write!(f, "it waits for its turn, since its array runs {limit} at a time")
+            }
             Self::NoNodes => write!(f, "no node has joined the cluster"),
             Self::Finishing => write!(f, "its training is done, and its workers are finishing"),
             Self::NeverJoined => write!(
@@ -159,14 +193,30 @@ impl fmt::Display for Why {
 
 impl fmt::Display for Doubt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::UnknownLength => {
+        match self {
+            Self::UnknownLength => f.write_str(
                 "its length is unknown, so the deadline is unchecked and the job runs as soon as it \
-                 can; give --duration, or let the script report its steps"
+                 can; give --duration, or let the script report its steps",
+            ),
+            Self::AwaitsUnknownLength(job) => write!(
+                f,
+                "it waits for job {job}, whose length is unknown, so the deadline is unchecked and \
+                 that job runs as soon as it can"
+            ),
+            Self::GuessedLength => {
+                f.write_str("its length is an estimate that its own steps have not borne out")
             }
-            Self::GuessedLength => "its length is an estimate that its own steps have not borne out",
-            Self::NodesNotHeld => "it counts on nodes that are not held yet",
-            Self::Packing => "it counts on a share of a GPU, CPUs or RAM being free on one node",
-        })
+            Self::AwaitsGuessedLength(job) => {
+                write!(f, "it waits for job {job}, whose length is an estimate")
+            }
+            Self::Held => f.write_str("the deadline is unchecked until the job is released"),
+            Self::AwaitsHeld(job) => {
+                write!(f, "the deadline is unchecked until job {job} is released")
+            }
+            Self::NodesNotHeld => f.write_str("it counts on nodes that are not held yet"),
+            Self::Packing => {
+                f.write_str("it counts on a share of a GPU, CPUs or RAM being free on one node")
+            }
+        }
     }
 }

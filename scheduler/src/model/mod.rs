@@ -1,5 +1,6 @@
 //! The words that all parts share.
 
+mod array;
 mod calendar;
 mod job;
 mod names;
@@ -8,6 +9,7 @@ mod steps;
 mod time;
 mod units;
 
+pub use array::{ArrayError, ArraySpec};
 pub use calendar::{WEEKDAYS, WrittenTime, weekdays};
 pub use job::{Demand, GpuNeed, JobId, Resize, SizeError, Sizes};
 pub use names::{DeviceId, GpuType, NodeName};

@@ -15,7 +15,7 @@ pub use check::{Violation, broken_promises, check};
 pub use plan::{Plan, Segment};
 pub use policy::{EarliestFinish, Policy};
 pub use reason::{Obstacle, Reason};
-pub use search::{CostSearch, SearchStats, budget, reason};
+pub use search::{CostSearch, JobGroup, SearchStats, budget, reason, soonest_windows};
 pub use settings::{Prunings, Settings};
 pub use snapshot::{
     Allotment, Arrival, Configuration, Forecast, GpuGroup, Limits, Phase, Running, Snapshot, Task,

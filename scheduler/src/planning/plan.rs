@@ -80,6 +80,12 @@ impl Plan {
         self.segments(job).iter().find(holds).map(|segment| &segment.allotment)
     }
 
+    /// The first instant, from `now` on, at which `job` holds anything.
+    pub fn next_start(&self, job: JobId, now: Instant) -> Option<Instant> {
+        let next = self.segments(job).iter().find(|segment| segment.end > now)?;
+        Some(next.start.max(now))
+    }
+
     /// When `job` ends, or `None` if the plan does not do all of its work.
     pub fn finish(&self, job: JobId) -> Option<Instant> {
         let entry = self.jobs.get(&job).filter(|entry| entry.finishes)?;

@@ -13,6 +13,11 @@ pub trait Policy: Send + Sync {
     /// `job` is among the snapshot's tasks, marked as promised.
     fn admit(&self, snapshot: &Snapshot, job: JobId) -> Result<Plan, EarliestFinish>;
 
+    /// The same for several jobs, in the order of their ids: all of them or none.
+    fn admit_all(&self, _: &Snapshot, _: &[JobId]) -> Option<Plan> {
+        None
+    }
+
     /// Makes the plan in force valid for the snapshot, cheaply: this runs on the event loop.
     fn repair(&self, snapshot: &Snapshot) -> Plan;
 

@@ -26,6 +26,14 @@ pub struct Snapshot {
     pub plan: Arc<Plan>,
 }
 
+impl Snapshot {
+    /// The places of `jobs` among the tasks, if all are there.
+    pub fn indices<'a>(&self, jobs: impl IntoIterator<Item = &'a JobId>) -> Option<Vec<usize>> {
+        let index = |id| self.tasks.binary_search_by_key(id, |task| task.id).ok();
+        jobs.into_iter().map(index).collect()
+    }
+}
+
 /// The devices of one type. Any of them may work together.
 #[derive(Clone, Debug, PartialEq)]
 pub struct GpuGroup {
@@ -53,6 +61,8 @@ pub struct Task {
     pub promised: bool,
     /// Higher goes first; the default is 0.
     pub priority: i32,
+    /// Runs as if there were no signal: it neither waits nor shrinks for a price.
+    pub urgent: bool,
     /// Runs in one segment. Once it runs, only a restriction or lost capacity moves it.
     pub rigid: bool,
     pub forecast: Arc<Forecast>,

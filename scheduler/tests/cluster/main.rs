@@ -5,6 +5,7 @@ mod faults;
 mod in_place;
 mod leasing;
 mod mig;
+mod pipelines;
 mod power;
 mod queries;
 mod restart;

@@ -30,7 +30,7 @@ fn asking_changes_no_later_effect() {
     let ask = |Rig { cluster, now, .. }: &Rig, id| {
         let deadline = Some(*now + Span::from_hours(100 * 24));
         let spec = JobSpec { deadline, ..job("1", Resize::Restart) };
-        assert!(cluster.quote(*now, Submission { id: JobId(2), spec, profile: None }).is_ok());
+        assert!(cluster.quote(*now, Submission::new(JobId(2), spec)).is_ok());
         assert!(cluster.why(*now, id).is_some());
         cluster.budget(*now);
     };

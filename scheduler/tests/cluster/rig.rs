@@ -6,10 +6,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use ebbtide_scheduler::cluster::*;
-use ebbtide_scheduler::energy::{Limit, Restriction};
+use ebbtide_scheduler::energy::{Limit, Restriction, Signals};
 use ebbtide_scheduler::planning::{self, CostSearch, Policy};
 use ebbtide_scheduler::profile::{Declared, Progress};
-use ebbtide_scheduler::{Cpus, Instant, JobId, Mib, NodeName, Resize, Span};
+use ebbtide_scheduler::{ArraySpec, Cpus, Instant, Interval, JobId, Mib, NodeName, Resize};
+use ebbtide_scheduler::{Signal, SignalUnit, Span};
 
 pub const SILENCE: Span = Span::from_secs(15);
 pub const GRACE: Span = Span::from_secs(60);
@@ -112,7 +113,14 @@ impl Rig {
 
     pub fn try_submit(&mut self, spec: JobSpec) -> Result<Admission, Refusal> {
         self.last_id += 1;
-        let submission = Submission { id: JobId(self.last_id), spec, profile: None };
+        let submission = Submission::new(JobId(self.last_id), spec);
+        Ok(self.try_send(Event::Submit(submission.into()))?.unwrap())
+    }
+
+    pub fn submit_array(&mut self, indices: &str, spec: JobSpec) -> Result<Admission, Refusal> {
+        let (id, array) = (JobId(self.last_id + 1), indices.parse::<ArraySpec>().unwrap());
+        self.last_id += 1 + array.indices().len() as u64;
+        let submission = Submission { array: Some(array), ..Submission::new(id, spec) };
         Ok(self.try_send(Event::Submit(submission.into()))?.unwrap())
     }
 
@@ -188,6 +196,23 @@ impl Rig {
     pub fn restrict(&mut self, limit: Option<Limit>) {
         let restriction = |limit| Restriction { limit, from: None, until: None, every: None };
         self.send(Event::Restrictions(limit.into_iter().map(restriction).collect()));
+    }
+
+    pub fn restrict_until(&mut self, limit: Limit, until: Instant) {
+        let until = Some(until);
+        self.send(Event::Restrictions(vec![Restriction { limit, from: None, until, every: None }]));
+    }
+
+    /// One for each hour from now. The last holds for a week.
+    pub fn set_prices(&mut self, prices: &[f64]) {
+        let interval = |hour: usize| Interval {
+            start: self.now + Span::from_hours(hour as i64),
+            end: self.now + Span::from_hours(hour as i64 + 1),
+            value: prices[hour.min(prices.len() - 1)],
+        };
+        let price =
+            Signal::new(SignalUnit::PerMwh("EUR".into()), (0..7 * 24).map(interval).collect());
+        self.send(Event::Signals(Signals { price: Some(price.unwrap()), carbon: None }));
     }
 
     pub fn job(&self, id: JobId) -> &Job {

@@ -222,8 +222,7 @@ impl<'a> Simulation<'a> {
             // The manager refuses a deadline that has come, so its user would drop it.
             spec.deadline.take_if(|&mut deadline| spec.run_if_late && deadline <= job.submit);
             let has_deadline = spec.deadline.is_some();
-            let admission =
-                self.tell(Event::Submit(Box::new(Submission { id, spec, profile: None })));
+            let admission = self.tell(Event::Submit(Box::new(Submission::new(id, spec))));
             self.scripts[index].outcome.promised =
                 has_deadline && admission == Some(Admission::Accepted);
             admission

@@ -153,7 +153,7 @@ impl World {
             ..JobSpec::new(Sizes::new(min, max).expect("a range"), resize)
         };
         let id = JobId(self.jobs.len() as u64 + 1);
-        if self.ask(Event::Submit(Box::new(Submission { id, spec, profile: None }))) {
+        if self.ask(Event::Submit(Box::new(Submission::new(id, spec)))) {
             let reports = resize == Resize::InPlace || self.random.random();
             self.jobs.push(Training {
                 resize,

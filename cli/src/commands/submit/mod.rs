@@ -1,7 +1,7 @@
 //! `ebbtide submit`
 
 pub mod options;
-mod spec;
+pub mod spec;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use ebbtide_proto::v1::{Job, Promise, SubmitRequest, SubmitResponse};
+use ebbtide_proto::v1::{Job, SubmitRequest, SubmitResponse};
 use options::Options;
 use serde::Serialize;
 use serde_json::json;
@@ -32,6 +32,8 @@ const TIMEOUT: Duration = Duration::from_secs(15);
   ebbtide submit --gpus 2..4 --resize restart -- python finetune.py --workers {size}
   ebbtide submit --gpu-memory 6GiB --name eval -- python eval.py
   ebbtide submit --deadline 2d train.sbatch
+  ebbtide submit --array 0-99%8 --name sweep -- python train.py --seed {index}
+  ebbtide submit --after sweep --gpus 0 -- python summary.py
   ebbtide submit --file job.toml --deadline 6h --dry-run")]
 pub struct Args {
     /// Only ask what would be promised
@@ -49,7 +51,13 @@ pub struct Args {
 
 pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
     let file = args.file.as_deref().map(read_job_file).transpose()?.unwrap_or_default();
-    let spec = spec::build(args.options.or(file))?;
+    let mut options = args.options.or(file);
+    let after = options.after.take().unwrap_or_default();
+    let mut spec = spec::build(options)?;
+    if !after.is_empty() {
+        let find = async || job::ids(&after, &mut global.control().await?.into()).await;
+        spec.after = client::block_on(client::outlast_absence(TIMEOUT, find))?;
+    }
     let deadline = spec.deadline;
     let request = SubmitRequest {
         spec: Some(spec),
@@ -115,7 +123,7 @@ async fn send(request: &SubmitRequest, global: &Global) -> anyhow::Result<Submit
 
 type Time = Option<prost_types::Timestamp>;
 
-fn declined(deadline: Time, earliest: Time) -> anyhow::Error {
+pub fn declined(deadline: Time, earliest: Time) -> anyhow::Error {
     let deadline = deadline.map(job::moment).unwrap_or_default();
     let alternative = match earliest {
         Some(earliest) => format!("The earliest that can be is {}.", job::moment(earliest)),
@@ -128,21 +136,14 @@ fn declined(deadline: Time, earliest: Time) -> anyhow::Error {
 }
 
 fn answer(job: &Job, earliest: Time) -> String {
-    let mut lines = vec![match job.id {
-        0 => "The job would be accepted. Nothing was submitted.".into(),
-        _ => format!("{} is submitted.", job::title(job)),
-    }];
-    if let Some(deadline) = job.deadline.map(job::moment) {
-        lines.push(match job.promise() {
-            Promise::Firm => format!("Promised by {deadline}."),
-            Promise::Provisional => {
-                format!("Provisionally promised by {deadline}:\n{}.", job.promise_doubt)
-            }
-            _ => format!("Not promised by {deadline}: it will be as little late as possible."),
-        });
-    }
-    let say = |what: &str, time: Time| time.map(|time| format!("{what} {}.", job::moment(time)));
-    lines.extend(say("The earliest promise would be", earliest));
-    lines.extend(say("Expected to finish", job.expected_finish));
-    lines.join("\n")
+    let members = job.members.map(|members| output::count(members.total(), "member"));
+    let headline = match (job.id, members) {
+        (0, None) => "The job would be accepted. Nothing was submitted.".into(),
+        (0, Some(members)) => {
+            format!("An array of {members} would be accepted. Nothing was submitted.")
+        }
+        (_, None) => format!("{} is submitted.", job::title(job)),
+        (_, Some(members)) => format!("{} is submitted, with {members}.", job::title(job)),
+    };
+    [headline].into_iter().chain(job::outlook(job, earliest)).collect::<Vec<_>>().join("\n")
 }

@@ -3,10 +3,11 @@
 use std::fmt::Display;
 use std::str::FromStr;
 
-use ebbtide_scheduler::{SizeError, Sizes, Span};
+use ebbtide_scheduler::{ArrayError, ArraySpec, SizeError, Sizes, Span};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
+use crate::job::Selector;
 use crate::quantity::{Amount, Memory, Share};
 use crate::time::When;
 
@@ -39,6 +40,20 @@ pub struct Options {
     #[arg(long)]
     pub live_code: bool,
 
+    /// One job for each index, such as 0-99 or 1,3,7; 0-99%8 runs 8 at a time
+    #[arg(long, short, value_name = "INDICES", help_heading = "Scheduling")]
+    #[serde(deserialize_with = "as_typed")]
+    pub array: Option<Indices>,
+    /// Start once this job or array has succeeded; may be given several times
+    #[arg(long, value_name = "JOB", help_heading = "Scheduling")]
+    #[serde(deserialize_with = "jobs")]
+    pub after: Option<Vec<Selector>>,
+    /// Never wait for cheaper or cleaner power
+    #[arg(long, help_heading = "Scheduling")]
+    pub now: bool,
+    /// Do not start until `ebbtide release`
+    #[arg(long, help_heading = "Scheduling")]
+    pub hold: bool,
     /// What to do if the deadline cannot be promised [default: decline]
     #[arg(long, value_name = "ACTION", help_heading = "Scheduling")]
     pub if_late: Option<IfLate>,
@@ -122,6 +137,10 @@ impl Options {
             name: self.name.or(file.name),
             output: self.output.or(file.output),
             live_code: self.live_code || file.live_code,
+            array: self.array.or(file.array),
+            after: self.after.or(file.after),
+            now: self.now || file.now,
+            hold: self.hold || file.hold,
             if_late: self.if_late.or(file.if_late),
             priority: self.priority.or(file.priority),
             profile: self.profile.or(file.profile),
@@ -138,6 +157,18 @@ impl Options {
             checkpoints_kept: self.checkpoints_kept.or(file.checkpoints_kept),
             command: self.command.or(file.command),
         }
+    }
+}
+
+/// As it was typed, and known to be readable.
+#[derive(Clone)]
+pub struct Indices(pub String);
+
+impl FromStr for Indices {
+    type Err = ArrayError;
+
+    fn from_str(text: &str) -> Result<Self, ArrayError> {
+        text.parse().map(|_: ArraySpec| Self(text.into()))
     }
 }
 
@@ -189,6 +220,20 @@ fn one_or_more<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Vec<String>>
     match toml::Value::deserialize(from)? {
         toml::Value::String(text) => Ok(Some(text.split(',').map(String::from).collect())),
         list => list.try_into().map_err(D::Error::custom),
+    }
+}
+
+fn jobs<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Vec<Selector>>, D::Error> {
+    let job = |value| match value {
+        toml::Value::String(name) => Ok(name.into()),
+        toml::Value::Integer(id) => Ok(id.to_string().into()),
+        _ => Err(D::Error::custom("name a job by its id or its name")),
+    };
+    match toml::Value::deserialize(from)? {
+        toml::Value::Array(values) => {
+            values.into_iter().map(job).collect::<Result<_, _>>().map(Some)
+        }
+        value => Ok(Some(vec![job(value)?])),
     }
 }
 

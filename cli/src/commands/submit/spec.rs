@@ -55,6 +55,11 @@ pub fn build(options: Options) -> anyhow::Result<JobSpec> {
         watts_per_gpu: options.watts.map(|watts| watts.0),
         profile: options.profile.unwrap_or_default(),
         priority: options.priority.unwrap_or_default(),
+        array: options.array.map(|indices| indices.0).unwrap_or_default(),
+        // Only the manager knows what a name stands for.
+        after: Vec::new(),
+        now: options.now,
+        hold: options.hold,
         retries: options.retries,
         per_node: options.per_node,
         stop_signal: options.stop_signal.unwrap_or_default(),
@@ -88,7 +93,7 @@ fn demand(options: &Options) -> anyhow::Result<v1::Demand> {
     })
 }
 
-fn deadline(when: &When) -> anyhow::Result<prost_types::Timestamp> {
+pub fn deadline(when: &When) -> anyhow::Result<prost_types::Timestamp> {
     let deadline = when.coming();
     ensure!(
         deadline > time::now(),
@@ -111,7 +116,7 @@ fn own_umask() -> u32 {
     mask.bits()
 }
 
-fn environment() -> BTreeMap<String, String> {
+pub fn environment() -> BTreeMap<String, String> {
     let mut environment = BTreeMap::new();
     for (name, value) in env::vars_os() {
         if let (Some(name), Some(value)) = (name.to_str(), value.to_str()) {

@@ -20,7 +20,7 @@ impl From<Error> for Status {
                 Code::Unavailable
             }
             Error::Refused(_) | Error::RestrictionFromFile { .. } => Code::FailedPrecondition,
-            Error::QueueFull(_) | Error::TooManyRestrictions | Error::NotStored(_) => {
+            Error::QueueFull { .. } | Error::TooManyRestrictions | Error::NotStored(_) => {
                 Code::ResourceExhausted
             }
             Error::Failed(_) => Code::Internal,

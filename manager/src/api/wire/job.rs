@@ -1,7 +1,7 @@
 //! A job's record as people see it.
 
 use ebbtide_proto::v1;
-use ebbtide_scheduler::cluster::{Admission, Job, JobState, Outcome, Promise, Quote, Why};
+use ebbtide_scheduler::cluster::{Admission, Doubt, Job, JobState, Outcome, Promise, Quote, Why};
 use ebbtide_scheduler::{Gpus, Instant, JobId, Resize};
 use itertools::Itertools;
 
@@ -13,6 +13,14 @@ use crate::state_folder::StateFolder;
 pub fn quote(core: &Core, quote: &Quote, program: &Program) -> v1::SubmitResponse {
     let job = v1::Job {
         id: 0,
+        array_id: None,
+        array_index: None,
+        members: quote.job.array.map(|last| v1::Members {
+            queued: (quote.job.id.0 - last.array.0) as u32,
+            ..v1::Members::default()
+        }),
+        reason: quote.why.to_string(),
+        expected_start: quote.expected_start.and_then(timestamp),
         expected_finish: quote.expected_finish.and_then(timestamp),
         checkpoint_dir: program.checkpoint_dir.clone().unwrap_or_default(),
         ..planned_job(core, &quote.job, program)
@@ -25,7 +33,7 @@ pub fn quote(core: &Core, quote: &Quote, program: &Program) -> v1::SubmitRespons
 }
 
 /// `None` if the job is retired, or never was.
-pub fn live_job(State { core, jobs, .. }: &State, id: JobId) -> Option<v1::Job> {
+fn live_job(State { core, jobs, .. }: &State, id: JobId) -> Option<v1::Job> {
     Some(planned_job(core, core.cluster.job(id)?, jobs.program(id)?))
 }
 
@@ -56,19 +64,23 @@ pub fn planned_segments(core: &Core, job: &Job, until: Instant) -> Vec<v1::Stret
 }
 
 fn planned_job(core: &Core, job: &Job, program: &Program) -> v1::Job {
-    let working = job.working();
-    let mut described = v1::Job {
+    let (working, (promise, doubt)) = (job.working(), promise_of(core, job));
+    v1::Job {
         gpus: working.map_or(0.0, |working| core.cluster.gpus_taken(job, working).as_f64()),
+        expected_start: core.cluster.expected_start(core.now, job).and_then(timestamp),
         expected_finish: core.cluster.expected_finish(job).and_then(timestamp),
+        promise: promise.into(),
+        promise_doubt: doubt.map(|doubt| doubt.to_string()).unwrap_or_default(),
         ..self::job(job, program, &core.context.folder, core.now)
-    };
-    if matches!(described.promise(), v1::Promise::Firm | v1::Promise::Provisional)
-        && let Some(doubt) = core.cluster.doubt(job)
-    {
-        described.set_promise(v1::Promise::Provisional);
-        described.promise_doubt = doubt.to_string();
     }
-    described
+}
+
+pub fn promise_of(core: &Core, job: &Job) -> (v1::Promise, Option<Doubt>) {
+    let stands = matches!(job.promise, Some(Promise::Made | Promise::Pending));
+    match stands.then(|| core.cluster.doubt(job)).flatten() {
+        Some(doubt) => (v1::Promise::Provisional, Some(doubt)),
+        None => (job.promise.map_or(v1::Promise::Unspecified, promise), None),
+    }
 }
 
 /// All but what only the live cluster knows: the share of a GPU that its memory is, the plan and the reason for it.
@@ -106,14 +118,24 @@ pub fn job(job: &Job, program: &Program, folder: &StateFolder, now: Instant) -> 
             _ => None,
         },
         failures: job.failures(),
-        checkpoint_dir: checkpoint_dir(job.id, program, folder),
+        checkpoint_dir: checkpoint_dir(job, program, folder),
+        eligible_at: job.eligible.and_then(timestamp),
+        after: job.spec.after.iter().map(|id| id.0).collect(),
+        now: job.spec.urgent,
+        held: job.spec.held && job.is_live(),
+        array_id: job.array.map(|member| member.array.0),
+        array_index: job.array.map(|member| member.index),
         ..v1::Job::default()
     }
 }
 
-pub fn checkpoint_dir(job: JobId, program: &Program, folder: &StateFolder) -> String {
-    let default = || folder.default_checkpoint_dir(job).to_string_lossy().into();
-    program.checkpoint_dir.clone().unwrap_or_else(default)
+pub fn checkpoint_dir(job: &Job, program: &Program, folder: &StateFolder) -> String {
+    match (&program.checkpoint_dir, job.array.map(|member| member.index.to_string())) {
+        (None, _) => folder.default_checkpoint_dir(job.id).to_string_lossy().into(),
+        (Some(given), None) => given.clone(),
+        (Some(given), Some(index)) if given.contains("{index}") => given.replace("{index}", &index),
+        (Some(given), Some(index)) => format!("{}/{index}", given.trim_end_matches('/')),
+    }
 }
 
 pub fn job_state(state: JobState) -> v1::JobState {

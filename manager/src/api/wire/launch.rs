@@ -55,6 +55,7 @@ pub fn launch(
     };
     let start = Start {
         job: job.id.0,
+        member: job.array.map(|member| (member.array.0, member.index)),
         name: &program.name,
         is_rigid: job.spec.resize == Resize::Never,
         restart_count: position.restart_count,
@@ -110,12 +111,14 @@ fn variables(
         ("EBBTIDE_GENERATION", generation.to_string()),
         ("EBBTIDE_HOST", host(&worker.node)?),
         ("EBBTIDE_STOP_SIGNAL", program.stop_signal.clone()),
-        ("EBBTIDE_CHECKPOINT_DIR", checkpoint_dir(job.id, program, &core.context.folder)),
+        ("EBBTIDE_CHECKPOINT_DIR", checkpoint_dir(job, program, &core.context.folder)),
     ];
     let interval = program.checkpoint_interval.map(|interval| interval.secs().to_string());
     let chosen = [
         ("EBBTIDE_CHECKPOINT_INTERVAL_S", interval),
         ("EBBTIDE_CHECKPOINTS_KEPT", program.checkpoints_kept.map(|kept| kept.to_string())),
+        ("EBBTIDE_ARRAY_ID", job.array.map(|member| member.array.to_string())),
+        ("EBBTIDE_ARRAY_INDEX", job.array.map(|member| member.index.to_string())),
     ];
     let chosen = chosen.into_iter().filter_map(|(name, value)| Some((name, value?)));
     Some(always.into_iter().chain(chosen).map(|(name, value)| (name.into(), value)).collect())
@@ -128,8 +131,13 @@ fn gpu_share(core: &Core, job: &Job, worker: &Worker) -> Option<f64> {
     Some(need.share_of(device.memory)?.as_f64())
 }
 
-const OPTIONAL_VARIABLES: [&str; 3] =
-    ["EBBTIDE_CHECKPOINT_INTERVAL_S", "EBBTIDE_CHECKPOINTS_KEPT", "EBBTIDE_GPU_SHARE"];
+const OPTIONAL_VARIABLES: [&str; 5] = [
+    "EBBTIDE_ARRAY_ID",
+    "EBBTIDE_ARRAY_INDEX",
+    "EBBTIDE_CHECKPOINT_INTERVAL_S",
+    "EBBTIDE_CHECKPOINTS_KEPT",
+    "EBBTIDE_GPU_SHARE",
+];
 
 /// The same for all workers of one start, and otherwise as good as random. A job that finds it
 /// taken fails, and gets another on its retry.

@@ -1,5 +1,6 @@
 //! Between the gRPC messages and the scheduler's types. All that comes in is checked here.
 
+mod array;
 mod error;
 mod job;
 mod launch;
@@ -17,7 +18,8 @@ use ebbtide_scheduler::{Instant, Sizes, Span};
 use prost_types::{Duration, Timestamp};
 use tonic::Status;
 
-pub use job::{explained_job, job, job_state, live_job, live_jobs, planned_segments, quote};
+pub use array::{array, deciding, planned_array};
+pub use job::{explained_job, job, job_state, live_jobs, planned_segments, quote};
 pub use launch::launch;
 pub use lease::leases;
 pub use node::{farewell, node_report, pack};
@@ -25,7 +27,7 @@ pub use overview::{nodes, plan, status};
 pub use record::{event, segment, usage};
 pub use restriction::{out_of_reach, parse_restriction, restriction};
 pub use signal::{charges, signal_file, signal_statuses};
-pub use submission::{Submission, submission};
+pub use submission::{Submitted, amendment, submission, with_environment};
 pub use training::{training_report, worker_id};
 
 /// More than any job has, and few enough to count without care.

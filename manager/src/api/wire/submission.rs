@@ -1,13 +1,18 @@
 //! A submission, split into what the scheduler needs and what the agents do.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use ebbtide_command::{Bundle, Prepared, Setup};
 use ebbtide_proto::v1;
 use ebbtide_proto::v1::demand::Gpu;
-use ebbtide_scheduler::cluster::JobSpec;
+use ebbtide_proto::v1::update_job_request::NewDeadline;
+use ebbtide_scheduler::cluster::{Amendment, JobSpec, Submission};
 use ebbtide_scheduler::profile::Declared;
-use ebbtide_scheduler::{Cpus, Demand, GpuNeed, Gpus, Mib, Resize, Sizes, Span, Watts};
+use ebbtide_scheduler::{
+    ArraySpec, Cpus, Demand, GpuNeed, Gpus, Instant, JobId, Mib, Resize, Sizes, Span, Watts,
+};
+use itertools::Itertools;
 use nix::sys::signal::Signal;
 use tonic::Status;
 
@@ -17,25 +22,86 @@ use crate::model::{Program, clock};
 const LARGEST_COMMAND_BYTES: usize = 1 << 20;
 const LONGEST_STOP_GRACE: Span = Span::from_hours(1);
 const MAX_RETRIES: u32 = 1000;
+const LARGEST_ARRAY_BYTES: usize = 64 << 20;
+const MAX_AWAITED: usize = 1000;
 const MAX_GPU_TYPES: usize = 64;
 const FURTHEST_AHEAD: Span = Span::from_hours(10 * 366 * 24);
 
-pub struct Submission {
-    pub spec: JobSpec,
+pub struct Submitted {
+    /// It has no id and no profile yet.
+    pub submission: Submission,
     pub program: Program,
     pub bundle: Bundle,
     pub notes: Vec<String>,
 }
 
 /// Reads the files that the command names, so it may block.
-pub fn submission(request: v1::SubmitRequest) -> Result<Submission, Status> {
+pub fn submission(request: v1::SubmitRequest) -> Result<Submitted, Status> {
     let spec = request.spec.ok_or_else(|| invalid("`spec` is missing"))?;
     check_command(&spec)?;
     let Prepared { spec: given, one_node, setup, bundle, notes } =
         ebbtide_command::prepare(spec).map_err(|refusal| invalid(refusal.to_string()))?;
     let mut spec = job_spec(&given)?;
     spec.demand.one_node = one_node;
-    Ok(Submission { spec, program: program(given, setup, request.idempotency_key)?, bundle, notes })
+    let submission = Submission { array: array(&given)?, ..Submission::new(JobId(0), spec) };
+    let program = program(given, setup, request.idempotency_key)?;
+    Ok(Submitted { submission, program, bundle, notes })
+}
+
+fn array(spec: &v1::JobSpec) -> Result<Option<ArraySpec>, Status> {
+    if spec.array.is_empty() {
+        return Ok(None);
+    }
+    let array: ArraySpec = spec.array.parse().map_err(invalid)?;
+    let words = spec.command.iter().flat_map(|command| &command.argv);
+    let bytes = words.map(String::len).sum::<usize>() + spec.after.len() * size_of::<u64>();
+    require(
+        bytes * array.indices().len() <= LARGEST_ARRAY_BYTES,
+        "the members' commands are over 64 MiB together; put long values in a file",
+    )?;
+    Ok(Some(array))
+}
+
+pub fn amendment(request: v1::UpdateJobRequest) -> Result<Amendment, Status> {
+    let v1::UpdateJobRequest { run_if_late, priority, now: urgent, hold: held, .. } = request;
+    let deadline = match request.new_deadline {
+        Some(NewDeadline::Deadline(given)) => Some(Some(deadline(given)?)),
+        Some(NewDeadline::NoDeadline(true)) => Some(None),
+        Some(NewDeadline::NoDeadline(false)) | None => None,
+    };
+    Ok(Amendment { deadline, run_if_late, priority, urgent, held })
+}
+
+pub fn with_environment(
+    program: Program,
+    environment: BTreeMap<String, String>,
+) -> Result<Program, Status> {
+    let command = v1::Command {
+        argv: program.argv.clone(),
+        directory: program.directory.clone(),
+        environment,
+        umask: program.umask,
+    };
+    let spec = v1::JobSpec { command: Some(command), ..v1::JobSpec::default() };
+    check_command(&spec)?;
+    let mut environment = spec.command.unwrap_or_default().environment;
+    ebbtide_command::forget_parent_job(&mut environment);
+    Ok(Program { environment, ..program })
+}
+
+fn deadline(given: prost_types::Timestamp) -> Result<Instant, Status> {
+    require(
+        instant(given) <= clock::now() + FURTHEST_AHEAD,
+        "the deadline is over ten years away; leave it out instead",
+    )?;
+    Ok(instant(given))
+}
+
+/// Whether commands would read `name` as an id, as `last` or as a member of an array.
+fn is_reserved(name: &str) -> bool {
+    let is_number = |text: &str| text.parse::<u64>().is_ok();
+    let index = name.strip_suffix(']').and_then(|rest| rest.rsplit_once('['));
+    is_number(name) || name == "last" || index.is_some_and(|(_, index)| is_number(index))
 }
 
 fn require(holds: bool, otherwise: &str) -> Result<(), Status> {
@@ -52,17 +118,14 @@ fn job_spec(spec: &v1::JobSpec) -> Result<JobSpec, Status> {
         Err(_) => return Err(invalid("this manager does not know that way to resize; upgrade it")),
     };
     let defaults = JobSpec::new(sizes, resize);
-    let (length, deadline) = (spec.duration.map(span), spec.deadline.map(instant));
+    let (length, deadline) = (spec.duration.map(span), spec.deadline.map(deadline).transpose()?);
     let stop_grace = spec.stop_grace.map_or(defaults.stop_grace, span);
     let retries = spec.retries.unwrap_or(defaults.retries);
     require(
         length.is_none_or(|length| length > Span::ZERO && length <= FURTHEST_AHEAD),
         "the duration must be more than nothing, and at most ten years",
     )?;
-    require(
-        deadline.is_none_or(|deadline| deadline <= clock::now() + FURTHEST_AHEAD),
-        "the deadline is over ten years away; leave it out instead",
-    )?;
+    require(spec.after.len() <= MAX_AWAITED, "a job waits for at most 1000 jobs or arrays")?;
     require(
         (Span::ZERO..=LONGEST_STOP_GRACE).contains(&stop_grace),
         "the stop grace is 1h at most",
@@ -80,6 +143,9 @@ fn job_spec(spec: &v1::JobSpec) -> Result<JobSpec, Status> {
         deadline,
         run_if_late: spec.run_if_late,
         priority: spec.priority,
+        urgent: spec.now,
+        held: spec.hold,
+        after: spec.after.iter().map(|&id| JobId(id)).sorted().dedup().collect(),
         retries,
         per_node: spec.per_node,
         stop_grace,
@@ -151,7 +217,12 @@ fn program(spec: v1::JobSpec, setup: Setup, idempotency_key: String) -> Result<P
     // Nearly every job's program is `python`.
     let script = argv.iter().find(|word| word.ends_with(".py") && !word.contains([' ', '=']));
     let program = script.unwrap_or(&argv[0]).rsplit('/').next().unwrap_or_default();
-    let program_name = || program.chars().filter(|c| !c.is_control()).take(64).collect();
+    let program: String = program.chars().filter(|c| !c.is_control()).take(64).collect();
+    let program_name = || if is_reserved(&program) { format!("{program}-job") } else { program };
+    require(
+        !is_reserved(&spec.name),
+        "a job's name cannot be a number or `last`, or end like `[3]`, since those name other jobs",
+    )?;
     Ok(Program {
         name: name("the name", spec.name)?.unwrap_or_else(program_name),
         argv,

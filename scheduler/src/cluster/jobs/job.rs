@@ -3,9 +3,10 @@
 use std::mem;
 use std::sync::Arc;
 
-use crate::cluster::{Generation, Nodes, Settings, Submission, Worker, WorkerGroup};
+use super::precedence::{Blocker, Precedence};
+use crate::cluster::{Generation, Nodes, Settings, Worker, WorkerGroup};
 use crate::planning::{Allotment, Arrival, Forecast};
-use crate::profile::{Declared, Workload};
+use crate::profile::{Declared, Profile, Workload};
 use crate::{Demand, Instant, JobId, Resize, Sizes, Span, Watts};
 
 /// What the scheduler needs to know of a job.
@@ -20,6 +21,12 @@ pub struct JobSpec {
     /// Otherwise a job whose deadline cannot be promised is declined.
     pub run_if_late: bool,
     pub priority: i32,
+    /// It never waits or shrinks for a price.
+    pub urgent: bool,
+    /// It does not run until it is released.
+    pub held: bool,
+    /// The earlier jobs and arrays that must succeed before it starts.
+    pub after: Arc<[JobId]>,
     /// The failures that it survives without progress in between.
     pub retries: u32,
     /// One worker on each node, not one for each rank.
@@ -40,11 +47,24 @@ impl JobSpec {
             deadline: None,
             run_if_late: false,
             priority: 0,
+            urgent: false,
+            held: false,
+            after: Arc::default(),
             retries: 2,
             per_node: false,
             stop_grace: Span::from_secs(30),
         }
     }
+}
+
+/// A job's place in an array.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Member {
+    /// The array's own id, which no job has. Those of its members follow it.
+    pub array: JobId,
+    pub index: u32,
+    /// The most members that run at once.
+    pub limit: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +75,18 @@ pub enum JobState {
     Succeeded,
     Failed,
     Cancelled,
+}
+
+impl JobState {
+    /// What became of a job, to follow "which".
+    pub fn fate(self) -> &'static str {
+        match self {
+            Self::Succeeded => "has succeeded",
+            Self::Failed => "has failed",
+            Self::Cancelled => "was cancelled",
+            Self::Queued | Self::Running | Self::Paused => "has not ended",
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -113,7 +145,12 @@ pub struct Run {
 pub struct Job {
     pub id: JobId,
     pub spec: JobSpec,
+    pub array: Option<Member>,
     pub submitted: Instant,
+    /// Since when nothing but capacity and prices have kept it from starting.
+    pub eligible: Option<Instant>,
+    /// For a promise, the jobs that it waits for must have ended by then.
+    pub ready_by: Option<Instant>,
     pub started: Option<Instant>,
     pub lifecycle: Lifecycle,
     /// `None` without a deadline.
@@ -136,6 +173,8 @@ pub struct Job {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Transient {
     pub(crate) forecast: Option<Arc<Forecast>>,
+    /// As of the last plan.
+    pub(crate) precedence: Precedence,
     pub(crate) progress_saved_at: Instant,
     /// As of the last [`crate::cluster::SizeChange`].
     announced: Option<Allotment>,
@@ -157,10 +196,13 @@ const JOIN_TIMEOUT: Span = Span::from_mins(2);
 const FINISH_TIMEOUT: Span = Span::from_secs(10);
 
 impl Job {
-    pub(crate) fn new(now: Instant, Submission { id, spec, profile }: Submission) -> Self {
+    pub(crate) fn new(now: Instant, id: JobId, spec: JobSpec, profile: Option<Profile>) -> Self {
         Self {
             id,
+            array: None,
             submitted: now,
+            eligible: None,
+            ready_by: None,
             started: None,
             lifecycle: Lifecycle::Queued,
             promise: spec.deadline.map(|_| Promise::Pending),
@@ -183,6 +225,35 @@ impl Job {
         self.transient = Transient { announced: self.working().cloned(), ..Transient::default() };
         self.group.forget_rendezvous();
         self
+    }
+
+    /// An ended job, queued again. It keeps its speeds, and the serials that its workers have had.
+    pub(crate) fn revived(self, now: Instant) -> Self {
+        let deadline = self.spec.deadline.filter(|&deadline| deadline > now);
+        let spec = JobSpec { deadline, held: false, ..self.spec };
+        let WorkerGroup { generation, last_serial, starts, .. } = self.group;
+        let generation = Generation { members: Vec::new(), ..generation };
+        Self {
+            array: self.array,
+            submitted: self.submitted,
+            failures: Failures { counted_serial: last_serial, in_a_row: 0, ..self.failures },
+            group: WorkerGroup { generation, last_serial, starts, ..WorkerGroup::default() },
+            ..Self::new(now, self.id, spec, Some(self.workload.learned))
+        }
+    }
+
+    /// The id of its array, or else its own.
+    pub fn submission(&self) -> JobId {
+        self.array.map_or(self.id, |member| member.array)
+    }
+
+    pub fn blocker(&self) -> Option<Blocker> {
+        self.transient.precedence.blocker
+    }
+
+    /// Whether other jobs could keep it from starting.
+    pub(crate) fn may_wait(&self) -> bool {
+        !self.spec.after.is_empty() || self.array.is_some_and(|member| member.limit.is_some())
     }
 
     pub fn state(&self) -> JobState {

@@ -2,14 +2,18 @@
 
 pub mod group;
 pub mod job;
+pub mod precedence;
 mod training;
 pub mod worker;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use itertools::Itertools;
+
+use self::precedence::Precedence;
 use super::{Effects, Job, Nodes, ON_TIME, Promise, Refusal, Settings, SizeChange};
-use super::{Staleness, WorkerId};
+use super::{JobState, Outcome, Staleness, WorkerId};
 use crate::planning::{Arrival, Plan, Segment};
 use crate::{Instant, JobId, Span};
 
@@ -23,6 +27,11 @@ pub struct Jobs {
     arrivals: Arc<Vec<Arrival>>,
     /// Of any job so far.
     last_deadline: Option<Instant>,
+    /// Each job that has failed or was cancelled under this manager, with [`Job::submission`].
+    unsuccessful: BTreeMap<JobId, (JobId, JobState)>,
+    /// Whether a job may still wait for one of those.
+    has_orphans: bool,
+    any_is_blocked: bool,
     effects: Effects,
 }
 
@@ -77,6 +86,77 @@ impl Jobs {
         self.iter().filter(|job| job.is_live())
     }
 
+    pub fn members(&self, array: JobId) -> impl Iterator<Item = &Job> {
+        let later = self.jobs.range(array..).map(|(_, job)| job);
+        later.take_while(move |job| job.array.is_some_and(|member| member.array == array))
+    }
+
+    /// The live job with this id, or the live members of the array with it.
+    pub fn named(&self, id: JobId) -> Result<Vec<&Job>, Refusal> {
+        let named = self.get(id).into_iter().chain(self.members(id));
+        let live: Vec<_> = named.filter(|job| job.is_live()).collect();
+        Some(live).filter(|live| !live.is_empty()).ok_or(Refusal::NotLive(id))
+    }
+
+    /// All jobs, with `changed` added or put in their place. Both are in the order of their ids.
+    pub fn with<'a>(&'a self, changed: &'a [Job]) -> Vec<&'a Job> {
+        let merged = self.iter().merge_join_by(changed, |old, new| old.id.cmp(&new.id));
+        merged.map(|either| either.reduce(|_, new| new)).collect()
+    }
+
+    /// A job that `id` names and that has failed or was cancelled.
+    pub fn unsuccessful(&self, id: JobId) -> Option<(JobId, JobState)> {
+        let (&job, &(submission, state)) = self.unsuccessful.range(id..).next()?;
+        (job == id || submission == id).then_some((job, state))
+    }
+
+    /// Ends the jobs that wait for one that will never succeed, and returns them.
+    pub fn end_orphans(&mut self, now: Instant) -> Vec<JobId> {
+        if !std::mem::take(&mut self.has_orphans) {
+            return Vec::new();
+        }
+        let waiting = self.live().filter(|job| !job.spec.after.is_empty() && job.started.is_none());
+        let mut ended = waiting.map(|job| job.id).collect_vec();
+        ended.retain(|id| {
+            let cause = self.jobs[id].spec.after.iter().find_map(|&it| self.unsuccessful(it));
+            let Some(((awaited, state), job)) = cause.zip(self.jobs.get_mut(id)) else {
+                return false;
+            };
+            let cause = format!("it was to start after job {awaited}, which {}", state.fate());
+            job.end(now, Outcome::Failed { cause, exit_code: None });
+            self.unsuccessful.insert(job.id, (job.submission(), job.state()));
+            true
+        });
+        ended
+    }
+
+    pub fn any_is_blocked(&self) -> bool {
+        self.any_is_blocked
+    }
+
+    /// Takes one for each job.
+    pub fn set_precedence(&mut self, now: Instant, all: Vec<Precedence>) {
+        self.any_is_blocked = all.iter().any(|it| it.blocker.is_some());
+        for (job, precedence) in self.jobs.values_mut().zip(all) {
+            job.transient.precedence = precedence;
+            let is_eligible = precedence.blocker.is_none() || job.started.is_some();
+            if is_eligible != job.eligible.is_some() {
+                job.eligible = is_eligible.then_some(now);
+                self.effects.jobs.insert(job.id);
+            }
+        }
+    }
+
+    /// Has the deadlines of `changed`, and of the jobs that wait for them, judged again.
+    pub fn reopen_promises(&mut self, changed: &[JobId]) {
+        let is_changed = |job: &Job| changed.binary_search(&job.id).is_ok();
+        for id in precedence::downstream(&self.with(&[]), is_changed).iter().chain(changed) {
+            if self.get(*id).is_some_and(|job| job.promise.is_some()) {
+                self.set_promise(*id, Promise::Pending);
+            }
+        }
+    }
+
     /// Each job with its segments. With thousands waiting, looking each up would be most of a tick.
     pub fn planned<'a>(&'a self, plan: &'a Plan) -> impl Iterator<Item = (&'a Job, &'a [Segment])> {
         let mut plan = plan.iter().peekable();
@@ -88,6 +168,10 @@ impl Jobs {
 
     pub fn arrivals(&self) -> &Arc<Vec<Arrival>> {
         &self.arrivals
+    }
+
+    pub fn last_id(&self) -> Option<JobId> {
+        self.jobs.keys().next_back().copied()
     }
 
     pub fn last_deadline(&self) -> Option<Instant> {
@@ -106,13 +190,17 @@ impl Jobs {
             arrivals.drain(..outdated.max((arrivals.len() + 1).saturating_sub(MAX_ARRIVALS)));
             arrivals.push(arrival);
         }
-        self.note_deadline(job.spec.deadline);
-        self.effects.jobs.insert(job.id);
-        self.jobs.insert(job.id, job);
+        self.replace(job);
     }
 
-    pub fn note_deadline(&mut self, deadline: Option<Instant>) {
-        self.last_deadline = self.last_deadline.max(deadline);
+    /// Like [`Self::insert`], for a job that is no new arrival. Its workers must be as they were.
+    pub fn replace(&mut self, job: Job) {
+        self.last_deadline = self.last_deadline.max(job.spec.deadline);
+        if job.is_live() {
+            self.unsuccessful.remove(&job.id);
+        }
+        self.effects.jobs.insert(job.id);
+        self.jobs.insert(job.id, job);
     }
 
     pub fn set_promise(&mut self, id: JobId, promise: Promise) {
@@ -133,6 +221,10 @@ impl Jobs {
         }
         self.effects.orders.extend(job.workers().iter().map(|worker| worker.node.clone()));
         self.effects.jobs.insert(id);
+        if !job.is_live() && job.state() != JobState::Succeeded {
+            let entry = (job.submission(), job.state());
+            self.has_orphans |= self.unsuccessful.insert(id, entry).is_none();
+        }
         let retires = !job.is_live() && job.workers().is_empty();
         if retires {
             self.effects.jobs.remove(&id);

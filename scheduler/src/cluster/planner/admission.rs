@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use super::Planner;
-use crate::cluster::{Job, JobSpec, Jobs, Promise, Refusal, View};
-use crate::placement::Misfit;
-use crate::planning::{Arrival, EarliestFinish, Forecast, Plan, Snapshot, Violation, check};
-use crate::{Instant, JobId, Resize, Sizes};
+use itertools::Itertools;
 
-/// Each is a search of its own on the event loop.
-const MAX_RETRIED_ADMISSIONS: usize = 16;
+use super::{Planner, windows};
+use crate::cluster::{Job, JobSpec, Promise, Refusal, View};
+use crate::placement::Misfit;
+use crate::planning::{
+    Arrival, EarliestFinish, Forecast, Plan, Snapshot, Violation, check, soonest_windows,
+};
+use crate::{Instant, Resize, Sizes};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Admission {
@@ -22,17 +23,21 @@ pub enum Admission {
 
 /// The answer to a deadline.
 pub enum Verdict {
-    Promised(Plan),
+    /// With the jobs that were judged and all that they wait for, as the plan has them.
+    Promised {
+        plan: Plan,
+        jobs: Vec<Job>,
+    },
     TooEarly(EarliestFinish),
     /// The checker turned down the plan that would have kept it.
     Unproven(Violation),
 }
 
 impl Verdict {
-    pub fn apply(&self, view: View, job: &mut Job) -> Admission {
-        job.promise = Some(self.promise());
+    /// `job` is one of those that were judged.
+    pub fn admission(&self, view: View, job: &Job, run_if_late: bool) -> Admission {
         let earliest = match self {
-            Self::Promised(_) => return Admission::Accepted,
+            Self::Promised { .. } => return Admission::Accepted,
             Self::TooEarly(EarliestFinish(earliest)) => *earliest,
             Self::Unproven(_) => None,
         };
@@ -42,31 +47,57 @@ impl Verdict {
             let latest = finish + view.slack(job, Some(Instant::NEVER));
             finish + view.slack(job, Some(latest))
         }));
-        if job.spec.run_if_late {
-            Admission::AcceptedLate(earliest)
-        } else {
-            Admission::Declined(earliest)
-        }
+        if run_if_late { Admission::AcceptedLate(earliest) } else { Admission::Declined(earliest) }
     }
 
-    fn promise(&self) -> Promise {
-        if let Self::Promised(_) = self { Promise::Made } else { Promise::NotMade }
+    /// `asked` with their promises, and all other jobs that the verdict changes, in order.
+    pub fn jobs(&self, mut asked: Vec<Job>) -> Vec<Job> {
+        if let Self::Promised { jobs, .. } = self {
+            let merged = asked.into_iter().merge_join_by(jobs.clone(), |a, b| a.id.cmp(&b.id));
+            return merged.map(|either| either.reduce(|_, judged| judged)).collect();
+        }
+        asked.iter_mut().for_each(|job| job.promise = Some(Promise::NotMade));
+        asked
     }
 }
 
 impl Planner {
-    pub fn judge(&self, snapshot: &Snapshot, job: JobId) -> Verdict {
-        match self.policy.admit(snapshot, job) {
-            Ok(plan) => {
-                check(snapshot, &plan).map_or_else(Verdict::Unproven, |()| Verdict::Promised(plan))
-            }
-            Err(earliest) => Verdict::TooEarly(earliest),
+    /// Whether the deadline of one job, or of some members of one array, can be promised. They are
+    /// new, or replace the jobs with their ids. `None` while that cannot be told.
+    pub fn judge(&self, view: View, asked: &[Job]) -> Option<Verdict> {
+        let deadline = asked.iter().filter_map(|job| job.spec.deadline).min()?;
+        let (mut jobs, groups) = windows::with_all_awaited(view, asked)?;
+        let checked = |snapshot: &Snapshot, plan: Plan, jobs| match check(snapshot, &plan) {
+            Ok(()) => Verdict::Promised { plan, jobs },
+            Err(violation) => Verdict::Unproven(violation),
+        };
+        let snapshot = view.snapshot_with(&jobs);
+        if let [job] = &jobs[..] {
+            return Some(match self.policy.admit(&snapshot, job.id) {
+                Ok(plan) => checked(&snapshot, plan, jobs),
+                Err(earliest) => Verdict::TooEarly(earliest),
+            });
         }
+        let Some(soonest) = soonest_windows(&snapshot, &groups) else {
+            return Some(Verdict::TooEarly(EarliestFinish(None)));
+        };
+        let end = soonest.iter().map(|&(_, end)| end).max()?;
+        let ids = jobs.iter().map(|job| job.id).collect_vec();
+        // First each stage gets its share of the time to spare, then the last gets all of it.
+        let stretch = (deadline - view.now).secs() / (end - view.now).secs().max(1e-3);
+        for stretch in [stretch].into_iter().chain((stretch > 1.0).then_some(1.0)) {
+            windows::assign(view.now, &mut jobs, &groups, &soonest, stretch);
+            let snapshot = view.snapshot_with(&jobs);
+            if let Some(plan) = self.policy.admit_all(&snapshot, &ids) {
+                return Some(checked(&snapshot, plan, jobs));
+            }
+        }
+        Some(Verdict::TooEarly(EarliestFinish(Some(end).filter(|&end| end > deadline))))
     }
 
     /// The plan that would follow from `verdict`.
     pub fn foresee(&self, snapshot: &Snapshot, verdict: Option<Verdict>) -> Plan {
-        if let Some(Verdict::Promised(plan)) = verdict {
+        if let Some(Verdict::Promised { plan, .. }) = verdict {
             plan
         } else {
             self.policy.repair(snapshot)
@@ -75,29 +106,9 @@ impl Planner {
 
     pub fn take_verdict(&mut self, verdict: Verdict) {
         match verdict {
-            Verdict::Promised(plan) => self.plan = Arc::new(plan),
+            Verdict::Promised { plan, .. } => self.plan = Arc::new(plan),
             Verdict::TooEarly(_) => {}
             Verdict::Unproven(violation) => self.rejection = Some(violation),
-        }
-    }
-
-    /// Decides the promises that had to wait, and those that more capacity may have made possible.
-    pub(super) fn retry_admissions(&mut self, snapshot: &mut Snapshot, jobs: &mut Jobs) {
-        let retries_declined = std::mem::take(&mut self.retries_declined);
-        let open = jobs.live().enumerate().filter(|(_, job)| match job.promise {
-            Some(Promise::Pending) => can_be_judged(job),
-            Some(Promise::NotMade) => retries_declined && job.spec.deadline > Some(snapshot.now),
-            _ => false,
-        });
-        let open: Vec<_> =
-            open.map(|(task, job)| (task, job.id)).take(MAX_RETRIED_ADMISSIONS).collect();
-        for (task, id) in open {
-            snapshot.tasks[task].promised = true;
-            let verdict = self.judge(snapshot, id);
-            snapshot.tasks[task].promised = verdict.promise() == Promise::Made;
-            jobs.set_promise(id, verdict.promise());
-            self.take_verdict(verdict);
-            snapshot.plan = self.plan.clone();
         }
     }
 }
@@ -107,6 +118,10 @@ impl View<'_> {
     pub fn vet(self, mut job: Job) -> Result<Job, Refusal> {
         if let Some(deadline) = job.spec.deadline.filter(|&by| by <= self.now) {
             return Err(Refusal::DeadlinePassed(deadline));
+        }
+        if let Some((job, state)) = job.spec.after.iter().find_map(|&id| self.jobs.unsuccessful(id))
+        {
+            return Err(Refusal::AwaitsUnsuccessful { job, state });
         }
         self.check_sizes(&job.spec, job.spec.sizes)?;
         let forecast = self.forecast(&job);
@@ -144,14 +159,16 @@ pub fn can_be_judged(job: &Job) -> bool {
     job.transient.forecast.as_ref().is_some_and(|it| it.length_known && can_run(it))
 }
 
-pub fn arrival(forecast: &Forecast, job: &Job) -> Option<Arrival> {
+/// That of `count` jobs like this one.
+pub fn arrival(job: &Job, count: usize) -> Option<Arrival> {
+    let forecast = job.transient.forecast.as_ref()?;
     let min_gpu_seconds = forecast.phases.iter().map(|phase| {
         let each_step = phase.configurations.iter().map(|it| it.gpus.as_f64() * it.step_s);
         phase.steps * each_step.fold(f64::INFINITY, f64::min)
     });
     can_be_judged(job).then(|| Arrival {
         at: job.submitted,
-        gpu_hours: min_gpu_seconds.sum::<f64>() / 3600.0,
+        gpu_hours: min_gpu_seconds.sum::<f64>() * count as f64 / 3600.0,
         window: job.spec.deadline.map(|deadline| deadline - job.submitted),
     })
 }

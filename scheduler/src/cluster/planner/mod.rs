@@ -2,6 +2,7 @@
 
 pub mod admission;
 mod snapshot;
+mod windows;
 
 use std::mem;
 use std::sync::Arc;
@@ -38,6 +39,8 @@ pub struct Planner {
     rejection: Option<Violation>,
     /// The last repair was turned down too, so the plan in force may break a limit.
     is_unsound: bool,
+    /// How many promises the plan in force missed when it was adopted.
+    broken: usize,
     search: Search,
 }
 
@@ -64,7 +67,17 @@ impl Planner {
     pub fn new(policy: Arc<dyn Policy>) -> Self {
         let (plan, review_at, retries_declined, rejection, is_unsound, search) = Default::default();
         let staleness = Staleness::Disturbed;
-        Self { policy, plan, staleness, review_at, retries_declined, rejection, is_unsound, search }
+        Self {
+            policy,
+            plan,
+            staleness,
+            review_at,
+            retries_declined,
+            rejection,
+            is_unsound,
+            broken: 0,
+            search,
+        }
     }
 
     pub fn plan(&self) -> &Arc<Plan> {
@@ -90,6 +103,14 @@ impl Planner {
     /// Has the deadlines that could not be promised judged again.
     pub fn retry_declined(&mut self) {
         self.retries_declined = true;
+    }
+
+    pub fn take_retry_declined(&mut self) -> bool {
+        mem::take(&mut self.retries_declined)
+    }
+
+    pub fn is_stale(&self) -> bool {
+        self.staleness != Staleness::Fresh
     }
 
     pub fn invalidate(&mut self, staleness: Staleness) {
@@ -119,10 +140,9 @@ impl Planner {
     }
 
     /// Repairs a stale plan. Returns what to search, if a search is due.
-    pub fn replan(&mut self, mut snapshot: Snapshot, jobs: &mut Jobs) -> Option<Snapshot> {
+    pub fn replan(&mut self, snapshot: Snapshot, jobs: &mut Jobs) -> Option<Snapshot> {
         let staleness = mem::replace(&mut self.staleness, Staleness::Fresh);
         if staleness != Staleness::Fresh {
-            self.retry_admissions(&mut snapshot, jobs);
             self.search.is_wanted |= staleness == Staleness::Disturbed;
             self.is_unsound = true;
             self.adopt(&snapshot, self.policy.repair(&snapshot), jobs);
@@ -147,8 +167,7 @@ impl Planner {
         let snapshot = Snapshot { plan: Arc::new(plan), ..snapshot };
         let plan = self.policy.repair(&snapshot);
         // Promises may have been made, on another plan, while the search ran.
-        let broken_before = jobs.iter().filter(|job| job.promise == Some(Promise::Broken)).count();
-        if broken(&snapshot, &plan, jobs).len() <= broken_before {
+        if broken(&snapshot, &plan, jobs).len() <= self.broken {
             self.adopt(&snapshot, plan, jobs);
         }
     }
@@ -161,17 +180,20 @@ impl Planner {
         }
         let broken = broken(snapshot, &plan, jobs);
         for task in &snapshot.tasks {
-            let Some(deadline) = task.deadline else { continue };
-            let is_met = plan.finish(task.id).is_some_and(|end| end + task.slack <= deadline);
-            let promise = match jobs.get(task.id).and_then(|job| job.promise) {
-                Some(Promise::NotMade) if is_met => Promise::Made,
-                Some(Promise::Made) if broken.binary_search(&task.id).is_ok() => Promise::Broken,
-                Some(Promise::Broken) if broken.binary_search(&task.id).is_err() => Promise::Made,
+            let Some(job) = task.deadline.and_then(|_| jobs.get(task.id)) else { continue };
+            // The task's deadline may be an earlier one, for the sake of a job that waits for it.
+            let Some(deadline) = job.spec.deadline else { continue };
+            let ends_by = |when| plan.finish(task.id).is_some_and(|end| end <= when);
+            let is_broken = broken.binary_search(&task.id).is_ok() && !ends_by(deadline);
+            let promise = match job.promise {
+                Some(Promise::NotMade) if ends_by(deadline - task.slack) => Promise::Made,
+                Some(Promise::Made) if is_broken => Promise::Broken,
+                Some(Promise::Broken) if !is_broken => Promise::Made,
                 _ => continue,
             };
             jobs.set_promise(task.id, promise);
         }
-        (self.plan, self.is_unsound) = (Arc::new(plan), false);
+        (self.plan, self.is_unsound, self.broken) = (Arc::new(plan), false, broken.len());
     }
 }
 

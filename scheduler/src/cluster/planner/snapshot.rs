@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crate::cluster::energy::throttle::{Caps, throttle};
+use crate::cluster::jobs::precedence::{self, Precedence, earlier};
 use crate::cluster::{Job, NodeState, Promise, View};
 use crate::planning::{Forecast, Phase, Running, Snapshot, Task};
 use crate::{Instant, Resize, Span};
@@ -13,11 +14,32 @@ const LOST_WORK: Span = Span::from_mins(10);
 const MAX_SLACK: f64 = 0.05;
 
 impl View<'_> {
-    /// With the power caps that it takes for granted. `deadline` is that of a job about to be added.
-    pub fn snapshot(self, deadline: Option<Instant>) -> (Snapshot, Caps) {
+    /// With the power caps that it takes for granted.
+    pub fn snapshot(self) -> (Snapshot, Caps) {
+        self.snapshot_of(self.jobs.iter().map(|job| (job, job.transient.precedence)), None)
+    }
+
+    /// As the cluster would be with the jobs in `changed`, which are new or replace others.
+    pub fn snapshot_with(self, changed: &[Job]) -> Snapshot {
+        let (jobs, deadline) =
+            (self.jobs.with(changed), changed.iter().map(|job| job.spec.deadline));
+        self.snapshot_of(jobs.iter().copied().zip(self.precedence(&jobs)), deadline.max().flatten())
+            .0
+    }
+
+    pub fn precedence(self, jobs: &[&Job]) -> Vec<Precedence> {
+        precedence::derive(jobs, |job| self.own_doubt(job))
+    }
+
+    fn snapshot_of<'a>(
+        self,
+        all: impl Iterator<Item = (&'a Job, Precedence)>,
+        deadline: Option<Instant>,
+    ) -> (Snapshot, Caps) {
         let Self { now, settings, jobs, nodes, energy, .. } = self;
         let (outlook, last_deadline) =
             (energy.outlook_at(now, nodes, settings), jobs.last_deadline().max(deadline));
+        let planned = all.filter(|(job, precedence)| precedence.is_planned(job));
         let has_silent = nodes.any_is(NodeState::Silent);
         let mut snapshot = Snapshot {
             now,
@@ -26,7 +48,9 @@ impl View<'_> {
             ceiling: outlook.ceiling.clone(),
             rate: outlook.rate.clone(),
             rate_known_until: outlook.rate_known_until,
-            tasks: jobs.live().map(|job| self.task(job, has_silent)).collect(),
+            tasks: planned
+                .map(|(job, precedence)| self.task(job, precedence, has_silent))
+                .collect(),
             arrivals: jobs.arrivals().clone(),
             plan: self.plan.clone(),
         };
@@ -34,18 +58,11 @@ impl View<'_> {
         (snapshot, caps)
     }
 
-    /// Adds a job that is not, or not yet, part of the cluster.
-    pub fn with_task(self, mut snapshot: Snapshot, newcomer: &Job) -> Snapshot {
-        let place = snapshot.tasks.partition_point(|task| task.id < newcomer.id);
-        snapshot.tasks.insert(place, self.task(newcomer, false));
-        snapshot
-    }
-
     pub fn forecast(self, job: &Job) -> Arc<Forecast> {
         job.forecast(self.nodes, self.settings)
     }
 
-    fn task(self, job: &Job, has_silent: bool) -> Task {
+    fn task(self, job: &Job, precedence: Precedence, has_silent: bool) -> Task {
         let Self { now, nodes, .. } = self;
         let mut not_before =
             self.dispatcher.unplaced(job.id).map_or(now, |it| it.retry_at.max(now));
@@ -62,20 +79,30 @@ impl View<'_> {
                 forecast.phases.iter().map(|it| Phase { steps: it.steps, configurations: vec![] });
             Arc::new(Forecast { phases: phases.collect(), ..*forecast })
         });
+        let own = job.spec.deadline.map(|deadline| (deadline, self.slack(job, Some(deadline))));
+        let promised = own.filter(|_| job.promise != Some(Promise::NotMade));
+        // The slack for a failure is kept once, at the end of the chain.
+        let handover = self.settings.liveness.map(|_| self.settings.restart_cost(job.spec.resize));
+        let inherited = precedence.due.map(|due| (due, handover.unwrap_or_default()));
+        let promised =
+            promised.into_iter().chain(inherited).min_by_key(|&(due, slack)| due - slack);
         Task {
             id: job.id,
-            submitted: job.submitted,
-            deadline: job.spec.deadline,
-            promised: job.promise.is_some_and(|promise| promise != Promise::NotMade),
+            submitted: job.eligible.unwrap_or(job.submitted),
+            deadline: promised
+                .map(|(due, _)| due)
+                .or(earlier(job.spec.deadline, precedence.wanted_by)),
+            promised: promised.is_some(),
             priority: job.spec.priority,
+            urgent: job.spec.urgent || precedence.wanted_by.is_some(),
             rigid: job.spec.resize == Resize::Never
                 || job.never_joined
                 || job.is_pinned()
                 || has_silent && job.is_stranded(nodes),
             forecast,
             steps_done: job.workload.steps_done(now),
-            not_before,
-            slack: self.slack(job, job.spec.deadline),
+            not_before: precedence.window_start(job).map_or(not_before, |it| it.max(not_before)),
+            slack: promised.or(own).map_or(Span::ZERO, |(_, slack)| slack),
             running: job.allotment().cloned().map(|allotment| Running {
                 allotment,
                 working_from: job.workload.working_from().unwrap_or(now),

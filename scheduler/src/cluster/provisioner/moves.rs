@@ -105,7 +105,7 @@ fn wanted(view: View, pool: &LeasePool) -> u32 {
         let other = job.allotment().filter(|held| held.gpu_type != pool.gpu_type);
         other.is_some_and(|held| job.is_pinned() || held.size >= job.usable_sizes().max())
     };
-    let jobs = view.jobs.live().filter(|job| !is_served_elsewhere(job));
+    let jobs = view.jobs.live().filter(|job| job.blocker().is_none() && !is_served_elsewhere(job));
     let most = jobs.filter(|job| job.spec.demand.allows(&pool.gpu_type)).map(|job| {
         job.spec.demand.gpu.share_of(None).unwrap_or(Gpus::ONE) * job.usable_sizes().max()
     });

@@ -2,7 +2,7 @@
 
 use super::candidate::Candidate;
 use super::cost::DeadlineClass;
-use super::problem::{Problem, WorkLimit};
+use super::problem::Problem;
 use super::schedule::{Goal, JobScheduler, Schedule};
 use super::timeline::UpTo;
 use crate::{Instant, Span};
@@ -32,11 +32,11 @@ impl LatestFinishes {
         self
     }
 
-    fn is_met_for(&self, candidate: &Candidate, job: usize) -> bool {
+    pub fn is_met_for(&self, candidate: &Candidate, job: usize) -> bool {
         self.0[job].is_none_or(|finish_by| candidate.schedule(job).ends_by(finish_by))
     }
 
-    fn are_all_met(&self, candidate: &Candidate) -> bool {
+    pub fn are_all_met(&self, candidate: &Candidate) -> bool {
         (0..self.0.len()).all(|job| self.is_met_for(candidate, job))
     }
 }
@@ -46,7 +46,6 @@ impl Candidate<'_> {
     /// change is tried first.
     pub fn making_room(&self, job: usize, latest: &LatestFinishes) -> Option<Self> {
         let problem = self.problem;
-        let work_limit = problem.allow_exactly(WORK);
         let mut candidate = self.clone();
         candidate.take(job);
         candidate.place(job, Goal::OwnCost);
@@ -68,16 +67,19 @@ impl Candidate<'_> {
                 latest.are_all_met(&candidate).then_some(candidate)
             },
         );
-        pushed.or_else(|| {
-            Some(Candidate::promises_only(problem, latest, work_limit)?.restored(self, latest))
-        })
+        pushed.or_else(|| Some(Candidate::promises_only(problem, latest)?.restored(self, latest)))
     }
 
     /// The schedule for `job` if all jobs without a latest finish were taken out.
     fn between_promises(&self, job: usize, latest: &LatestFinishes, goal: Goal) -> Schedule {
-        let yielding = |&other: &usize| other == job || latest.0[other].is_none();
-        let promises = self.without(&self.problem.open_jobs().filter(yielding).collect::<Vec<_>>());
+        let promises = self.other_promises(&[job], latest);
         JobScheduler::new(self.problem, &promises.timeline, job).schedule(goal)
+    }
+
+    /// A copy without `jobs`, and without the jobs that have no latest finish.
+    pub fn other_promises(&self, jobs: &[usize], latest: &LatestFinishes) -> Self {
+        let yielding = self.problem.open_jobs().filter(|&other| latest.0[other].is_none());
+        self.without(&yielding.chain(jobs.iter().copied()).collect::<Vec<_>>())
     }
 
     /// Runs a job that has nothing booked as soon as the promises allow.
@@ -97,7 +99,7 @@ impl Candidate<'_> {
 
     /// Adds the jobs without a latest finish, and restores the schedules of `earlier` where they
     /// still fit.
-    fn restored(mut self, earlier: &Self, latest: &LatestFinishes) -> Self {
+    pub fn restored(mut self, earlier: &Self, latest: &LatestFinishes) -> Self {
         let problem = self.problem;
         let (bounded, others): (Vec<_>, Vec<_>) =
             problem.open_jobs().partition(|&job| latest.0[job].is_some());
@@ -158,11 +160,8 @@ impl Candidate<'_> {
 impl<'a> Candidate<'a> {
     /// Places only the jobs with a latest finish: earliest deadline first, each on the least GPU
     /// time. A job that fails moves up the order for the next try (squeaky-wheel optimisation).
-    fn promises_only(
-        problem: &'a Problem<'a>,
-        latest: &LatestFinishes,
-        work_limit: WorkLimit,
-    ) -> Option<Self> {
+    pub fn promises_only(problem: &'a Problem<'a>, latest: &LatestFinishes) -> Option<Self> {
+        let work_limit = problem.allow_exactly(WORK);
         let mut order: Vec<_> =
             problem.open_jobs().filter(|&job| latest.0[job].is_some()).collect();
         problem.sort_by_urgency(&mut order);

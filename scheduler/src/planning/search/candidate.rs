@@ -47,6 +47,10 @@ impl<'a> Candidate<'a> {
         &self.schedules[job]
     }
 
+    pub fn schedules(&self) -> &[Schedule] {
+        &self.schedules
+    }
+
     pub fn cost(&self) -> Cost {
         self.cost_of(0..self.schedules.len())
     }

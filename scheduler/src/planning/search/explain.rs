@@ -110,7 +110,7 @@ impl Explainer<'_> {
             }
         } else if self.schedule.finish.is_none() && task.forecast.length_known {
             Reason::CannotFinish { running: true }
-        } else if self.snapshot.rate.is_some() {
+        } else if self.snapshot.rate.is_some() && !task.urgent {
             self.why_at_this_price(speeds_up, obstacle.is_some())
         } else if obstacle.is_some() {
             Reason::ResizeNotWorthIt
@@ -162,7 +162,9 @@ impl Explainer<'_> {
     }
 
     fn is_dearer_now_than(&self, times: impl IntoIterator<Item = Range<Instant>>) -> bool {
-        let Some(rate) = &self.snapshot.rate else { return false };
+        let Some(rate) = self.snapshot.rate.as_ref().filter(|_| !self.job.task.urgent) else {
+            return false;
+        };
         let (mut seconds, mut sum) = (0.0, 0.0);
         for (start, end, rate) in
             times.into_iter().flat_map(|time| rate.pieces(time.start, time.end))

@@ -87,6 +87,11 @@ impl<'a> SearchJob<'a> {
         self.due + self.task.slack
     }
 
+    /// How far ahead prices matter to it.
+    pub fn horizon(&self) -> Instant {
+        if self.task.urgent { self.release + Span::from_secs_f64(self.fastest_s) } else { self.due }
+    }
+
     fn hold_to(&mut self, deadline_class: DeadlineClass, due: Instant, aim: Instant) {
         (self.deadline_class, self.due, self.aim) = (deadline_class, due, aim);
     }
@@ -107,7 +112,7 @@ impl<'a> SearchJob<'a> {
         let age = (now - task.submitted).secs() / whole_s.max(1e-3);
         self.weight *= age.clamp(1.0, 1e4).powi(2);
 
-        if snapshot.rate.is_some() {
+        if snapshot.rate.is_some() && !task.urgent {
             // A job of unknown length may end at any step, so only the work that it has done counts
             // towards the time that it may wait.
             let certain_s = whole_s - if task.forecast.length_known { 0.0 } else { self.fastest_s };

@@ -8,6 +8,7 @@ mod admission;
 mod candidate;
 mod cost;
 mod explain;
+mod groups;
 mod improve;
 mod job;
 mod price_model;
@@ -24,6 +25,7 @@ use rand::SeedableRng;
 use rand::rngs::ChaCha8Rng;
 
 pub use explain::{budget, reason};
+pub use groups::{JobGroup, soonest_windows};
 
 use self::admission::{LatestFinishes, earliest_promise};
 use self::candidate::Candidate;
@@ -94,6 +96,10 @@ impl Policy for CostSearch {
             Some(candidate) => Ok(candidate.to_plan()),
             None => Err(EarliestFinish(earliest_promise(&mut problem, job))),
         }
+    }
+
+    fn admit_all(&self, snapshot: &Snapshot, jobs: &[JobId]) -> Option<Plan> {
+        groups::admit_all(&Problem::new(snapshot, &self.settings), &snapshot.indices(jobs)?)
     }
 
     fn repair(&self, snapshot: &Snapshot) -> Plan {

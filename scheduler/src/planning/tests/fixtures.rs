@@ -46,6 +46,7 @@ pub fn task(id: u64, phases: Vec<Phase>) -> Task {
         deadline: None,
         promised: false,
         priority: 0,
+        urgent: false,
         rigid: false,
         forecast: Arc::new(Forecast { phases, length_known: true }),
         steps_done: 0.0,

@@ -52,7 +52,8 @@ pub fn demand_classes(
         .filter_map(|job| {
             let configs = configs(job);
             let fastest_s = 1.0 / configs.iter().map(|config| config.speed).reduce(f64::max)?;
-            let end = job.aim.max(job.release + Span::from_secs_f64(fastest_s));
+            let soonest = job.release + Span::from_secs_f64(fastest_s);
+            let end = if job.task.urgent { soonest } else { job.aim.max(soonest) };
             let count = stride as f64;
             Some(DemandClass {
                 count,

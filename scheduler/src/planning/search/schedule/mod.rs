@@ -88,7 +88,7 @@ impl Schedule {
         {
             schedule.cost.broken = 1.0;
         }
-        if problem.price_model.is_none() {
+        if problem.price_model.is_none() || job.task.urgent {
             schedule.cost.delay += job.weight * ((end - problem.now).secs() + left_s + bias_s);
             if problem.restricted && job.origin.held.is_some() && !schedule.runs_by(job.release) {
                 schedule.cost.halted = 1.0;

@@ -64,6 +64,7 @@ impl<'a> JobScheduler<'a> {
         let least_gpu_time = || self.cheapest(job.aim, Metric::GpuTime);
         let schedule = match (goal, &self.problem.price_model) {
             (Goal::LeastGpuTime, _) => least_gpu_time(),
+            (_, Some(_)) if job.task.urgent => None,
             (Goal::OwnCost, Some(price_model)) => {
                 self.cheapest(job.aim, Metric::Money(price_model, PriceScope::FutureJobs))
             }

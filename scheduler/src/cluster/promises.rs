@@ -1,0 +1,113 @@
+//! When deadlines are judged: as they are given, and again when what they rest on has changed.
+
+use itertools::Itertools;
+
+use super::jobs::precedence::downstream;
+use super::planner::admission::{Verdict, can_be_judged};
+use super::{Admission, Cluster, Doubt, Job, Promise, Staleness};
+use crate::{Instant, JobId};
+
+/// Each is a search of its own on the event loop.
+const MAX_RETRIED_ADMISSIONS: usize = 16;
+
+impl Cluster {
+    /// Takes in one job or the members of one array, new or changed, unless their deadline is
+    /// declined. Returns whether it has.
+    pub(super) fn admit(&mut self, now: Instant, mut jobs: Vec<Job>, run_if_late: bool) -> bool {
+        let mut admission = Admission::Accepted;
+        if jobs[0].spec.deadline.is_some() {
+            self.renew_caches(now);
+        }
+        if let Some(verdict) = self.planner.judge(self.view(now), &jobs) {
+            admission = verdict.admission(self.view(now), &jobs[0], run_if_late);
+            jobs = verdict.jobs(jobs);
+            self.planner.take_verdict(verdict);
+        }
+        self.effects.admission = Some(admission);
+        if matches!(admission, Admission::Declined(_)) {
+            return false;
+        }
+        for job in jobs {
+            match self.jobs.get(job.id) {
+                Some(_) => self.jobs.replace(job),
+                None => self.jobs.insert(job),
+            }
+        }
+        self.invalidate(now, Staleness::Disturbed);
+        true
+    }
+
+    /// Decides the promises that had to wait, and those that more capacity may have made possible.
+    /// Returns whether there were any.
+    pub(super) fn retry_admissions(&mut self, now: Instant) -> bool {
+        if !self.planner.is_stale() {
+            return false;
+        }
+        let retries_declined = self.planner.take_retry_declined();
+        let is_open = |job: &&Job| match job.promise {
+            _ if job.spec.held || job.transient.precedence.doubt > Some(Doubt::NodesNotHeld) => {
+                false
+            }
+            Some(Promise::Pending) => can_be_judged(job),
+            Some(Promise::NotMade) => retries_declined && job.spec.deadline > Some(now),
+            Some(Promise::Broken) => retries_declined && job.blocker().is_some(),
+            _ => false,
+        };
+        let open = self.jobs.live().filter(is_open).map(|job| job.id).collect_vec();
+        self.judge_again(now, &open)
+    }
+
+    /// Divides the time anew for the promised jobs whose chain the plan in force does not keep as it
+    /// was divided. Returns whether there were any.
+    pub(super) fn renew_missed_windows(&mut self, now: Instant) -> bool {
+        if !self.jobs.any_is_blocked() {
+            return false;
+        }
+        let plan = self.planner.plan();
+        let overruns = |job: &Job| {
+            let due = job.transient.precedence.due.filter(|_| job.is_live());
+            due.is_some_and(|due| plan.finish(job.id).is_none_or(|finish| finish > due))
+        };
+        let behind = downstream(&self.jobs.with(&[]), overruns);
+        let is_missed = |job: &&Job| match job.promise {
+            _ if job.transient.precedence.window_start(job).is_none() => false,
+            Some(Promise::Made) => behind.binary_search(&job.id).is_ok(),
+            promise => promise == Some(Promise::Broken),
+        };
+        let missed = self.jobs.live().filter(is_missed).map(|job| job.id).collect_vec();
+        let any = self.judge_again(now, &missed);
+        if any {
+            self.invalidate(now, Staleness::Disturbed);
+        }
+        any
+    }
+
+    /// An array's members are judged together.
+    fn judge_again(&mut self, now: Instant, ids: &[JobId]) -> bool {
+        let key = |id: &JobId| self.jobs.get(*id).map(|job| (job.submission(), job.spec.deadline));
+        let batches = ids.chunk_by(|a, b| key(a) == key(b)).take(MAX_RETRIED_ADMISSIONS);
+        for batch in batches.collect_vec() {
+            let asked = batch.iter().filter_map(|&id| self.jobs.get(id)).cloned().collect_vec();
+            let verdict = self.planner.judge(self.view(now), &asked);
+            if let Some(Verdict::Promised { jobs, .. }) = &verdict {
+                jobs.iter().for_each(|job| self.jobs.replace(job.clone()));
+            } else {
+                for job in asked {
+                    let promise = match job.promise {
+                        Some(Promise::Made | Promise::Broken) => Some(Promise::Broken),
+                        _ if verdict.is_some() => Some(Promise::NotMade),
+                        undecided => undecided,
+                    };
+                    // Only the window of a job that another promise waits for is still of use.
+                    let ready_by = job.ready_by.filter(|_| job.transient.precedence.due.is_some());
+                    let ready_by = ready_by.filter(|_| promise != Some(Promise::Broken));
+                    if (promise, ready_by) != (job.promise, job.ready_by) {
+                        self.jobs.replace(Job { promise, ready_by, ..job });
+                    }
+                }
+            }
+            verdict.into_iter().for_each(|verdict| self.planner.take_verdict(verdict));
+        }
+        !ids.is_empty()
+    }
+}
