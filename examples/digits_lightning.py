@@ -14,8 +14,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from ebbtide.lightning import EbbtideCallback, EbbtideStrategy
 
-# 1, 2, 3 and 4 divide both, so an epoch has the same steps at each of these sizes.
-GLOBAL_BATCH = 60
 TRAINING_SAMPLES = 1500
 
 parser = argparse.ArgumentParser(description="Trains on handwritten digits with Lightning.")
@@ -43,21 +41,20 @@ class Classifier(LightningModule):
 
     def train_dataloader(self) -> DataLoader[tuple[torch.Tensor, ...]]:
         dataset = TensorDataset(images[:TRAINING_SAMPLES], labels[:TRAINING_SAMPLES])
-        return DataLoader(dataset, GLOBAL_BATCH // self.trainer.world_size, shuffle=True)
+        return DataLoader(dataset, batch_size=60, shuffle=True)
 
 
 seed_everything(0)
 model = Classifier()
-callback = EbbtideCallback()
 trainer = Trainer(
     strategy=EbbtideStrategy(),
-    callbacks=[callback],
+    callbacks=[EbbtideCallback(global_batch=60)],
     max_steps=options.steps,
     logger=False,
     enable_checkpointing=False,
     enable_progress_bar=False,
 )
-trainer.fit(model, ckpt_path=callback.last_checkpoint())
+trainer.fit(model)
 
 if trainer.is_global_zero:
     guesses = model.layers.cpu()(images[TRAINING_SAMPLES:]).argmax(dim=1)

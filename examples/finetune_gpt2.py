@@ -4,7 +4,6 @@ ebbtide submit --gpus 1..4 --resize restart -- python examples/finetune_gpt2.py 
 """
 
 import argparse
-import os
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -13,9 +12,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 
 from ebbtide.transformers import EbbtideCallback
 
-# 1, 2, 3 and 4 divide it, so a step means the same at each of these sizes.
-GLOBAL_BATCH = 12
-
 parser = argparse.ArgumentParser(description="Fine-tunes a small language model.")
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
 parser.add_argument("--text", type=Path, help="a UTF-8 file [default: Python's own manual]")
@@ -23,11 +19,11 @@ parser.add_argument("--steps", type=int, default=100)
 parser.add_argument("--length", type=int, default=128, help="tokens in a sample")
 options = parser.parse_args()
 
-callback = EbbtideCallback()
+callback = EbbtideCallback(global_batch=12)
 arguments = TrainingArguments(
     output_dir=callback.checkpoint_dir or "finetuned",
     max_steps=options.steps,
-    per_device_train_batch_size=GLOBAL_BATCH // int(os.environ.get("WORLD_SIZE", 1)),
+    per_device_train_batch_size=6,
     # Without this, workers that have no GPU would each train alone.
     use_cpu=not torch.cuda.is_available(),
     ddp_find_unused_parameters=False,
@@ -47,7 +43,7 @@ trainer = Trainer(
     train_dataset=[{"input_ids": sample, "labels": sample} for sample in samples],
     callbacks=[callback],
 )
-trainer.train(resume_from_checkpoint=callback.last_checkpoint(arguments.output_dir))
+trainer.train()
 trainer.save_model()
 
 if trainer.is_world_process_zero():

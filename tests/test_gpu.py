@@ -8,7 +8,7 @@ from statistics import mean
 import pytest
 
 from harness import gpu
-from harness.training import Digits
+from harness.training import Digits, Example
 from harness.waiting import wait_for
 
 pytestmark = pytest.mark.skipif(not gpu.WANTED, reason="needs a GPU, and EBBTIDE_TEST_GPU=1")
@@ -108,6 +108,15 @@ def test_a_pause_frees_the_gpu_and_leaves_the_result_that_a_cpu_gives(cluster):
     cluster.ebbtide("restrict", "lift", restriction)
     assert digits.finish()["failures"] == 0
     assert "resuming from" in cluster.logs(digits.id)
+
+
+def test_the_sharded_gpt_on_its_stream_resumes_after_a_pause(cluster):
+    script = ["examples/gpt/train_fsdp.py", "--float64"]
+    gpt = Example(cluster, script, "--gpus=1..1", "--resize=in-place", name="gpt", step_s=0.2)
+    gpt.wait_to_train_on(1)
+    gpt.pause()
+    assert gpt.finish(1e-8)["failures"] == 0
+    assert "resuming from" in cluster.logs(gpt.id)
 
 
 def test_the_lightning_example_resumes_after_a_pause(cluster):

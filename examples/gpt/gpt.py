@@ -55,6 +55,11 @@ class GPT(nn.Module):
         logits = self.head(self.blocks(x))
         return nn.functional.cross_entropy(logits.mT, targets, ignore_index=PADDING)
 
+    def initialise(self) -> None:
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear | nn.Embedding | nn.LayerNorm):
+                layer.reset_parameters()
+
 
 def count_targets(text: torch.Tensor) -> int:
     return int((text[:, 1:] != PADDING).sum())

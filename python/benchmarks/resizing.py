@@ -36,6 +36,7 @@ BINARY = os.environ.get("EBBTIDE_BINARY", ROOT / "target/debug/ebbtide")
 WORKLOAD = str(Path(__file__).resolve().with_name("workload.py"))
 ON_GPU = [str(ROOT / "tests/scripts/as-own-host")] if os.environ.get("EBBTIDE_TEST_GPU") else []
 WORKER = [*ON_GPU, sys.executable, WORKLOAD]
+SHARDED_WORKER = [*WORKER[:-1], str(Path(WORKLOAD).with_name("sharded_workload.py"))]
 ENVIRONMENT = os.environ | {
     "PYTHONPATH": str(ROOT / "python"),
     "OMP_NUM_THREADS": "1",
@@ -44,7 +45,13 @@ ENVIRONMENT = os.environ | {
 }
 # Widths of the network at which weights and momentum come to 0.6 MiB and to 100 MiB.
 SMALL, LARGE = 256, 3583
+# The sharded network has 8 layers, and 100 MiB of weights. AdamW's state is twice that again.
+SHARDED = 1811
+LAYER_BYTES = 4 * SHARDED * (SHARDED + 1)
+SHARDED_BYTES = 3 * 8 * LAYER_BYTES
 SETTLED_STEPS = 12
+
+CHECKS = ("pauses", "steps", "sharded-pauses", "sharded-steps", "sharded-memory")
 
 Resize = Callable[[int], object]
 Method = Callable[[Path], AbstractContextManager[Resize]]
@@ -117,10 +124,15 @@ def manager(folder: Path) -> Iterator[ebbtide.Client]:
 
 @contextmanager
 def under_ebbtide(
-    client: ebbtide.Client, mode: Literal["in-place", "restart"], width: int, folder: Path
+    client: ebbtide.Client,
+    mode: Literal["in-place", "restart"],
+    worker: list[str],
+    width: int,
+    folder: Path,
+    **variables: str,
 ) -> Iterator[Resize]:
-    command = [*WORKER, "ebbtide", str(folder), str(width)]
-    job = client.submit(command, gpus=2, resize=mode, environment=ENVIRONMENT)
+    command = [*worker, str(folder), str(width)]
+    job = client.submit(command, gpus=2, resize=mode, environment=ENVIRONMENT | variables)
     try:
         yield lambda size: client.resize(job.id, size, size)
     finally:
@@ -165,12 +177,57 @@ def under_torchrun(folder: Path) -> Iterator[Resize]:
 
 
 def compare_pauses(client: ebbtide.Client, folder: Path, rounds: int) -> bool:
+    worker = [*WORKER, "ebbtide"]
     methods: dict[str, Method] = {
-        "in place": partial(under_ebbtide, client, "in-place", SMALL),
-        "checkpoint and restart": partial(under_ebbtide, client, "restart", SMALL),
+        "in place": partial(under_ebbtide, client, "in-place", worker, SMALL),
+        "checkpoint and restart": partial(under_ebbtide, client, "restart", worker, SMALL),
         "torchrun elastic": under_torchrun,
-        "in place, 100 MiB": partial(under_ebbtide, client, "in-place", LARGE),
+        "in place, 100 MiB": partial(under_ebbtide, client, "in-place", worker, LARGE),
     }
+    ours, *others, _ = measure_pauses(methods, folder, rounds)
+    return is_shorter(ours, others, target=20)
+
+
+def compare_sharded_pauses(client: ebbtide.Client, folder: Path, rounds: int) -> bool:
+    ours, plain = [*SHARDED_WORKER, "ebbtide"], [*SHARDED_WORKER, "restart"]
+    methods: dict[str, Method] = {
+        "sharded, in place": partial(under_ebbtide, client, "in-place", ours, SHARDED),
+        "sharded, restart": partial(under_ebbtide, client, "restart", plain, SHARDED),
+    }
+    in_place, *others = measure_pauses(methods, folder, rounds)
+    return is_shorter(in_place, others, target=10)
+
+
+def check_sharded_memory(client: ebbtide.Client, folder: Path) -> bool:
+    scratch = Path(tempfile.mkdtemp(dir=folder))
+    # Otherwise malloc keeps what a step has freed, and a resize could hide in that.
+    honest = {"MALLOC_MMAP_THRESHOLD_": "65536"}
+    worker = [*SHARDED_WORKER, "memory"]
+    with under_ebbtide(client, "in-place", worker, SHARDED, scratch, **honest) as resize:
+        go_through((2, 3, 2, 1), resize, scratch)
+    rises: dict[tuple[int, int], int] = {}
+    for line in (scratch / "memory").read_text().splitlines():
+        old, new, rise = map(int, line.split())
+        rises[old, new] = max(rise, rises.get((old, new), 0))
+    met = []
+    for (old, new), rise in rises.items():
+        peak, limit = (
+            SHARDED_BYTES / old + more for more in (rise, SHARDED_BYTES / new + LAYER_BYTES)
+        )
+        print(
+            f"From {old} to {new}: {peak / 2**20:.0f} MiB in a worker. Target: {limit / 2**20:.0f}."
+        )
+        met.append(peak <= limit)
+    return len(met) == 3 and all(met)
+
+
+def go_through(sizes: tuple[int, ...], resize: Resize, folder: Path) -> None:
+    for size in sizes:
+        resize(size)
+        wait_for(f"size {size}", partial(has_settled, folder, size))
+
+
+def measure_pauses(methods: dict[str, Method], folder: Path, rounds: int) -> list[Costs]:
     costs = {name: Costs() for name in methods}
     for number in range(rounds):
         for name, method in methods.items():
@@ -178,9 +235,7 @@ def compare_pauses(client: ebbtide.Client, folder: Path, rounds: int) -> bool:
             scratch = Path(tempfile.mkdtemp(dir=folder))
             try:
                 with method(scratch) as resize:
-                    for size in (2, 3, 2):
-                        resize(size)
-                        wait_for(f"size {size}", partial(has_settled, scratch, size))
+                    go_through((2, 3, 2), resize, scratch)
                     costs[name].add(read_steps(scratch))
             except TimeoutError as error:
                 # On a busy machine torchrun's agents miss their heartbeats and restart for ever.
@@ -190,47 +245,55 @@ def compare_pauses(client: ebbtide.Client, folder: Path, rounds: int) -> bool:
     for name, cost in costs.items():
         pauses = (middle(cost.growing), middle(cost.shrinking), cost.pause)
         print(f"{name:24}{''.join(f'{pause:8.3f}' for pause in pauses)}{cost.steps_lost:12}")
-    ours, *others, _ = costs.values()
+    return list(costs.values())
+
+
+def is_shorter(ours: Costs, others: list[Costs], target: int) -> bool:
     ratio = min(other.pause for other in others) / ours.pause
-    print(f"The in-place pause is {ratio:.0f} times shorter than the next best. Target: 20.")
-    return all(other.pause >= 20 * ours.pause for other in others) and ours.steps_lost == 0
+    print(f"The in-place pause is {ratio:.0f} times shorter than the next best. Target: {target}.")
+    return all(other.pause >= target * ours.pause for other in others) and ours.steps_lost == 0
 
 
 def compare_steps(
-    client: ebbtide.Client, folder: Path, width: int, batch: int, blocks: int
+    client: ebbtide.Client, folder: Path, worker: list[str], numbers: list[int], target: float
 ) -> bool:
-    command = [*WORKER, "overhead", str(folder), *map(str, (width, batch, blocks))]
+    """`numbers` are the width, the batch and the blocks."""
+    command = [*worker, "overhead", str(folder), *map(str, numbers)]
     job = client.submit(command, gpus=2, resize="in-place", retries=0, environment=ENVIRONMENT)
     if client.wait(job.id).state != "succeeded":
         sys.exit(client.logs(job.id))
     times = json.loads((folder / "overhead.json").read_text())
-    ours, plain, background = times["ebbtide"], times["ddp"], times["background"]
+    ours, plain, background = times["ebbtide"], times["plain"], times["background"]
     extra = median(a / b for a, b in zip(ours, plain, strict=True)) - 1
     print(
-        f"A step takes {median(ours) * 1e3:.2f} ms, and {median(plain) * 1e3:.2f} ms in plain DDP. "
-        f"Median of {blocks} pairs of blocks: {extra:+.2%}; "
+        f"A step takes {median(ours) * 1e3:.2f} ms, and a plain one {median(plain) * 1e3:.2f}. "
+        f"Median of {len(ours)} pairs of blocks: {extra:+.2%}; "
         f"in all: {sum(ours) / sum(plain) - 1:+.2%}. "
-        f"Background threads: {background:.2%} of a core. Target: 2% for steps of 20 ms or more."
+        f"Background threads: {background:.2%} of a core. Target: {target:.0%}."
     )
-    return bool(extra + background <= 0.02)
+    return bool(extra + background <= target)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description="Measures what resizing costs.")
-    parser.add_argument("--only", choices=["pauses", "steps"])
+    parser.add_argument("--only", choices=CHECKS, action="append")
     parser.add_argument("--rounds", type=int, default=3, help="of a growth and a shrink")
     parser.add_argument("--blocks", type=int, default=100, help="of steps of each kind")
     parser.add_argument("--width", type=int, default=512, help="of the network whose step is timed")
     parser.add_argument("--batch", type=int, default=1000, help="tune it for a step of 20 ms")
     options = parser.parse_args()
-    met = []
     with tempfile.TemporaryDirectory() as name, manager(Path(name)) as client:
-        if options.only != "steps":
-            met.append(compare_pauses(client, Path(name), options.rounds))
-        if options.only != "pauses":
-            met.append(
-                compare_steps(client, Path(name), options.width, options.batch, options.blocks)
-            )
+        place = client, Path(name)
+        width, batch, blocks = options.width, options.batch, options.blocks
+        checks = (
+            partial(compare_pauses, *place, options.rounds),
+            partial(compare_steps, *place, WORKER, [width, batch, blocks], 0.02),
+            partial(compare_sharded_pauses, *place, options.rounds),
+            partial(compare_steps, *place, SHARDED_WORKER, [width // 2, batch // 4, blocks], 0.03),
+            partial(check_sharded_memory, *place),
+        )
+        wanted = options.only or CHECKS
+        met = [check() for name, check in zip(CHECKS, checks, strict=True) if name in wanted]
     return 0 if all(met) else 1
 
 

@@ -9,14 +9,16 @@ import argparse
 import itertools
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 GLOBAL_BATCH = 96
@@ -24,6 +26,9 @@ CHECKPOINT_EVERY_STEPS = 50
 STEPS_IN_A_BLOCK = 25
 FOREVER = 100_000
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+# A step, and its batches.
+Side = tuple[Callable[..., None], Iterator[Any]]
 
 
 class Training:
@@ -93,24 +98,33 @@ def torchrun_elastic(folder: Path, width: int) -> None:
 
 
 def overhead(folder: Path, width: int, batch: int, blocks: int) -> None:
-    """Times blocks of steps of both kinds by turns, in the same processes."""
     ours, plain = Training(width, batch), Training(width, batch)
-    job, our_batches = ours.with_ebbtide()
-    ours.step(*next(our_batches))
-    sides = [("ebbtide", ours, our_batches), ("ddp", plain, plain.with_plain_ddp())]
-    seconds: dict[str, list[float]] = {"ebbtide": [], "ddp": []}
+    _, batches = ours.with_ebbtide()
+    ours.step(*next(batches))
+    compare_by_turns(folder, blocks, (ours.step, batches), (plain.step, plain.with_plain_ddp()))
+
+
+def compare_by_turns(folder: Path, blocks: int, ours: Side, plain: Side) -> None:
+    """Times blocks of steps of both kinds by turns, in the same processes."""
+    sides = [("ebbtide", *ours), ("plain", *plain)]
+    seconds: dict[str, list[float]] = {"ebbtide": [], "plain": []}
     for _ in range(blocks + 1):
         sides.reverse()
-        for name, training, batches in sides:
-            began = time.perf_counter()
-            for inputs in itertools.islice(batches, STEPS_IN_A_BLOCK):
-                training.step(*inputs)
-            seconds[name].append((time.perf_counter() - began) / STEPS_IN_A_BLOCK)
+        for name, step, batches in sides:
+            # The client's hooks are on every optimizer, and must not slow the plain one.
+            with (
+                patch.dict(_global_optimizer_pre_hooks, clear=name == "plain"),
+                patch.dict(_global_optimizer_post_hooks, clear=name == "plain"),
+            ):
+                began = time.perf_counter()
+                for inputs in itertools.islice(batches, STEPS_IN_A_BLOCK):
+                    step(*inputs)
+                seconds[name].append((time.perf_counter() - began) / STEPS_IN_A_BLOCK)
     # The client's threads slow both kinds alike, so their cost is measured apart.
     began = time.process_time()
     time.sleep(20)
     background = (time.process_time() - began) / 20
-    if job.is_main:
+    if dist.get_rank() == 0:
         warm = {name: times[1:] for name, times in seconds.items()}
         (folder / "overhead.json").write_text(json.dumps({**warm, "background": background}))
 

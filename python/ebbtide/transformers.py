@@ -1,48 +1,71 @@
 """Lets a script that uses Hugging Face's Trainer be resized with `--resize restart`.
 
-callback = EbbtideCallback()
-trainer = Trainer(model, arguments, ..., callbacks=[callback])
-trainer.train(resume_from_checkpoint=callback.last_checkpoint(arguments.output_dir))
+trainer = Trainer(model, arguments, ..., callbacks=[EbbtideCallback()])
+trainer.train()
 """
 
 from __future__ import annotations
 
+import json
+import math
 import os
-import shutil
-import time
+import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+import transformers.trainer
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ebbtide._launch import Launch
-from ebbtide._log import log
-from ebbtide.torch._checkpoints import DEFAULT_INTERVAL_S, DEFAULT_KEPT
-from ebbtide.torch._device import cap_memory, prepare_network
-from ebbtide.worker import Worker
+from ebbtide.errors import EbbtideError
+from ebbtide.torch import _tracked, _versions
+from ebbtide.torch._checkpoints import Checkpoints
+from ebbtide.torch._device import prepare_network
+from ebbtide.torch._order import ENDLESS, Position
+from ebbtide.torch._patches import Patches
+from ebbtide.torch._redealt import Layout
+from ebbtide.torch._restarted import RestartedTraining, seed_if_in_a_job
 
-# The Trainer fills a checkpoint's folder file by file, so one of these marks it as whole. The
-# second is for a checkpoint that only the callback asked for, and may therefore delete.
-_WHOLE = "ebbtide-whole"
-_WHOLE_AND_OURS = "ebbtide-whole-temporary"
+_OWN_STATE = "ebbtide.json"
+# With these, a checkpoint belongs to another training.
+_SETTINGS = (
+    *("learning_rate", "lr_scheduler_type", "warmup_steps", "weight_decay", "optim"),
+    *("num_train_epochs", "max_steps", "max_grad_norm", "seed", "data_seed"),
+)
+_IGNORED_LABEL = -100
+
+seed_if_in_a_job()
 
 
 class EbbtideCallback(TrainerCallback):
-    """Reports progress, and has the Trainer save at an interval and when told to stop.
+    """Reports progress, saves at an interval and when told to stop, and resumes by itself.
 
-    Make it before the `TrainingArguments`, which connect the workers.
+    Make it before the `TrainingArguments`, which connect the workers, and give it to `Trainer`.
+    Each step keeps its samples at any size. `global_batch` is their number, accumulation included.
+    Without it, that is what the arguments come to at the job's first size.
+
+    `train` raises `EbbtideError` for what cannot be resumed exactly, and `MismatchError` if the
+    workers or the checkpoint disagree on the data.
     """
 
-    _worker: Worker
+    _trainer: Any
+    _training: RestartedTraining
 
-    def __init__(self) -> None:
+    def __init__(self, *, global_batch: int | None = None) -> None:
+        if _versions.release(transformers.__version__) < (4, 57):
+            raise EbbtideError(
+                f"the callback needs transformers 4.57 or later, not {transformers.__version__}"
+            )
         self._launch = Launch.from_environment()
-        self._interval = self._launch.checkpoint_interval or DEFAULT_INTERVAL_S
-        self._saved_at = time.monotonic()
-        self._stopping = False
-        self._asked_to_save = False
+        self._global_batch = global_batch
+        self._patches = Patches()
+        self._offered: str | None = None
+        self._best: str | None = None
+        # What the loss of a part with all of the step's samples would be multiplied by. None if the
+        # loss is already a share of the step's tokens.
+        self._scale: float | None = 1.0
         prepare_network(self._launch)
 
     @property
@@ -52,71 +75,189 @@ class EbbtideCallback(TrainerCallback):
         return str(folder) if folder else None
 
     def last_checkpoint(self, output_dir: str | os.PathLike[str] | None) -> str | None:
-        """For `resume_from_checkpoint`: the newest whole checkpoint, if there is one yet."""
-        whole = _marked(output_dir, f"{_WHOLE}*")
-        return str(whole[-1]) if whole else None
+        """The newest whole checkpoint in the folder, if any. `train` finds its own without this."""
+        checkpoints = self._checkpoints(output_dir)
+        if checkpoints and (newest := checkpoints.newest()):
+            self._offered = _trainers_part(newest)
+            return self._offered
+        # The first release marked the Trainer's own.
+        marks = Path(output_dir or "").glob("checkpoint-[0-9]*/ebbtide-whole*")
+        return max((str(mark.parent) for mark in marks), key=lambda f: (len(f), f), default=None)
+
+    def on_init_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        # No event tells a callback its Trainer, or comes before the data and the checkpoint.
+        selves = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+        trainer: Any = next(each for each in selves if isinstance(each, Trainer))
+        train = trainer.train
+        trainer.train = lambda *args, **kwargs: self._train(trainer, train, *args, **kwargs)
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        if args.save_only_model:
-            raise ValueError("a job cannot resume without its optimizer; unset save_only_model")
-        cap_memory(self._launch, args.device)
-        self._worker = Worker()
-        if state.is_world_process_zero:
-            log.info("size %d from step %d", args.world_size, state.global_step)
+        if not self._patches:
+            raise EbbtideError(
+                "give the EbbtideCallback to Trainer(callbacks=[...]), and do not add it later"
+            )
+        state.best_model_checkpoint = self._best or state.best_model_checkpoint
+        self._training.begin(state.global_step, args.device)
 
-    def on_step_end(
+    def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-        self._worker.report(state.global_step, state.max_steps, batch)
-        due = time.monotonic() - self._saved_at >= self._interval
-        self._stopping, due = _any_rank(args, self._worker.stop_requested, due)
-        self._asked_to_save = (self._stopping or due) and not control.should_save
-        control.should_save = control.should_save or self._asked_to_save
+        self._training.before_step(state.global_step, state.max_steps, self._write)
 
-    def on_save(
+    def on_epoch_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        # Each rank writes a part. Resumed after its last step, the Trainer would take one more.
-        _barrier(args)
-        if args.should_save and state.global_step < state.max_steps:
-            self._mark_whole(Path(args.output_dir or "", f"checkpoint-{state.global_step}"))
-        self._saved_at, self._asked_to_save = time.monotonic(), False
-        if self._stopping:
-            if state.is_world_process_zero:
-                log.info("saved step %d in %s", state.global_step, args.output_dir)
-            _barrier(args)
-            self._worker.exit_stopped()
+        if self._training.saved.get("finished"):
+            control.should_training_stop = True
+            control.should_save = control.should_evaluate = False
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        self._worker.finish()
+        self._training.finish(state.global_step, state.max_steps, self._write)
 
-    def _mark_whole(self, checkpoint: Path) -> None:
-        (checkpoint / (_WHOLE_AND_OURS if self._asked_to_save else _WHOLE)).touch()
-        kept = self._launch.checkpoints_kept or DEFAULT_KEPT
-        for old in _marked(checkpoint.parent, _WHOLE_AND_OURS)[:-kept]:
-            (old / _WHOLE_AND_OURS).unlink(missing_ok=True)
-            shutil.rmtree(old, ignore_errors=True)
+    def _train(
+        self,
+        trainer: Any,
+        train: Callable[..., Any],
+        resume_from_checkpoint: str | bool | None = None,
+        trial: object = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        _check(trainer, trial)
+        self._trainer, self._best = trainer, None
+        checkpoints = self._checkpoints(trainer.args.output_dir)
+        self._training = RestartedTraining(self._launch, checkpoints)
+        try:
+            with self._patches as patches:
+                patches.wrap(trainer, "get_train_dataloader", self._deal)
+                patches.wrap(trainer, "get_batch_samples", self._fetch)
+                patches.wrap(trainer, "training_step", self._weigh)
+                patches.set(transformers.trainer, "skip_first_batches", lambda loader, _: loader)
+                patches.set(trainer.args, "ignore_data_skip", False)
+                patches.set(trainer.args, "average_tokens_across_devices", True)
+                return train(self._resume(resume_from_checkpoint), trial, *args, **kwargs)
+        finally:
+            self._training.close()
+
+    def _checkpoints(self, output_dir: str | os.PathLike[str] | None) -> Checkpoints | None:
+        # `push_to_hub` uploads all of `output_dir` but what begins with an underscore.
+        return Checkpoints.of(self._launch, Path(output_dir or "", "_ebbtide"))
+
+    def _resume(self, asked: str | bool | None) -> str | bool | None:
+        arguments = self._trainer.args
+        settings = {name: str(getattr(arguments, name, None)) for name in _SETTINGS}
+        settings["the model"] = _tracked.describe(self._trainer.model)
+        if (origin := self._training.claim(settings)) is None:
+            return None if asked == self._offered else asked
+        if not origin.is_named:
+            own = json.loads((origin.path / _OWN_STATE).read_bytes())
+            self._training.restore(own["state"])
+            self._best = own["best"]
+            # Such as EarlyStoppingCallback's patience.
+            self._patches.set(arguments, "restore_callback_states_from_checkpoint", True)
+        return _trainers_part(origin.path)
+
+    def _deal(self, make_loader: Callable[[], Any]) -> object:
+        trainer, training = self._trainer, self._training
+        arguments, size = trainer.args, training.size
+        with Patches() as patches:
+            patches.set(trainer.accelerator, "prepare_data_loader", lambda loader, **_: loader)
+            loader = make_loader()
+        each, parts = arguments.train_batch_size, arguments.gradient_accumulation_steps
+        batch = training.choose_batch(self._global_batch or each * parts * size)
+        sampler = getattr(loader, "sampler", None)
+        if type(sampler).__name__ == "LengthGroupedSampler":
+            vars(sampler)["batch_size"] = batch
+        # Fewer workers accumulate more, and so need no more memory. DeepSpeed counts for itself.
+        if not trainer.is_deepspeed_enabled and getattr(loader, "batch_size", None):
+            parts = math.ceil(batch / (each * size))
+            self._patches.set(arguments, "gradient_accumulation_steps", parts)
+        seed = arguments.seed if arguments.data_seed is None else arguments.data_seed
+        return training.deal(
+            loader, Layout(training.rank, size, batch, parts), seed, self._progress
+        )
+
+    def _progress(self) -> tuple[int, int]:
+        loader, step = self._training.loader, self._trainer.state.global_step
+        parts = self._trainer.args.gradient_accumulation_steps
+        steps = loader.order.steps_left_in_epoch(Position()) * loader.layout.parts
+        in_an_epoch = ENDLESS if loader.order.samples == ENDLESS else math.ceil(steps / parts)
+        return step // in_an_epoch, step % in_an_epoch * parts
+
+    def _fetch(
+        self, fetch: Callable[..., Any], batches: Any, count: int, *rest: Any
+    ) -> tuple[list[Any], Any]:
+        """A step's batches, and their tokens without those of stand-ins."""
+        trainer, training = self._trainer, self._training
+        count = 0 if training.saved.get("finished") else count
+        fetched = [batch for _, batch in zip(range(count), batches, strict=False)]
+        counted = [
+            batch if part.weight else _without_labels(batch)
+            for batch, part in zip(fetched, training.loader.pending, strict=False)
+        ]
+        _, tokens = fetch(iter(counted), len(counted), *rest)
+        is_scaled = getattr(trainer, "loss_is_scaled_for_ga", None)
+        if is_scaled is None:
+            is_counted = trainer.model_accepts_loss_kwargs and tokens is not None
+            is_scaled = is_counted or trainer.compute_loss_func is not None
+        parts = 1 if is_scaled or training.loader.order.whole_batches else len(fetched)
+        self._scale = None if is_scaled and tokens is not None else training.size * parts
+        return fetched, tokens
+
+    def _weigh(self, step: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+        weight = self._training.take_part().weight
+        factor = float(weight > 0) if self._scale is None else weight * self._scale
+        if math.isclose(factor, 1):
+            return step(*args, **kwargs)
+        with Patches() as patches:
+            patches.wrap(
+                self._trainer.accelerator,
+                "backward",
+                lambda backward, loss, **how: backward(loss * factor, **how),
+            )
+            return step(*args, **kwargs) * factor
+
+    def _write(self, folder: Path, state: str) -> None:
+        """Apart from the script's own checkpoints, so that neither kind pushes out the other."""
+        trainer = self._trainer
+        best = trainer.state.best_model_checkpoint
+        with Patches() as patches:
+            patches.set(trainer, "_get_output_dir", lambda trial: str(folder))
+            patches.set(trainer.args, "push_to_hub", False)
+            patches.set(trainer.args, "save_only_model", False)
+            patches.set(trainer.args, "save_total_limit", None)
+            patches.set(trainer.state, "best_model_checkpoint", best)
+            trainer._save_checkpoint(trainer.model_wrapped, None)
+        if self._training.rank == 0:
+            (folder / _OWN_STATE).write_text(json.dumps({"state": state, "best": best}))
 
 
-def _marked(output_dir: str | os.PathLike[str] | None, mark: str) -> list[Path]:
-    """Oldest first."""
-    folders = {found.parent for found in Path(output_dir or "").glob(f"checkpoint-*/{mark}")}
-    steps = {folder: folder.name.removeprefix("checkpoint-") for folder in folders}
-    return sorted((f for f in folders if steps[f].isdigit()), key=lambda f: int(steps[f]))
+def _check(trainer: Any, trial: object) -> None:
+    arguments = trainer.args
+    if trial is not None:
+        raise EbbtideError("a restart would draw other trials; submit each as a member of an array")
+    if arguments.auto_find_batch_size:
+        raise EbbtideError("auto_find_batch_size would change the global batch; unset it")
+    if getattr(arguments, "train_sampling_strategy", None) == "batch_rebalance":
+        raise EbbtideError("the order of batch_rebalance depends on the size; use group_by_length")
+    whole = arguments.train_batch_size * arguments.gradient_accumulation_steps
+    if trainer.get_total_train_batch_size(arguments) != whole * arguments.world_size:
+        raise EbbtideError(
+            "the callback gives each worker samples of its own, which tensor and context "
+            "parallelism do not want; use ebbtide.Worker with the Trainer's own checkpoints"
+        )
 
 
-def _any_rank(args: TrainingArguments, *wishes: bool) -> list[bool]:
-    if args.world_size == 1:
-        return list(wishes)
-    counts = torch.tensor(wishes, dtype=torch.int32, device=args.device)
-    dist.all_reduce(counts)
-    return [count > 0 for count in counts.tolist()]
+def _trainers_part(checkpoint: Path) -> str:
+    return str(next(checkpoint.glob("checkpoint-*"), checkpoint))
 
 
-def _barrier(args: TrainingArguments) -> None:
-    _any_rank(args, True)
+def _without_labels(batch: Any) -> Any:
+    labels = [name for name in ("labels", "shift_labels") if torch.is_tensor(batch.get(name))]
+    return {**batch, **{name: torch.full_like(batch[name], _IGNORED_LABEL) for name in labels}}

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import ebbtide.torch
 import recipe
@@ -141,18 +141,14 @@ def test_mixed_precision_learns_and_skips_the_steps_that_overflow():
     assert loss < 1e-4
 
 
-class Stream(IterableDataset):
-    def __iter__(self):
-        return iter(DATA)
-
-    def __len__(self):
-        return len(DATA)
-
-
 @pytest.mark.parametrize(
     ("dataset", "options", "complaint"),
     [
-        (Stream(), {}, "IterableDataset.*--resize restart"),
+        (3, {}, "a dataset or a stream, not a int"),
+        (iter(DATA), {"sampler": [0]}, "takes no sampler"),
+        (DATA, {"sampler": [0], "shuffle": True}, "leave out shuffle"),
+        (DATA, {"batch_sampler": [[0]]}, "leave out global_batch"),
+        (DATA, {"global_batch": None}, "needs global_batch"),
         (DataLoader(DATA), {}, "not a DataLoader"),
         ([], {}, "empty"),
         (DATA, {"global_batch": 0}, "at least one sample"),

@@ -4,7 +4,8 @@ from dataclasses import replace
 import pytest
 from torch.utils.data import DistributedSampler
 
-from ebbtide.torch._loader import Loader
+from ebbtide.torch._feed import Feed
+from ebbtide.torch._loader import Aim
 from ebbtide.torch._order import ENDLESS, Order, Position
 
 
@@ -80,13 +81,13 @@ def test_the_shuffle_is_that_of_a_distributed_sampler():
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2}])
 def test_a_prefetching_loader_follows_resizes_and_repeated_steps(options):
     rng = random.Random(0)
-    order = Order(23, {0: 5, 2: 7}, epochs=4)
-    loader = Loader(range(23), options, shield_from=None)
-    loader.start()
+    feed = Feed(range(23), options, None, global_batch={0: 5, 2: 7}, epochs=4)
+    feed.start()
+    order = feed.order
     for at in positions(order):
         for _ in range(rng.choice([1, 1, 2])):
             rank, size = rng.choice([(0, 1), (0, 1), (1, 2), (2, 3)])
-            batch, shard = loader.load(order, at, rank, size)
+            batch, shard, _ = feed.load(Aim(order, at, rank, size), None)
             assert shard == order.shard(at, rank, size)
             assert batch.tolist() == order.indices(shard)
-    loader.close()
+    feed.close()

@@ -13,7 +13,7 @@ from torch.utils.data import Subset, TensorDataset
 import ebbtide.torch
 from ebbtide import CheckpointError, MismatchError
 from ebbtide.torch import _fingerprint, _owner
-from ebbtide.torch._loader import Loader
+from ebbtide.torch._feed import Feed
 
 DATA = torch.linspace(-1, 1, 80).reshape(40, 2)
 
@@ -121,7 +121,7 @@ def test_a_checkpoint_of_the_first_release_resumes(run, tmp_path):
 
 
 def fingerprint(dataset):
-    return json.loads(json.dumps(Loader(dataset, {}, shield_from=None).start()))
+    return json.loads(json.dumps(Feed(dataset, {}, None, global_batch=1).start()))
 
 
 class Noisy(TensorDataset):

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset, get_worker_info
 
-from ebbtide.torch._loader import Loader
+from ebbtide.torch._feed import Feed
+from ebbtide.torch._loader import Aim
 from ebbtide.torch._order import Order, Position
 
 
@@ -29,11 +30,11 @@ class Augmented(Dataset):
 
 def load_all(size, entropy=0, **options):
     order, at, samples = Order(12, {0: 5}, epochs=2, entropy=entropy), Position(), []
-    loader = Loader(Augmented(), options, shield_from=None)
+    loader = Feed(Augmented(), options, None, global_batch=5)
     loader.start()
     while not order.is_done(at):
-        parts = [loader.load(order, at, rank, size) for rank in range(size)]
-        samples += [batch for batch, shard in parts if shard.weight]
+        parts = [loader.load(Aim(order, at, rank, size), None) for rank in range(size)]
+        samples += [batch for batch, shard, _ in parts if shard.weight]
         at = order.after(at)
     loader.close()
     return torch.cat(samples)
@@ -85,9 +86,9 @@ def open_it(_):
 
 
 def test_a_dataset_is_read_only_in_the_loaders_processes_which_can_set_it_up():
-    loader = Loader(OpensLate(), {"num_workers": 1, "worker_init_fn": open_it}, shield_from=None)
+    loader = Feed(OpensLate(), {"num_workers": 1, "worker_init_fn": open_it}, None, global_batch=2)
     loader.start()
-    assert loader.load(Order(4, {0: 2}, epochs=1), Position(), 0, 1)[0].tolist() == [7, 7]
+    assert loader.load(Aim(loader.order, Position(), 0, 1), None)[0].tolist() == [7, 7]
     loader.close()
 
 

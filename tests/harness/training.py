@@ -65,7 +65,7 @@ class Example:
         self._pace.unlink()
         job = self.site.wait_for_success(self.id)
         weights = torch.load(self._weights, map_location="cpu")
-        expected = torch.load(_undisturbed_weights(self.site.programs, like or self._script))
+        expected = torch.load(_undisturbed_weights(self.site.programs, like or self._script), "cpu")
         assert weights.keys() == expected.keys()
         difference = max(float((weights[name] - expected[name]).abs().max()) for name in expected)
         print(f"largest difference in a weight: {difference:.1e}; sizes: {self.sizes()}")

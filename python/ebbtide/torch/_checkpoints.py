@@ -1,20 +1,23 @@
 """A folder of checkpoints that writers on several nodes can share without a lock.
 
-A file is named by run, generation and step, and ranks in that order. A run begins each time that
-workers start from the folder, and outranks every run in it. So a new job, whose generations count
-from 1 again, outranks the job that it resumes, and a generation that was cut off can neither
-overwrite nor outrank the one that took over from it.
+A checkpoint is a file, or a folder that lists its files' checksums. It is named by run, generation
+and step, and ranks in that order. A run begins each time that workers start from the folder, and
+outranks every run in it. So a new job, whose generations count from 1 again, outranks the job that
+it resumes, and a generation that was cut off can neither overwrite nor outrank its successor.
 """
 
 from __future__ import annotations
 
+import json
 import os
 import re
+import shutil
 import tempfile
 import threading
 import time
 import zipfile
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,8 +30,11 @@ from ebbtide.errors import CheckpointError
 
 DEFAULT_INTERVAL_S = 600.0
 DEFAULT_KEPT = 3
+CHECKSUMS = "checksums.json"
 
-_NAME = re.compile(r"run(\d+)-generation(\d+)-step(\d+)\.(pt|partial|damaged)")
+_NAME = re.compile(r"run(\d+)-generation(\d+)-step(\d+)\.(pt|dir|partial|damaged)")
+_WHOLE = (".pt", ".dir")
+_READERS = 8
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
 
 
@@ -54,7 +60,7 @@ class Checkpoints:
             self.folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.folder).close()
         except OSError as error:
-            raise self._unwritable(error) from None
+            raise self.unwritable(error) from None
 
     @classmethod
     def of(
@@ -98,8 +104,11 @@ class Checkpoints:
 
     def publish(self, stamp: Stamp) -> None:
         partial = self.partial(stamp)
+        if partial.is_dir():
+            seal(partial)
+            _remove(partial.with_suffix(".dir"))
         _sync(partial)
-        partial.rename(partial.with_suffix(".pt"))
+        partial.rename(partial.with_suffix(".dir" if partial.is_dir() else ".pt"))
         # Some network file systems cannot sync a folder, and need not.
         with suppress(OSError):
             _sync(self.folder)
@@ -143,16 +152,16 @@ class Checkpoints:
                 partial.unlink()
             # A newer writer clears away a partial file that it has outranked.
             if not isinstance(error, FileNotFoundError) or not self.folder.exists():
-                raise self._unwritable(error.__context__ or error) from None
+                raise self.unwritable(error.__context__ or error) from None
 
     def _prune(self, written: Stamp) -> None:
         with suppress(OSError):
             files = _files(self.folder)
             partial = (p for stamp, p in files if p.suffix == ".partial" and stamp < written)
             for path in [*_complete(self.folder)[self._kept :], *partial]:
-                path.unlink(missing_ok=True)
+                _remove(path)
 
-    def _unwritable(self, cause: BaseException) -> CheckpointError:
+    def unwritable(self, cause: BaseException) -> CheckpointError:
         return CheckpointError(
             f"cannot write a checkpoint in {self.folder} ({cause}); make room there, or choose "
             "another folder with --checkpoint-dir"
@@ -164,13 +173,29 @@ def read(path: Path) -> dict[str, Any]:
     return state
 
 
+def seal(folder: Path) -> None:
+    """Syncs its files and lists their checksums. A folder in it may have been sealed before."""
+    sums = {}
+    for path in folder.iterdir():
+        if path.is_dir():
+            if not (path / CHECKSUMS).exists():
+                seal(path)
+            path = path / CHECKSUMS
+        _sync(path)
+        sums[str(path.relative_to(folder))] = _checksum(path)
+    # Another worker may be waiting for it.
+    (draft := folder / f"{CHECKSUMS}.partial").write_text(json.dumps(sums))
+    _sync(draft)
+    draft.rename(folder / CHECKSUMS)
+
+
 def any_in(folder: Path) -> bool:
     return bool(_complete(folder))
 
 
 def named_by(path: Path) -> Path:
     """The checkpoint that a user means by a file or a folder. Nothing there is changed."""
-    if path.is_file():
+    if path.is_file() or (path / CHECKSUMS).exists():
         if damage := _damage(path):
             raise CheckpointError(f"the checkpoint {path} is damaged: {damage}")
         return path
@@ -201,7 +226,7 @@ def _newest(folder: Path) -> tuple[Path | None, list[Path]]:
 
 def _complete(folder: Path) -> list[Path]:
     """Newest first."""
-    return [path for _, path in sorted(_files(folder), reverse=True) if path.suffix == ".pt"]
+    return [path for _, path in sorted(_files(folder), reverse=True) if path.suffix in _WHOLE]
 
 
 def _files(folder: Path) -> list[tuple[Stamp, Path]]:
@@ -210,6 +235,8 @@ def _files(folder: Path) -> list[tuple[Stamp, Path]]:
 
 
 def _damage(path: Path) -> str | None:
+    if path.is_dir():
+        return _damage_in(path)
     # torch.load checks no checksum, so it would take a flipped bit for a weight.
     with path.open("rb") as file:
         try:
@@ -217,6 +244,35 @@ def _damage(path: Path) -> str | None:
         except _DAMAGE as error:
             return str(error) or type(error).__name__
     return member and f"{member} fails its checksum"
+
+
+def _damage_in(folder: Path) -> str | None:
+    def check(name: str, expected: int) -> str | None:
+        if _checksum(folder / name) != expected:
+            return f"{name} fails its checksum"
+        return _damage_in((folder / name).parent) if name.endswith(f"/{CHECKSUMS}") else None
+
+    try:
+        sums = json.loads((folder / CHECKSUMS).read_bytes())
+        with ThreadPoolExecutor(_READERS) as readers:
+            return next(filter(None, readers.map(check, sums, sums.values())), None)
+    except (OSError, ValueError) as error:
+        return str(error)
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _sync(path: Path) -> None:

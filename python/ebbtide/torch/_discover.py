@@ -19,7 +19,7 @@ from torch.utils.data import Dataset
 
 from ebbtide._log import log
 from ebbtide.errors import EbbtideError
-from ebbtide.torch import _plain, _script, _seeds, _values
+from ebbtide.torch import _guards, _plain, _script, _seeds, _values
 from ebbtide.torch._script import Slot
 from ebbtide.torch._tracked import Stateful, Tracked
 
@@ -31,14 +31,14 @@ _MAX_TENSORS = 4096
 
 
 class Discovery:
-    def __init__(self, tracked: Tracked, dataset: object) -> None:
+    def __init__(self, tracked: Tracked, data: list[object]) -> None:
+        """`data` is what the loader looks after: the dataset and any sampler."""
         self._tracked = tracked
-        self._dataset = dataset
         modules = tracked.of_kind(nn.Module)
         tensors = [*tracked.parameters(), *(b for module in modules for b in module.buffers())]
         self._tensors = {id(tensor) for tensor in tensors}
         self._memory = {_address(tensor) for tensor in tensors}
-        self._taken: set[int] = set()
+        self._taken = {id(each) for each in data if each is not None}
         # Variables that are not carried, and what they were before the first step.
         self._watched: dict[str, tuple[Slot, object]] = {}
 
@@ -57,7 +57,7 @@ class Discovery:
             if any(slot.holder is other.holder and slot.key == other.key for other in named):
                 continue
             is_known = id(value) in self._taken and not isinstance(value, int | float | None)
-            if is_known or value is self._dataset or value in self._tracked:
+            if is_known or value in self._tracked:
                 continue
             if thing := self._as_stateful(slot, value, is_variable=path in roots):
                 self._tracked.add_found(path, thing)
@@ -79,7 +79,7 @@ class Discovery:
 
     def _enters(self, value: Any) -> bool:
         kind = type(value)
-        if id(value) in self._taken or value is self._dataset or value in self._tracked:
+        if id(value) in self._taken or value in self._tracked:
             return False
         if issubclass(kind, dict | list | tuple | Namespace | SimpleNamespace):
             return True
@@ -92,6 +92,8 @@ class Discovery:
     def _as_stateful(self, slot: Slot, value: Any, *, is_variable: bool) -> Stateful | None:
         kind = type(value)
         if issubclass(kind, nn.Module):
+            if any(_plain.is_sharded(p) and id(p) not in self._tensors for p in value.parameters()):
+                _guards.refuse_sharded(value)
             weights = _values.Weights(slot, self._tensors)
             return weights if weights.state_dict() else None
         if issubclass(kind, Optimizer):
@@ -127,7 +129,8 @@ class Discovery:
         items = [value]
         if issubclass(type(value), dict | list) and 0 < len(value) <= _MAX_TENSORS:
             items = list(value.values() if isinstance(value, dict) else value)
-        return all(map(_values.is_dense, items)) and not all(
+        are_tensors = all(_values.is_dense(item) or _plain.is_sharded(item) for item in items)
+        return are_tensors and not all(
             torch.is_tensor(item) and _address(item) in self._memory for item in items
         )
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ebbtide.torch import _fingerprint, _script, _seeds
+from ebbtide.torch import _fingerprint, _seeds
 from ebbtide.torch._seeds import Generator
 
 
@@ -32,11 +32,7 @@ class Seeder:
 
     @cached_property
     def generators(self) -> list[Generator]:
-        roots = {
-            str(number): _script.Slot(self._users, number) for number in range(len(self._users))
-        }
-        reached = (value for _, _, value in _script.reach(roots, lambda _: True))
-        return [*_seeds.GLOBAL, *map(Generator, filter(_seeds.is_generator, reached))]
+        return [*_seeds.GLOBAL, *_seeds.reachable(*self._users)]
 
     def seed(self, *key: object) -> None:
         if self.used:

@@ -64,13 +64,13 @@ class Gradients:
 
     def end_step(self) -> None:
         if self._factor is None and self._summed and self._group and not self._group.broken:
-            raise EbbtideError("job.weigh came after `backward`, too late to count; call it before")
+            raise EbbtideError(WEIGH_EARLIER)
 
     def weigh(self, count: float) -> None:
         if self._part is not None and self._part_is_weighed:
-            raise EbbtideError("job.weigh was called twice for one micro-batch; add up the counts")
+            raise EbbtideError(WEIGH_ONCE)
         if self._part and not self._is_weighed:
-            raise EbbtideError(_WEIGH_ALL)
+            raise EbbtideError(WEIGH_ALL)
         self._unmute()
         # A worker that has no sample in this step holds a stand-in.
         count = count if self._shard.weight else 0
@@ -88,10 +88,10 @@ class Gradients:
         self._is_weighed = self._part_is_weighed = True
         self._factor = None
 
-    def accumulate(self, parts: Sequence[tuple[Any, int]]) -> Iterator[Any]:
-        """Yields each part, given with its number of samples."""
+    def accumulate(self, parts: Sequence[tuple[Any, int]], size: int) -> Iterator[Any]:
+        """Yields each part, given with its number of samples, which `size` limits."""
         if self._factor is None:
-            raise EbbtideError(_WEIGH_ALL)
+            raise EbbtideError(WEIGH_ALL)
         samples = sum(count for _, count in parts)
         self._reset()
         self._unit, self._summed = samples, set()
@@ -103,7 +103,7 @@ class Gradients:
                     self._factor = self._shard.weight * count / samples
                 yield part
                 if self._is_weighed and not self._part_is_weighed:
-                    raise EbbtideError(_WEIGH_ALL)
+                    raise EbbtideError(WEIGH_ALL)
             self.end_step()
             if not self._is_weighed:
                 # Those of a model that took no part were whole already.
@@ -182,4 +182,6 @@ def _scale(parameters: Sequence[torch.Tensor], factor: float) -> None:
                 parameter.grad.mul_(factor)
 
 
-_WEIGH_ALL = "with micro-batches, call job.weigh inside their loop, for each of them"
+WEIGH_EARLIER = "job.weigh came after `backward`, too late to count; call it before"
+WEIGH_ONCE = "job.weigh was called twice for one micro-batch; add up the counts"
+WEIGH_ALL = "with micro-batches, call job.weigh inside their loop, for each of them"

@@ -98,7 +98,7 @@ class Group:
             with self.waiting():
                 yield
         except RuntimeError as error:
-            if not self.replaceable:
+            if not self.replaceable or isinstance(error, torch.OutOfMemoryError):
                 raise
             self.abort()
             raise PeerLostError(str(error)) from error

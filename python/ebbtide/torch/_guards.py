@@ -44,7 +44,8 @@ def refuse_sharded(thing: object) -> None:
     if sharded := sorted(kinds & _SHARDED):
         raise EbbtideError(
             f"a {sharded[0]} is sharded over the workers, so one that left would take part of it "
-            "along. Keep the script's own checkpoints and submit it with --resize restart"
+            "along. Make an FSDP2 model with job.sharded. For anything else, keep the script's own "
+            "checkpoints and submit it with --resize restart"
         )
 
 
@@ -83,6 +84,13 @@ def refuse_untracked(optimizer: Optimizer, tracked: Tracked) -> None:
         raise EbbtideError(
             f"the {type(optimizer).__name__} optimizer is not tracked, so a new worker would start "
             "without its state and drift apart from the others; call job.track(optimizer)"
+        )
+
+
+def refuse_loose(tracked: Tracked) -> None:
+    if tracked.trained_outside(tracked.models):
+        raise EbbtideError(
+            "an optimizer trains a parameter outside the sharded model; make it part of the model"
         )
 
 

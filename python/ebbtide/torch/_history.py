@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 import uuid
-from pathlib import Path
 from typing import Any
 
-from ebbtide._launch import Enrolment
+from ebbtide._launch import Enrolment, Launch
 
 
 class History:
-    def __init__(self, folder: Path, me: Enrolment) -> None:
+    def __init__(self, launch: Launch, me: Enrolment) -> None:
+        folder = launch.checkpoint_dir or me.state_dir
         self._path = folder / ".workers" / f"{me.job_key}-{me.worker}"
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._path.touch()

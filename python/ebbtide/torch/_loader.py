@@ -8,51 +8,48 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
+from torch.utils.data import DataLoader, get_worker_info
 
-from ebbtide.torch import _fingerprint
-from ebbtide.torch._fetch import Fetcher, Probe, Request
+from ebbtide.torch._fetch import Probe
 from ebbtide.torch._fingerprint import Fingerprint
 from ebbtide.torch._order import Order, Position, Shard
 
-_TAKEN_OPTIONS = {"batch_sampler", "batch_size", "in_order", "sampler"}
+
+class Aim(NamedTuple):
+    """One rank's view of one step."""
+
+    order: Order
+    at: Position
+    rank: int
+    size: int
 
 
-def count_samples(dataset: Any) -> int:
-    if isinstance(dataset, DataLoader):
-        raise TypeError(
-            "job.batches takes the dataset, not a DataLoader; pass it loader.dataset, with options "
-            "such as num_workers and collate_fn as keywords"
-        )
-    if isinstance(dataset, IterableDataset) or not (
-        hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    ):
-        raise TypeError(
-            f"job.batches cannot share out a {type(dataset).__name__}: a stream (IterableDataset) "
-            "cannot be dealt again from a given step. Give the dataset __len__ and __getitem__, or "
-            "keep your own loader and submit with --resize restart"
-        )
-    return len(dataset)
+class Plan(NamedTuple):
+    request: Any
+    shard: Shard
+    # The aim's position, with what has been learned of the epoch's length.
+    at: Position
 
 
 class Loader:
+    """`fetcher[request]` loads a batch, and `plan` says which request an aim takes."""
+
     def __init__(
-        self, dataset: Any, options: Mapping[str, Any], shield_from: signal.Signals | None
+        self,
+        fetcher: Any,
+        probe: Probe,
+        plan: Callable[[Aim], Plan],
+        options: Mapping[str, Any],
+        shield_from: signal.Signals | None,
     ) -> None:
-        if taken := sorted(_TAKEN_OPTIONS & options.keys()):
-            raise TypeError(
-                f"job.batches chooses the samples itself and takes no {taken[0]}; "
-                "use global_batch, shuffle, seed and drop_last"
-            )
         options = dict(options)
-        fetcher: Any = Fetcher(dataset, options.pop("collate_fn", None) or default_collate)
         options["worker_init_fn"] = partial(_begin, shield_from, options.get("worker_init_fn"))
         # Otherwise the DataLoader draws from the script's generator.
         options.setdefault("generator", torch.Generator())
-        self._sampler = _Sampler(Probe(_fingerprint.spread(range(len(dataset)))))
+        self._sampler = _Sampler(probe, plan)
         self._loader = DataLoader(
             fetcher, batch_size=None, sampler=self._sampler, collate_fn=_as_it_is, **options
         )
@@ -61,50 +58,53 @@ class Loader:
     def start(self) -> Fingerprint:
         """Forks the loader's processes now: later they would inherit sockets and hold them open."""
         self._batches = iter(self._loader)
-        fingerprint: Fingerprint = self._next()
+        fingerprint: Fingerprint = self._next()[0]
         return fingerprint
 
-    def load(self, order: Order, at: Position, rank: int, size: int) -> tuple[Any, Shard]:
-        wanted, sampler = order.shard(at, rank, size), self._sampler
-        if not sampler.ordered or sampler.ordered[0] != wanted or sampler.order is not order:
-            sampler.order, sampler.at, sampler.rank, sampler.size = order, at, rank, size
-            for _ in range(len(sampler.ordered)):
+    def expects(self, aim: Aim) -> bool:
+        """Whether `aim` follows from the last one."""
+        ordered = self._sampler.ordered
+        return aim == (ordered[0][0] if ordered else self._sampler.aim)
+
+    def load(self, aim: Aim) -> tuple[Any, Plan]:
+        if not self.expects(aim):
+            self._sampler.aim = aim
+            for _ in range(len(self._sampler.ordered)):
                 self._next()
-        return self._next(), wanted
+        return self._next()
 
     def close(self) -> None:
+        """Ends the loader's processes."""
         self._batches = iter(())
-        del self._loader
 
-    def _next(self) -> Any:
+    def _next(self) -> tuple[Any, Any]:
         batch = next(self._batches)
-        self._sampler.ordered.popleft()
-        return batch
+        return batch, self._sampler.ordered.popleft()[1]
 
 
 class _Sampler:
     """Orders one rank's shards from a position on, and can be aimed elsewhere in mid-iteration."""
 
-    def __init__(self, probe: Probe) -> None:
+    def __init__(self, probe: Probe, plan: Callable[[Aim], Plan]) -> None:
         self._probe = probe
-        self.order: Order | None = None
-        self.at, self.rank, self.size = Position(), 0, 1
+        self._plan = plan
+        self.aim: Aim | None = None
         # What the DataLoader has been told to fetch and has not yet handed over.
-        self.ordered: deque[Shard | None] = deque()
+        self.ordered: deque[tuple[Aim | None, Plan | None]] = deque()
 
-    def __iter__(self) -> Iterator[Request | Probe | None]:
-        self.ordered.append(None)
+    def __iter__(self) -> Iterator[Any]:
+        self.ordered.append((None, None))
         yield self._probe
         while True:
             # It never ends, since a step may have to be taken again.
-            if (order := self.order) is None or order.is_done(self.at):
-                self.ordered.append(None)
+            if (aim := self.aim) is None or aim.order.is_done(aim.at):
+                self.ordered.append((None, None))
                 yield None
                 continue
-            shard = order.shard(self.at, self.rank, self.size)
-            self.at = order.after(self.at)
-            self.ordered.append(shard)
-            yield Request(order.indices(shard), (order.entropy, shard.epoch), shard.start)
+            plan = self._plan(aim)
+            self.aim = aim._replace(at=aim.order.after(plan.at))
+            self.ordered.append((aim, plan))
+            yield plan.request
 
 
 def _as_it_is(batch: Any) -> Any:

@@ -8,8 +8,9 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch.optim import Optimizer
@@ -18,17 +19,22 @@ from ebbtide._log import log
 from ebbtide._reporter import Reporter
 from ebbtide._stop import StopNotice
 from ebbtide.errors import MismatchError
-from ebbtide.torch import _guards, _seeds
+from ebbtide.torch import _guards, _seeds, _transfer
 from ebbtide.torch._discover import Discovery
+from ebbtide.torch._feed import Feed
 from ebbtide.torch._gradients import Gradients
 from ebbtide.torch._group import Group, PeerLostError
-from ebbtide.torch._loader import Loader
+from ebbtide.torch._loader import Aim
 from ebbtide.torch._order import Shard
 from ebbtide.torch._state import TrainingState
 from ebbtide.torch._undo import Undo
 from ebbtide.torch._vote import Verdict, vote
 from ebbtide.torch._workers import ElasticWorkerGroup, FixedWorkerGroup
 from ebbtide.torch.model import Replica
+
+if TYPE_CHECKING:
+    from ebbtide.torch._sharded.gradients import ShardedGradients
+    from ebbtide.torch._sharded.model import ShardedModel
 
 _SECONDS_TO_TELL_END_FROM_ERROR = 2.0
 
@@ -38,8 +44,8 @@ class Training:
     """What the script has set up, beside the state."""
 
     device: torch.device
-    gradients: Gradients = field(default_factory=Gradients)
-    replicas: list[Replica] = field(default_factory=list)
+    gradients: Gradients | ShardedGradients = field(default_factory=Gradients)
+    replicas: list[Replica | ShardedModel] = field(default_factory=list)
     on_main: list[Callable[[], object]] = field(default_factory=list)
     on_batch_change: Callable[[int, int], object] | None = None
 
@@ -50,7 +56,7 @@ class Loop:
         workers: FixedWorkerGroup | ElasticWorkerGroup,
         state: TrainingState,
         training: Training,
-        loader: Loader,
+        feed: Feed,
         discovery: Discovery,
         stop: StopNotice,
         reporter: Reporter | None,
@@ -63,7 +69,7 @@ class Loop:
         self.chosen_batch: int | None = None
         self.left_by_break = False
         self._training = training
-        self._loader = loader
+        self._feed = feed
         self._discovery = discovery
         self._stop = stop
         self._reporter = reporter
@@ -127,9 +133,11 @@ class Loop:
                 for callback in self._training.on_main:
                     callback()
             began, was_pending = time.monotonic(), state.gradients_pending
-            batch, self.shard = self._loader.load(
-                state.order, state.position, group.rank, group.size
-            )
+            aim = Aim(state.order, state.position, group.rank, group.size)
+            try:
+                batch, self.shard, state.position = self._feed.load(aim, self._exchange)
+            except PeerLostError:
+                continue
             self._begin_step(self.shard, group)
             yield batch
             self.shard = None
@@ -140,6 +148,9 @@ class Loop:
             else:
                 self._complete_step(time.monotonic() - began)
 
+    def _exchange(self, mine: Any) -> list[Any]:
+        return _transfer.exchange(self.workers.group, mine)
+
     def _begin_step(self, shard: Shard, group: Group) -> None:
         state = self.state
         self.chosen_batch, self._updates = None, 0
@@ -148,7 +159,7 @@ class Loop:
         for name, generator in state.tracked.own_generators.items():
             generator.seed(*_seeds.derive(1, *key, name))
         self._training.gradients.begin_step(shard)
-        may_fail = group.replaceable and group.size > 1
+        may_fail = group.replaceable and group.size > 1 and not state.is_sharded
         self.undo.begin_step(may_fail=may_fail, gradients_pending=state.gradients_pending)
 
     def _seed_torch(self, whose: int | str) -> None:
@@ -156,7 +167,10 @@ class Loop:
         _seeds.seed_torch(self._training.device, *_seeds.derive(1, *key))
 
     def _undo_step(self) -> None:
-        log.warning("a worker was lost; step %d will be taken again", self.state.position.step)
+        if self.state.is_sharded:
+            log.warning("a worker was lost with its shard; going back to the last checkpoint")
+        else:
+            log.warning("a worker was lost; step %d will be taken again", self.state.position.step)
         self.state.is_spoiled = not self.undo.undo_step()
 
     def _complete_step(self, seconds: float) -> None:
@@ -171,7 +185,7 @@ class Loop:
             reporter.advanced(state.position.step, 1, seconds)
             if new_batch != batch or self.chosen_batch:
                 self._report_outlook(reporter)
-        if state.storage and state.storage.checkpoints.due and self.workers.group.rank == 0:
+        if not state.is_sharded and state.is_save_due and self.workers.group.rank == 0:
             state.save_in_background()
 
     def _agree_to_go_on(self) -> bool:
@@ -182,8 +196,14 @@ class Loop:
                 return True
             verdict = self._vote()
             if verdict and verdict.stop:
+                with suppress(PeerLostError):
+                    self.state.save_together(self.workers.group)
                 self.workers.stop(self.state)
-            elif verdict and not verdict.switch:
+            elif verdict and verdict.switch:
+                self.workers.hand_over(self.state)
+            elif verdict:
+                if verdict.save and not done:
+                    self.state.save_in_background()
                 self._next_vote = position.step + verdict.steps_to_next_vote
                 return not done
             self.assemble()
@@ -199,6 +219,7 @@ class Loop:
                 group,
                 stop=self._stop.received,
                 switch=self.workers.successor_known,
+                save=state.is_sharded and group.rank == 0 and state.is_save_due,
                 step_time=self._step_time,
                 batch=state.order.batch(state.position),
                 checksum=state.checksum() if group.size > 1 else 0.0,
@@ -206,6 +227,8 @@ class Loop:
             )
             if verdict.drifted:
                 self._stop_for_drift()
+            if group.size > 1:
+                self._feed.pool_bookmarks(self._exchange)
             is_last = verdict.stop or verdict.switch
             if group.replaceable and (verdict.changes_differ or (is_last and state.mirror.owed)):
                 state.mirror.pass_on(group, everything=is_last)
@@ -282,11 +305,13 @@ class Loop:
     def _report_outlook(self, reporter: Reporter) -> None:
         order, position = self.state.order, self.state.position
         total_steps, later_batches = order.outlook(position)
-        reporter.expects(total_steps, order.batch(position), later_batches)
+        reporter.expects(
+            total_steps, 0 if order.whole_batches else order.batch(position), later_batches
+        )
         reporter.limit_ranks(order.max_ranks(position))
 
 
-def _tear_down(group: Group, replicas: Sequence[weakref.ref[Replica]]) -> None:
+def _tear_down(group: Group, replicas: Sequence[weakref.ref[Replica | ShardedModel]]) -> None:
     for reference in replicas:
         if replica := reference():
             replica.detach()

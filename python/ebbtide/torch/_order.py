@@ -23,6 +23,8 @@ class Position:
     offset: int = 0
     # A batch set on demand. It holds until the schedule's next entry.
     chosen_batch: int | None = None
+    # Of a stream's or a sampler's lanes in this epoch, once one of them is known.
+    lengths: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,14 @@ class Shard:
     epoch: int
     # Its share of the batch's samples.
     weight: float
+    # The samples in the whole step, and the most that one rank has.
+    total: int = 1
+    largest: int = 1
 
 
 @dataclass(frozen=True)
 class Order:
+    # In an epoch. With lanes it is only an estimate, or `ENDLESS`.
     samples: int
     # The global batch from each of these epochs on.
     schedule: Mapping[int, int]
@@ -49,6 +55,10 @@ class Order:
     steps: int = ENDLESS
     # What the seeds of the training's random draws follow from.
     entropy: int = 0
+    # Of a stream or a sampler, whose epoch ends when it is found to.
+    lanes: int = 0
+    # A batch sampler: each step takes one of its batches, and counts it as one sample.
+    whole_batches: bool = False
 
     def __post_init__(self) -> None:
         if self.samples == 0:
@@ -87,23 +97,41 @@ class Order:
         return at.chosen_batch or self.schedule[changes[bisect(changes, at.epoch) - 1]]
 
     def max_ranks(self, at: Position) -> int:
-        return min(self.batch(at), self.samples)
+        """0 for no limit."""
+        return 0 if self.whole_batches else min(self.batch(at), self.samples)
+
+    def lengths(self, at: Position) -> tuple[int, ...]:
+        return at.lengths or ((ENDLESS,) * self.lanes if self.lanes else (self.samples,))
+
+    def horizon(self, at: Position) -> int:
+        """The samples that an epoch must have for the step at `at` not to be its last."""
+        return at.offset + self.batch(at) + (self.batch(at) if self.drop_last else 1)
 
     def steps_left_in_epoch(self, at: Position) -> int:
-        whole, rest = divmod(max(self.samples - at.offset, 0), self.batch(at))
+        whole, rest = divmod(max(sum(self.lengths(at)) - at.offset, 0), self.batch(at))
         return whole + (rest > 0 and not self.drop_last)
 
     def after(self, at: Position, chosen_batch: int | None = None) -> Position:
         """The position after the step at `at`, during which `chosen_batch` may have been set."""
         offset = at.offset + self.batch(at)
-        following = Position(at.step + 1, at.epoch, offset, chosen_batch or at.chosen_batch)
+        batch = chosen_batch or at.chosen_batch
+        following = Position(at.step + 1, at.epoch, offset, batch, at.lengths)
         if self.steps_left_in_epoch(following) > 0:
             return following
-        following = self._next_epoch(following)
+        following = self.next_epoch(following)
         return replace(following, chosen_batch=chosen_batch) if chosen_batch else following
 
     def outlook(self, at: Position) -> tuple[int, dict[int, int]]:
-        """The total number of steps, and the steps at which the batch will change to what."""
+        """The total number of steps, and the steps at which the batch will change to what.
+
+        The total is 0 where it is not known.
+        """
+        if self.lanes:
+            found = sum(self.lengths(at))
+            samples = found if found < ENDLESS else max(self.samples, self.horizon(at))
+            if samples == ENDLESS == self.steps:
+                return 0, {}
+            return replace(self, lanes=0, samples=samples).outlook(replace(at, lengths=()))
         changes, taken = {}, at.step
         while not self.is_done(at):
             batch = self.batch(at)
@@ -111,18 +139,13 @@ class Order:
             until = next((epoch for epoch in self._changes if epoch > at.epoch), self.epochs)
             whole_epochs = (until - at.epoch - 1) * self.steps_left_in_epoch(replace(at, offset=0))
             step = at.step + self.steps_left_in_epoch(at) + whole_epochs
-            at = self._next_epoch(replace(at, step=step, epoch=until - 1))
+            at = self.next_epoch(replace(at, step=step, epoch=until - 1))
             if not self.is_done(at) and self.batch(at) != batch:
                 changes[at.step] = self.batch(at)
         return max(min(at.step, self.steps), taken), changes
 
     def shard(self, at: Position, rank: int, size: int) -> Shard:
-        count = min(self.batch(at), self.samples - at.offset)
-        start, stop = at.offset + count * rank // size, at.offset + count * (rank + 1) // size
-        if start == stop:
-            # An epoch's last batch can be smaller than the group, yet every rank must take a step.
-            return Shard(at.offset, at.offset + 1, at.epoch, weight=0.0)
-        return Shard(start, stop, at.epoch, weight=(stop - start) / count)
+        return cut(at.offset, min(self.batch(at), self.samples - at.offset), at.epoch, rank, size)
 
     def indices(self, shard: Shard) -> list[int]:
         if not self.shuffle:
@@ -134,10 +157,19 @@ class Order:
         """The epochs of the schedule that training reaches."""
         return sorted(epoch for epoch in self.schedule if epoch < self.epochs or epoch == 0)
 
-    def _next_epoch(self, at: Position) -> Position:
+    def next_epoch(self, at: Position) -> Position:
         epoch = at.epoch + 1
         scheduled = epoch in self.schedule and epoch < self.epochs
         return Position(at.step, epoch, 0, None if scheduled else at.chosen_batch)
+
+
+def cut(offset: int, count: int, epoch: int, rank: int, size: int) -> Shard:
+    start, stop = offset + count * rank // size, offset + count * (rank + 1) // size
+    weight, largest = (stop - start) / count, -(-count // size)
+    if start == stop:
+        # An epoch's last batch can be smaller than the group, yet every rank must take a step.
+        start, stop = offset, offset + 1
+    return Shard(start, stop, epoch, weight, count, largest)
 
 
 # Two, because a prefetching loader runs an epoch ahead and may be called back by a resize.

@@ -22,7 +22,8 @@ def simplify(value: Any, each: Callable[[torch.Tensor], torch.Tensor], path: str
     if type(value) in _SCALARS:
         return value
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-        return each(value.detach())
+        # A resize gives a DTensor its new shard in place.
+        return each(value if is_sharded(value) else value.detach())
     if isinstance(value, np.generic):
         return simplify(value.item(), each, path)
     if isinstance(value, np.ndarray):
@@ -32,7 +33,7 @@ def simplify(value: Any, each: Callable[[torch.Tensor], torch.Tensor], path: str
             simplify(key, each, path): simplify(item, each, f"{path}[{key!r}]")
             for key, item in value.items()
         }
-        return _keep_metadata(value, _MAPPINGS.get(type(value).__name__, dict)(entries))
+        return keep_metadata(value, _MAPPINGS.get(type(value).__name__, dict)(entries))
     for kind in _SEQUENCES.values():
         if isinstance(value, kind):
             return kind(simplify(item, each, path) for item in value)
@@ -40,6 +41,11 @@ def simplify(value: Any, each: Callable[[torch.Tensor], torch.Tensor], path: str
         f"the state of {path} holds a {type(value).__name__}, which only pickle could send; make "
         "state_dict return dense tensors, arrays, numbers and text, in dicts, lists and tuples"
     )
+
+
+def is_sharded(value: object) -> bool:
+    # By name, because importing the class takes a second.
+    return type(value).__name__ == "DTensor"
 
 
 def is_plain(value: Any) -> bool:
@@ -56,7 +62,7 @@ def revive(value: Any) -> Any:
         if value.keys() == {_ARRAY}:
             return value[_ARRAY].numpy()
         entries = {key: revive(item) for key, item in value.items()}
-        return _keep_metadata(value, type(value)(entries))
+        return keep_metadata(value, type(value)(entries))
     if type(value) in (list, tuple):
         return type(value)(map(revive, value))
     return value
@@ -105,6 +111,25 @@ def decode(outline: bytes) -> tuple[Any, list[torch.Tensor]]:
     return build(json.loads(outline)), tensors
 
 
+def to_text(state: Any) -> str:
+    """For small state. Raises `TypeError` if it is not plain data."""
+    outline, tensors = encode(simplify(state, lambda tensor: tensor.cpu().contiguous()))
+    return "\n".join([outline.decode(), *(bytes_of(t).numpy().tobytes().hex() for t in tensors)])
+
+
+def from_text(text: str) -> Any:
+    outline, *contents = text.split("\n")
+    state, tensors = decode(outline.encode())
+    for tensor, digits in zip(tensors, contents, strict=True):
+        bytes_of(tensor).numpy()[:] = np.frombuffer(bytes.fromhex(digits), np.uint8)
+    return revive(state)
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    # A tensor of one element counts as contiguous whatever its stride, but cannot be viewed so.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
 def leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, Mapping):
         value = list(value.values())
@@ -115,7 +140,7 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
-def _keep_metadata(original: Any, copy: Any) -> Any:
+def keep_metadata(original: Any, copy: Any) -> Any:
     # A module's state_dict carries the versions of its layers in an attribute.
     if isinstance(copy, OrderedDict) and hasattr(original, "_metadata"):
         vars(copy)["_metadata"] = original._metadata

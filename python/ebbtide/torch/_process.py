@@ -6,6 +6,7 @@ import uuid
 from datetime import timedelta
 from typing import ClassVar
 
+import torch
 import torch.distributed as dist
 
 from ebbtide import _api
@@ -46,7 +47,7 @@ class Process:
         if me := launch.enrolment:
             self._manager = _api.Training(me.state_dir, me.token)
             self.reporter = Reporter(self._manager, me.worker)
-            self._history = History(launch.checkpoint_dir or me.state_dir, me)
+            self._history = History(launch, me)
 
     def workers(self) -> FixedWorkerGroup | ElasticWorkerGroup:
         """Those of the next training."""
@@ -55,7 +56,7 @@ class Process:
         if me and history and launch.in_place and not members:
             if dist.is_initialized():
                 raise EbbtideError(_OWN_GROUP)
-            self._seed(None)
+            seed_script(launch, self.checkpoints, self.device, None)
             timeouts = self._timeout, self._frozen_after
             membership = Membership(self._manager, me.worker, self.stop, *timeouts)
             return ElasticWorkerGroup(membership, self.device, self.stop, history)
@@ -66,21 +67,25 @@ class Process:
             )
         else:
             group = Group.fixed(launch.generation, self.device, self._timeout)
-        self._seed(group)
+        seed_script(launch, self.checkpoints, self.device, group)
         return FixedWorkerGroup(group, self.stop)
 
-    def _seed(self, group: Group | None) -> None:
-        if Process.default_seed:
-            return
-        launch, me = self.launch, self.launch.enrolment
-        inherited = self.checkpoints and Storage(self.checkpoints, launch).owner.inherited_seed()
-        seed = inherited or (me.job_key if me else uuid.uuid4().hex)
-        if group and group.size > 1:
-            seed = _transfer.exchange(group, seed)[0]
-        Process.default_seed = seed
-        # A loop that repeats one command wants other draws each time.
-        repeats = self._history.begin(launch.command) if self._history else 0
-        _seeds.seed_the_unseeded(self.device, seed, launch.command, repeats)
+
+def seed_script(
+    launch: Launch, checkpoints: Checkpoints | None, device: torch.device, group: Group | None
+) -> None:
+    """Only once in a process, and only the generators that the script has left unseeded."""
+    if Process.default_seed:
+        return
+    me = launch.enrolment
+    inherited = checkpoints and Storage(checkpoints, launch).owner.inherited_seed()
+    seed = inherited or (me.job_key if me else uuid.uuid4().hex)
+    if group and group.size > 1:
+        seed = _transfer.exchange(group, seed)[0]
+    Process.default_seed = seed
+    # A loop that repeats one command wants other draws each time.
+    repeats = History(launch, me).begin(launch.command) if me else 0
+    _seeds.seed_the_unseeded(device, seed, launch.command, repeats)
 
 
 _OWN_GROUP = (

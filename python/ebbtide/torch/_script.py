@@ -102,12 +102,14 @@ def slot_of(value: Any, name: str | None) -> Slot:
     return Slot([value], 0)
 
 
-def reach(roots: dict[str, Slot], enters: Callable[[Any], bool]) -> Iterator[tuple[str, Slot, Any]]:
+def reach(
+    roots: dict[str, Slot], enters: Callable[[Any], bool], depth: int = _MAX_DEPTH
+) -> Iterator[tuple[str, Slot, Any]]:
     """Each object under `roots`, once and by its shortest path. It runs none of their code."""
     queue = deque((path, slot, 0) for path, slot in roots.items())
     seen: dict[int, Any] = {}
     while queue and len(seen) < _MAX_OBJECTS:
-        path, slot, depth = queue.popleft()
+        path, slot, level = queue.popleft()
         value = slot.get()
         # Equal numbers are often one object.
         if type(value) not in (int, float, type(None)):
@@ -115,8 +117,8 @@ def reach(roots: dict[str, Slot], enters: Callable[[Any], bool]) -> Iterator[tup
                 continue
             seen[id(value)] = value
         yield path, slot, value
-        if depth < _MAX_DEPTH and enters(value):
-            queue.extend((path + step, inner, depth + 1) for step, inner in _inside(value))
+        if level < depth and enters(value):
+            queue.extend((path + step, inner, level + 1) for step, inner in _inside(value))
 
 
 @cache

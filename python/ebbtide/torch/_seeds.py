@@ -5,10 +5,13 @@ from __future__ import annotations
 import hashlib
 import random
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+
+from ebbtide.torch import _script
 
 GENERATOR_TYPES = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
@@ -67,9 +70,21 @@ def is_generator(thing: object) -> bool:
     return issubclass(kind, GENERATOR_TYPES) and not issubclass(kind, random.SystemRandom)
 
 
+def reachable(*things: object) -> list[Generator]:
+    """The generators that these hold."""
+    roots = {str(number): _script.Slot(things, number) for number in range(len(things))}
+    reached = (value for _, _, value in _script.reach(roots, lambda _: True))
+    return list(map(Generator, filter(is_generator, reached)))
+
+
 def derive(count: int, *key: object) -> tuple[int, ...]:
     """`count` unrelated seeds of 32 bits, which is all that the Mersenne Twister takes."""
     return struct.unpack(f"<{count}I", hashlib.shake_128(repr(key).encode()).digest(4 * count))
+
+
+def seed_each(generators: Sequence[Generator], *key: object) -> None:
+    for generator, seed in zip(generators, derive(len(generators), *key), strict=True):
+        generator.seed(seed)
 
 
 def chosen_seed() -> int | None:

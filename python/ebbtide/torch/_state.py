@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import pickle
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,8 +14,10 @@ from ebbtide._log import log
 from ebbtide.errors import CheckpointError, EbbtideError, MismatchError
 from ebbtide.torch import _checkpoints, _fingerprint, _plain, _settings, _transfer, _values
 from ebbtide.torch._checkpoints import Stamp
-from ebbtide.torch._fingerprint import Fingerprint
+from ebbtide.torch._feed import Feed
+from ebbtide.torch._fingerprint import SAME_DATA, Fingerprint
 from ebbtide.torch._group import Group
+from ebbtide.torch._lanes import Bookmark
 from ebbtide.torch._mirror import Mirror
 from ebbtide.torch._order import Order, Position
 from ebbtide.torch._storage import Origin, Storage
@@ -21,24 +25,22 @@ from ebbtide.torch._tracked import RESERVED_NAME, Tracked, shown, to_host
 
 # Later releases only add entries.
 _FORMAT = 1
-_SAME_DATA = (
-    "Give every random split, shuffle or sample of the data a fixed seed, sort what comes from a "
-    "set or a folder, and leave the data alone while the job runs"
-)
 
 
 class TrainingState:
+    is_sharded = False
+
     def __init__(
         self,
         tracked: Tracked,
-        order: Order,
+        feed: Feed,
         data: Fingerprint,
         storage: Storage | None,
         chosen_seed: int | None,
         default_seed: str,
     ) -> None:
         self.tracked = tracked
-        self.order = order
+        self.order = feed.order
         self.storage = storage
         self.mirror = Mirror(tracked)
         self.position = Position()
@@ -49,10 +51,11 @@ class TrainingState:
         self.finished = False
         # A step has failed halfway and could not be taken back.
         self.is_spoiled = False
+        self._feed = feed
         self._data = data
         self._seeds = chosen_seed, default_seed
         # As the script set it up: a step may go on to freeze a layer, or to lower a rate.
-        self._setup = {**tracked.describe(), "the dataset's length": str(order.samples)}
+        self._setup = {**tracked.describe(), "the dataset's length": str(feed.length)}
         self._settings = _settings.read(tracked)
 
     @property
@@ -63,29 +66,30 @@ class TrainingState:
     def is_done(self) -> bool:
         return self.finished or self.order.is_done(self.position)
 
+    @property
+    def is_save_due(self) -> bool:
+        return self.storage is not None and self.storage.checkpoints.due
+
+    def hand_over(self, group: Group, successors: Sequence[int | None]) -> None:
+        """The old group's last act. `successors` has each new rank's old one, if it had one."""
+
+    def save_together(self, group: Group) -> None:
+        """All ranks call it before they stop. Here `save` does the work."""
+
     def share(self, group: Group, *, suspect: bool) -> None:
         """Brings all members to the state of the one that is furthest, or else of the checkpoint.
 
         `suspect` says that a failure may have left this worker apart from others at the same step.
         """
-        mine = {
-            "step": self.position.step if self.is_held and not self.is_spoiled else -1,
-            "held": self.is_held,
-            "suspect": suspect,
-            "gap": self._gap(),
-            "setup": self._setup,
-            "order": self.order.describe(),
-            "origins": self.tracked.origins,
-        }
-        members = _transfer.exchange(group, mine)
+        members = _transfer.exchange(group, self._introduce(suspect))
         steps = [member["step"] for member in members]
         leader = max(range(group.size), key=lambda rank: (steps[rank], members[rank]["held"]))
         if gap := members[leader]["gap"]:
             raise EbbtideError(f"{gap}, so the job must go back to its last checkpoint")
         if not all(member["held"] for member in members):
             self._compare(members, _transfer.exchange(group, self._data), leader, group.rank)
-        if group.rank == leader and not self.is_held:
-            self._begin_run()
+        if group.rank == leader and not self.is_held and (origin := self._find_origin()):
+            self._resume(origin)
         if min(steps) < max(*steps, 0) or any(member["suspect"] for member in members):
             if group.rank != leader:
                 state, place = _transfer.receive(group, leader)
@@ -109,14 +113,13 @@ class TrainingState:
     def finish(self, *, is_main: bool) -> None:
         """From here on, a job that is stopped has only the code after the loop to run again."""
         was_finished, self.finished = self.finished, True
-        if self.storage and is_main:
-            try:
-                if not was_finished:
-                    stamp = self._stamp(self.storage)
-                    self.storage.checkpoints.save(stamp, self._copy(), overwrite=True)
+        try:
+            if not was_finished:
+                self._save_finished(is_main=is_main)
+            if self.storage and is_main:
                 self.storage.note(finished=True)
-            except CheckpointError as error:
-                log.warning("%s", error)
+        except CheckpointError as error:
+            log.warning("%s", error)
 
     def checksum(self) -> float:
         """A few weights, summed: enough to see replicas drift apart. Each step picks others."""
@@ -126,6 +129,21 @@ class TrainingState:
         if trained and not self.is_done:
             trained = [trained[0], trained[hash((self.position.step,)) % len(trained)], trained[-1]]
         return sum(float(_values.sample(p).abs().sum(dtype=torch.float64)) for p in trained)
+
+    def _save_finished(self, *, is_main: bool) -> None:
+        if self.storage and is_main:
+            self.storage.checkpoints.save(self._stamp(self.storage), self._copy(), overwrite=True)
+
+    def _introduce(self, suspect: bool) -> dict[str, Any]:
+        return {
+            "step": self.position.step if self.is_held and not self.is_spoiled else -1,
+            "held": self.is_held,
+            "suspect": suspect,
+            "gap": self._gap(),
+            "setup": self._setup,
+            "order": self.order.describe(),
+            "origins": self.tracked.origins,
+        }
 
     def _gap(self) -> str | None:
         """Why this worker's state is not the whole of the training's."""
@@ -150,52 +168,65 @@ class TrainingState:
             if _fingerprint.differ(data[leader], data[rank]):
                 raise MismatchError(
                     f"the workers disagree on the data: ranks {leader} and {rank} have other "
-                    f"samples at the same indices. {_SAME_DATA}"
+                    f"samples at the same indices. {SAME_DATA}"
                 )
         self.tracked.compare_origins([member["origins"] for member in members])
 
-    def _begin_run(self) -> None:
+    def _find_origin(self) -> Origin | None:
         if not self.storage:
-            return
+            return None
         chosen_seed, default_seed = self._seeds
         settings = self._setup | self.order.describe() | _settings.describe(self._settings)
         settings["PyTorch's seed"] = "none" if chosen_seed is None else str(chosen_seed)
-        if origin := self.storage.begin_run(settings, self._data, default_seed):
-            try:
-                self._resume(origin)
-            except (KeyError, RuntimeError, ValueError, pickle.UnpicklingError) as error:
-                cause = f"it holds no {error}" if isinstance(error, KeyError) else error
-                raise MismatchError(
-                    f"the checkpoint {origin.path} does not fit this script: {cause}. To train "
-                    "from the start, choose another folder with --checkpoint-dir"
-                ) from None
+        return self.storage.begin_run(settings, self._data, default_seed)
+
+    def _resume(self, origin: Origin, *, says_so: bool = True) -> None:
+        try:
+            self._carry_on(self._read(origin.path), origin)
+        except torch.OutOfMemoryError:
+            raise
+        except (KeyError, RuntimeError, ValueError, pickle.UnpicklingError) as error:
+            cause = f"it holds no {error}" if isinstance(error, KeyError) else error
+            raise MismatchError(
+                f"the checkpoint {origin.path} does not fit this script: {cause}. To train "
+                "from the start, choose another folder with --checkpoint-dir"
+            ) from None
+        if says_so:
             end = ", where this training had finished" if self.is_done else ""
             log.info("resuming from %s%s", origin.path, end)
 
-    def _resume(self, origin: Origin) -> None:
-        state = _checkpoints.read(origin.path)
+    def _read(self, path: Path) -> dict[str, Any]:
+        if path.is_dir():
+            raise ValueError("it holds a sharded model, or the Trainer's")
+        return _checkpoints.read(path)
+
+    def _carry_on(self, state: dict[str, Any], origin: Origin) -> None:
         own = state.get(RESERVED_NAME, {})
         if own.get("format") != _FORMAT:
             raise ValueError("this release of Ebbtide did not write it")
         if origin.is_named:
             self._take_over(state)
             return
-        if own["samples"] != self.order.samples:
-            raise ValueError(f"its dataset had {own['samples']} samples, not {self.order.samples}")
+        if own["samples"] != self._feed.length:
+            raise ValueError(f"its dataset had {own['samples']} samples, not {self._feed.length}")
         if _fingerprint.differ(own.get("data", self._data), self._data):
-            raise ValueError(f"its dataset had other samples at the same indices. {_SAME_DATA}")
+            raise ValueError(f"its dataset had other samples at the same indices. {SAME_DATA}")
         self._load(state)
 
     def _take_over(self, state: dict[str, Any]) -> None:
         """Carries on from another training's state, with this script's data and settings."""
         own, settings = state[RESERVED_NAME], self._settings
+        lanes = own.get("order", {}).get("lanes", 0)
+        if lanes != self.order.lanes or (lanes and _fingerprint.differ(own["data"], self._data)):
+            # A place in one stream means nothing in another.
+            own |= {"offset": 0, "lengths": (), "bookmarks": {}}
         for entry in ("order", "finished"):
             own.pop(entry, None)
         self._load(state)
         _settings.change(self.tracked, self._settings, settings)
         self._settings = settings
         if self.order.steps_left_in_epoch(self.position) == 0:
-            self.position = replace(self.position, epoch=self.position.epoch + 1, offset=0)
+            self.position = self.order.next_epoch(self.position)
 
     def _stamp(self, storage: Storage) -> Stamp:
         return Stamp(storage.run, self.generation or 0, self.position.step)
@@ -206,7 +237,8 @@ class TrainingState:
         state[RESERVED_NAME] |= asdict(self.position) | {
             "format": _FORMAT,
             "run": self.storage.run if self.storage else 0,
-            "samples": self.order.samples,
+            "samples": self._feed.length,
+            "bookmarks": {lane: list(mark) for lane, mark in self._feed.bookmarks.items()},
             "gradients": gradients,
             "order": asdict(self.order),
             "data": self._data,
@@ -222,7 +254,8 @@ class TrainingState:
     def _load(self, state: dict[str, Any]) -> None:
         own = state[RESERVED_NAME]
         self.tracked.load(state)
-        self.position = Position(**{name: own[name] for name in asdict(self.position)})
+        self.position = Position(**{name: own[name] for name in asdict(Position()) if name in own})
+        self._feed.bookmarks = {n: Bookmark(*mark) for n, mark in own.get("bookmarks", {}).items()}
         self.finished = own.get("finished", False)
         self._settings = own.get("settings", self._settings)
         if "order" in own:

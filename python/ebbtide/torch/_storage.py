@@ -46,6 +46,7 @@ class Storage:
 
     def follow(self, place: tuple[str, int]) -> None:
         self.checkpoints.folder, self.run = self.checkpoints.root / place[0], place[1]
+        self._is_claimed = True
 
     def note(self, **changes: object) -> None:
         self.owner.note(self.checkpoints.folder, **changes)

@@ -27,7 +27,7 @@ _USUAL_NAMES = {
     torch.amp.GradScaler: "scaler",
 }
 # A smaller module is carried even if it never changes, since its weights may have been drawn.
-_SMALL_MODULE_BYTES = 4 << 20
+_SMALL_BYTES = 4 << 20
 # Before the name of an object that was found, so that it cannot be taken for a tracked one's.
 _FOUND = "found "
 
@@ -55,6 +55,8 @@ class Tracked:
         # Generators that each worker has seeded differently.
         self.own_generators: dict[str, _seeds.Generator] = {}
         self.models: list[nn.Module] = []
+        # The model is sharded, so a lost worker sends the others back to a checkpoint.
+        self.is_sharded = False
 
     def __contains__(self, thing: object) -> bool:
         return any(thing is tracked for tracked in self._objects.values())
@@ -75,10 +77,13 @@ class Tracked:
         signature = _values.signature(thing.state_dict(), thorough=True)
         if isinstance(thing, Weights | _seeds.Generator):
             self.origins[name] = zlib.crc32(signature.values.encode())
-        is_small_module = (
-            isinstance(thing, Weights) and _values.size_of(state) < _SMALL_MODULE_BYTES
+        is_small = _values.size_of(state) < _SMALL_BYTES
+        is_always_carried = (
+            isinstance(thing, LRScheduler | torch.amp.GradScaler)
+            or (is_small and (self.is_sharded or isinstance(thing, Weights)))
+            or any(map(_plain.is_sharded, _plain.leaves(state)))
         )
-        if not (is_small_module or isinstance(thing, LRScheduler | torch.amp.GradScaler)):
+        if not is_always_carried:
             self._unchanged[name] = signature
 
     def compare_origins(self, others: list[dict[str, int]]) -> None:
@@ -143,7 +148,14 @@ class Tracked:
                 state = _plain.revive(entries[name])
                 if name in on_device:
                     state = tree_map_only(torch.Tensor, lambda t: t.to(self._device), state)
-                thing.load_state_dict(state)
+                if self.is_sharded and thing is self.models[0]:
+                    # Its parameters have their shards already.
+                    whole = {key: t for key, t in state.items() if not _plain.is_sharded(t)}
+                    self.models[0].load_state_dict(
+                        _plain.keep_metadata(state, type(state)(whole)), strict=False
+                    )
+                else:
+                    thing.load_state_dict(state)
                 self._unchanged.pop(name, None)
 
     def on_device(self) -> list[str]:
@@ -206,7 +218,11 @@ class Tracked:
 
 def state_of(name: str, thing: Stateful) -> Any:
     """Raises `TypeError` if it is not plain data."""
-    return _plain.simplify(thing.state_dict(), lambda tensor: tensor, shown(name))
+    if isinstance(thing, nn.Module) and _plain.is_sharded(next(thing.parameters(), None)):
+        state = thing.state_dict(keep_vars=True)
+    else:
+        state = thing.state_dict()
+    return _plain.simplify(state, lambda tensor: tensor, shown(name))
 
 
 def shown(name: str) -> str:

@@ -18,13 +18,22 @@ _BUCKET_BYTES = 4 << 20
 
 def exchange(group: Group, mine: Any) -> list[Any]:
     """Every member's JSON value, by rank."""
-    text = json.dumps(mine).encode()
     with group.communicating():
-        longest = torch.tensor([len(text)], device="cpu")
-        dist.all_reduce(longest, dist.ReduceOp.MAX)
-        padded = _as_tensor(text.ljust(int(longest)))
-        texts = [torch.empty_like(padded) for _ in range(group.size)]
-        dist.all_gather(texts, padded)
+        return gather(mine)
+
+
+def gather(mine: Any, among: dist.ProcessGroup | None = None) -> list[Any]:
+    """As `exchange`, in any group that has gloo. It takes one round if all values are empty."""
+    text = json.dumps(mine).encode()
+    if (size := dist.get_world_size(among)) == 1:
+        return [json.loads(text)]
+    longest = torch.tensor([len(text) if mine else 0], device="cpu")
+    dist.all_reduce(longest, dist.ReduceOp.MAX, among)
+    if not longest:
+        return [mine] * size
+    padded = _as_tensor(text.ljust(int(longest) + len("false")))
+    texts = [torch.empty_like(padded) for _ in range(size)]
+    dist.all_gather(texts, padded, among)
     return [json.loads(text.numpy().tobytes()) for text in texts]
 
 
@@ -35,7 +44,7 @@ def send(group: Group, state: Any) -> None:
         dist.broadcast(torch.tensor([len(outline)], device="cpu"), group.rank)
         dist.broadcast(_as_tensor(outline), group.rank)
     for bucket in _buckets(tensors):
-        parts = [_bytes_of(tensor.contiguous().to(group.device)) for tensor in bucket]
+        parts = [_plain.bytes_of(tensor.contiguous().to(group.device)) for tensor in bucket]
         with group.communicating():
             dist.broadcast(parts[0] if len(parts) == 1 else torch.cat(parts), group.rank)
             group.await_device()
@@ -50,7 +59,7 @@ def receive(group: Group, sender: int) -> Any:
         dist.broadcast(outline, sender)
     state, tensors = _plain.decode(outline.numpy().tobytes())
     for bucket in _buckets(tensors):
-        parts = [_bytes_of(tensor) for tensor in bucket]
+        parts = [_plain.bytes_of(tensor) for tensor in bucket]
         lengths = [len(part) for part in parts]
         direct = len(parts) == 1 and group.device.type == "cpu"
         whole = parts[0] if direct else parts[0].new_empty(sum(lengths), device=group.device)
@@ -75,11 +84,6 @@ def _buckets(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
             room -= tensor.nbytes
     if bucket:
         yield bucket
-
-
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    # A tensor of one element counts as contiguous whatever its stride, but cannot be viewed so.
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def _as_tensor(data: bytes) -> torch.Tensor:

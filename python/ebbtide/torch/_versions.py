@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,10 @@ from ebbtide.errors import EbbtideError
 
 # All members are known to be present by then, so this is only spent on one that has just died.
 _CONNECT_TIMEOUT = timedelta(seconds=30)
+
+# Their older names give a warning in PyTorch 2.13 and 2.14.
+all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -23,6 +28,17 @@ def release(version: str) -> tuple[int, ...]:
 def check() -> None:
     if release(torch.__version__) < (2, 7):
         raise EbbtideError(f"ebbtide.torch needs PyTorch 2.7 or later, not {torch.__version__}")
+
+
+def check_for_sharding() -> None:
+    if release(torch.__version__) < (2, 9):
+        raise EbbtideError(f"job.sharded needs PyTorch 2.9 or later, not {torch.__version__}")
+
+
+def fsdp_parameter_groups(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
 
 
 def connect_timeout(timeout: timedelta) -> timedelta:

@@ -22,6 +22,8 @@ class Verdict:
     stop: bool
     # All workers know of a later generation.
     switch: bool
+    # Rank 0 finds that a checkpoint is due.
+    save: bool
     steps_to_next_vote: int
     drifted: bool
     # Some have changed tracked objects that others have not.
@@ -33,20 +35,21 @@ def vote(
     *,
     stop: bool,
     switch: bool,
+    save: bool,
     step_time: float,
     batch: int,
     checksum: float,
     changes: int,
 ) -> Verdict:
     mine = torch.tensor(
-        [stop, switch, step_time, batch, checksum, changes], dtype=torch.float64, device="cpu"
+        [stop, switch, save, step_time, batch, checksum, changes], dtype=torch.float64, device="cpu"
     )
     extremes = torch.stack([mine, -mine])
     if group.size > 1:
         with group.communicating():
             dist.all_reduce(extremes, dist.ReduceOp.MAX)
-    any_stop, _, slowest, largest_batch, highest, some_changes = extremes[0].tolist()
-    _, all_switch, _, smallest_batch, lowest, other_changes = extremes[1].neg().tolist()
+    any_stop, _, any_save, slowest, largest_batch, highest, some_changes = extremes[0].tolist()
+    _, all_switch, _, _, smallest_batch, lowest, other_changes = extremes[1].neg().tolist()
     if smallest_batch != largest_batch:
         raise MismatchError(
             f"the workers disagree on the global batch: {smallest_batch:.0f} and "
@@ -57,6 +60,7 @@ def vote(
     return Verdict(
         stop=bool(any_stop),
         switch=bool(all_switch),
+        save=bool(any_save),
         steps_to_next_vote=min(max(steps, 1), _MAX_STEPS_BETWEEN_VOTES),
         drifted=highest - lowest > _DRIFT_TOLERANCE * highest,
         changes_differ=some_changes != other_changes,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
@@ -12,6 +13,7 @@ import torch
 
 from ebbtide._log import log
 from ebbtide._stop import StopNotice
+from ebbtide.torch import _transfer
 from ebbtide.torch._group import Group, PeerLostError
 from ebbtide.torch._history import History
 from ebbtide.torch._state import TrainingState
@@ -19,6 +21,7 @@ from ebbtide.torch.model import Replica
 
 if TYPE_CHECKING:
     from ebbtide.torch._membership import Generation, Membership
+    from ebbtide.torch._sharded.model import ShardedModel
 
 
 class FixedWorkerGroup:
@@ -31,10 +34,15 @@ class FixedWorkerGroup:
         self.group = group
         self._stop = stop
 
-    def assemble(self, state: TrainingState, replicas: Sequence[Replica], step_time: float) -> None:
+    def assemble(
+        self, state: TrainingState, replicas: Sequence[Replica | ShardedModel], step_time: float
+    ) -> None:
         state.share(self.group, suspect=False)
         for replica in replicas:
             replica.attach(self.group)
+
+    def hand_over(self, state: TrainingState) -> None:
+        """It never has a successor."""
 
     def stop(self, state: TrainingState) -> NoReturn:
         if self.group.rank == 0:
@@ -66,15 +74,19 @@ class ElasticWorkerGroup:
         self._stop = stop
         self._history = history
         self._peers: tuple[int, ...] = ()
+        self._paused_at: float | None = None
 
     @property
     def successor_known(self) -> bool:
         return self.membership.successor_known
 
-    def assemble(self, state: TrainingState, replicas: Sequence[Replica], step_time: float) -> None:
+    def assemble(
+        self, state: TrainingState, replicas: Sequence[Replica | ShardedModel], step_time: float
+    ) -> None:
         """Moves on to the next generation that forms. It exits if this worker is not wanted."""
         self.membership.join(state.order.max_ranks(state.position))
-        began, was_training = time.monotonic(), state.is_held
+        began, was_training = self._paused_at or time.monotonic(), state.is_held
+        self._paused_at = None
         suspect = was_training and self.group.broken
         seen = self.group.generation if was_training else 0
         for replica in replicas:
@@ -95,6 +107,15 @@ class ElasticWorkerGroup:
         for replica in replicas:
             replica.attach(group)
         self.pause = time.monotonic() - began if was_training else None
+
+    def hand_over(self, state: TrainingState) -> None:
+        """Lets those who will leave pass on what only they have."""
+        self._paused_at = time.monotonic()
+        if state.is_sharded and (newest := self.membership.newest):
+            with suppress(PeerLostError):
+                _, members = max(_transfer.exchange(self.group, [newest.number, newest.members]))
+                ranks = {worker: rank for rank, worker in enumerate(self._peers)}
+                state.hand_over(self.group, [ranks.get(worker) for worker in members])
 
     def stop(self, state: TrainingState) -> None:
         """Returns on a worker that was not itself told to stop, whose exit would end the job."""

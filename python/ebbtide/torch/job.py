@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
@@ -28,14 +28,15 @@ from ebbtide import _api, _fields
 from ebbtide._launch import Launch
 from ebbtide._log import log
 from ebbtide.errors import EbbtideError
-from ebbtide.torch import _guards, _micro, _script, _seeds, _values, _versions
+from ebbtide.torch import _guards, _micro, _plain, _script, _seeds, _values, _versions
 from ebbtide.torch._batches import Batches
 from ebbtide.torch._checkpoints import DEFAULT_INTERVAL_S, DEFAULT_KEPT, Checkpoints
 from ebbtide.torch._discover import Discovery
+from ebbtide.torch._feed import Feed
+from ebbtide.torch._gradients import Gradients
 from ebbtide.torch._group import PeerLostError
-from ebbtide.torch._loader import Loader, count_samples
 from ebbtide.torch._loop import Loop, Training
-from ebbtide.torch._order import ENDLESS, Order, Shard
+from ebbtide.torch._order import Order, Shard
 from ebbtide.torch._process import Process
 from ebbtide.torch._state import TrainingState
 from ebbtide.torch._storage import Storage
@@ -43,8 +44,15 @@ from ebbtide.torch._tracked import Stateful, Tracked
 from ebbtide.torch._workers import FixedWorkerGroup
 from ebbtide.torch.model import Replica, ResizableModel
 
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+    from ebbtide.torch._sharded.model import ShardedModel
+
 Callback = TypeVar("Callback", bound=Callable[[], object])
 Batch = TypeVar("Batch")
+Model = TypeVar("Model", bound=nn.Module)
+AnyOptimizer = TypeVar("AnyOptimizer", bound=torch.optim.Optimizer)
 
 
 def init(
@@ -85,12 +93,13 @@ def init(
 class Job:
     """One worker's handle on the training. `init` makes it.
 
-    Call `ddp` and `track`, then loop over `batches` once. The other methods belong in that loop.
-    After it, `ddp` begins another training.
+    Call `ddp` or `sharded`, and `track`, then loop over `batches` once. The other methods belong in
+    that loop. After it, `ddp` or `sharded` begins another training.
     """
 
     _order: Order | None
     _loop: Loop | None
+    _sharded: ShardedModel | None
     _opening_sizes: _api.Sizes | None
 
     def __init__(self, process: Process) -> None:
@@ -132,6 +141,8 @@ class Job:
                     "job.global_batch is known only once job.batches has been called"
                 )
             return self._order.schedule[0]
+        if self._loop.state.order.whole_batches and self._loop.shard:
+            return self._loop.shard.total
         return self._loop.state.order.batch(self._loop.state.position)
 
     @property
@@ -150,17 +161,42 @@ class Job:
         Call it before `batches`. Raises `TypeError` for an option that Ebbtide chooses itself, and
         `EbbtideError` for a sharded model.
         """
-        if self._loop and self._loop.shard is None:
-            self._set_up()
-        self._before_loop("ddp")
+        self._before_model("ddp")
         _guards.check_model(model)
         _guards.check_ddp_options(options)
         model.to(self.device)
         self._tracked.add(model)
         self._tracked.models.append(model)
+        assert isinstance(self._training.gradients, Gradients)
         replica = Replica(model, self.device, options, self._training.gradients)
         self._training.replicas.append(replica)
         return ResizableModel(replica)
+
+    def sharded(
+        self, build: Callable[[DeviceMesh], tuple[Model, AnyOptimizer]]
+    ) -> tuple[Model, AnyOptimizer]:
+        """Returns what `build(mesh)` does: a model under `fully_shard`, and its optimizer.
+
+        Both are tracked, and stay valid through resizes, as do the model's layers and parameters.
+        `build` is called again for each new group, only for the structure. It may not communicate.
+
+        Call it in place of `ddp`. Raises `EbbtideError` for any other kind of sharding, for a
+        second model, and before PyTorch 2.9.
+        """
+        _versions.check_for_sharding()
+        from ebbtide.torch._sharded.model import ShardedModel
+        from ebbtide.torch._sharded.shards import Slice
+
+        self._before_model("sharded")
+        group = self._workers.group if self._has_group() else None
+        model = ShardedModel(build, self.device, group, Slice(self.rank, self.world_size))
+        self._tracked.add(model.module, "model")
+        self._tracked.add(model.optimizer)
+        self._tracked.models.append(model.module)
+        self._training.replicas.append(model)
+        self._tracked.is_sharded, self._training.gradients = True, model.gradients
+        self._sharded = model
+        return cast(Model, model.module), cast(AnyOptimizer, model.optimizer)
 
     def track(self, *things: Any, **named: Any) -> None:
         """Adds to what newcomers get and checkpoints hold. A keyword names the entry.
@@ -175,7 +211,8 @@ class Job:
         """
         self._before_loop("track")
         for name, thing in [*((None, thing) for thing in things), *named.items()]:
-            _guards.refuse_sharded(thing)
+            if not (thing in self._tracked or (self._sharded and _plain.is_sharded(thing))):
+                _guards.refuse_sharded(thing)
             if isinstance(thing, ResizableModel):
                 thing = thing.module
             elif _seeds.is_generator(thing):
@@ -197,10 +234,10 @@ class Job:
         self,
         dataset: Any,
         *,
-        global_batch: int | Mapping[int, int],
+        global_batch: int | Mapping[int, int] | None = None,
         epochs: int | None = None,
         steps: int | None = None,
-        shuffle: bool = True,
+        shuffle: bool | None = None,
         seed: int = 0,
         drop_last: bool = False,
         on_batch_change: Callable[[int, int], object] | None = None,
@@ -213,6 +250,9 @@ class Job:
         neither it is one epoch. `global_batch` may map epochs to the batch from then on, and
         `on_batch_change(old, new)` is called before the first step of a new size. Other keywords go
         to the DataLoader.
+
+        `dataset` may be a stream, which keeps its own order unless `shuffle` is set. A `sampler`
+        gives the order of all workers' samples, and a `batch_sampler` their global batches.
 
         Call it once, after `ddp` and `track`. The first batch waits for the other workers and
         loads their state, or the newest checkpoint. Raises `TypeError` or `ValueError` for data
@@ -227,30 +267,27 @@ class Job:
             )
         if not self._training.replicas:
             raise EbbtideError("there is no model to train; call `model = job.ddp(model)` first")
-        if epochs is None:
-            epochs = 1 if steps is None else ENDLESS
-        schedule = global_batch if isinstance(global_batch, Mapping) else {0: global_batch}
-        order = Order(
-            count_samples(dataset),
-            {operator.index(epoch): operator.index(size) for epoch, size in schedule.items()},
-            operator.index(epochs),
-            bool(shuffle),
-            operator.index(seed),
-            bool(drop_last),
-            ENDLESS if steps is None else operator.index(steps),
-            *_seeds.derive(1, torch.initial_seed(), operator.index(seed)),
-        )
         process = self._process
-        shield_from = process.launch.stop_signal if process.checkpoints else None
-        loader = Loader(dataset, loader_options, shield_from)
-        self._order, self._training.on_batch_change = order, on_batch_change
+        feed = Feed(
+            dataset,
+            loader_options,
+            process.launch.stop_signal if process.checkpoints else None,
+            global_batch=global_batch,
+            epochs=epochs,
+            steps=steps,
+            shuffle=shuffle,
+            seed=seed,
+            drop_last=drop_last,
+        )
+        self._order, self._training.on_batch_change = feed.order, on_batch_change
         self._collates_by_default = loader_options.get("collate_fn") is None
-        return Batches(self._train(dataset, order, loader, _seeds.chosen_seed()), self._note_break)
+        owned = [dataset, loader_options.get("sampler"), loader_options.get("batch_sampler")]
+        return Batches(self._train(owned, feed, _seeds.chosen_seed()), self._note_break)
 
     def micro_batches(self, batch: Batch, size: int) -> Iterator[Batch]:
         """Cuts this step's batch into parts of at most `size` samples, whose gradients add up.
 
-        Call `backward` on each part's mean loss, undivided. Only the last communicates.
+        Call `backward` on each part's mean loss, undivided. Under `ddp` only the last communicates.
         Raises `EbbtideError` outside the loop, and `ValueError` for a batch that cannot be cut.
         """
         if operator.index(size) < 1:
@@ -258,7 +295,7 @@ class Job:
         _, shard = self._in_step("micro_batches")
         samples = shard.stop - shard.start
         parts = _micro.split(batch, samples, size, by_default=self._collates_by_default)
-        return self._training.gradients.accumulate(parts)
+        return self._training.gradients.accumulate(parts, size)
 
     def weigh(self, count: float | torch.Tensor) -> None:
         """Says that the next `backward` is of a mean over `count` things, such as tokens.
@@ -303,7 +340,12 @@ class Job:
         Raises `EbbtideError` outside the loop, and `ValueError` for an impossible size.
         """
         loop, _ = self._in_step("set_batch")
-        loop.state.order.check_batch(global_batch)
+        order = loop.state.order
+        if order.whole_batches or (order.lanes and order.drop_last):
+            raise EbbtideError(
+                "job.set_batch cannot serve a batch_sampler, nor drop_last on a stream or sampler"
+            )
+        order.check_batch(global_batch)
         loop.chosen_batch = operator.index(global_batch)
 
     def request_resize(self, min: int, max: int) -> None:
@@ -324,24 +366,25 @@ class Job:
         self._training = Training(self.device)
         self._order = self._loop = self._opening_sizes = None
         self._collates_by_default = True
+        self._sharded = None
 
-    def _train(
-        self, dataset: Any, order: Order, loader: Loader, seed: int | None
-    ) -> Generator[Any]:
+    def _train(self, owned: list[Any], feed: Feed, seed: int | None) -> Generator[Any]:
         process, tracked = self._process, self._tracked
         with ExitStack() as cleanup:
-            cleanup.callback(loader.close)
-            data = loader.start()
-            discovery = Discovery(tracked, dataset)
+            cleanup.callback(feed.close)
+            data = feed.start()
+            discovery = Discovery(tracked, owned)
             discovery.run()
             _guards.warn_of_untracked_scheduler(tracked)
             storage = Storage(process.checkpoints, process.launch) if process.checkpoints else None
-            state = TrainingState(tracked, order, data, storage, seed, process.default_seed)
+            state = self._make_state(feed, data, storage, seed, process.default_seed)
+            if self._sharded:
+                cleanup.callback(self._sharded.close)
             self._loop = loop = Loop(
                 self._workers,
                 state,
                 self._training,
-                loader,
+                feed,
                 discovery,
                 process.stop,
                 process.reporter,
@@ -360,6 +403,23 @@ class Job:
             if process.reporter and self._opening_sizes and self.step == 0:
                 process.reporter.request_resize(self._opening_sizes)
             yield from loop.steps()
+
+    def _make_state(self, *parts: Any) -> TrainingState:
+        if self._sharded is None:
+            return TrainingState(self._tracked, *parts)
+        from ebbtide.torch._sharded.state import ShardedState
+
+        _guards.refuse_loose(self._tracked)
+        return ShardedState(self._sharded, self._tracked, *parts)
+
+    def _before_model(self, name: str) -> None:
+        if self._loop and self._loop.shard is None:
+            self._set_up()
+        self._before_loop(name)
+        if self._sharded or (name == "sharded" and self._training.replicas):
+            raise EbbtideError(
+                "a sharded model must be its training's only one; have `build` put the others in it"
+            )
 
     def _note_break(self) -> None:
         if self._loop:

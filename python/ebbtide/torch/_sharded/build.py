@@ -1,0 +1,174 @@
+"""Calls the script's `build`: for real, with no peers yet, or only for the model's structure."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ebbtide.errors import EbbtideError
+from ebbtide.torch import _seeds
+from ebbtide.torch._patches import Patches
+from ebbtide.torch._sharded.shards import Slice, check_placement, uncovered
+
+Build = Callable[[DeviceMesh], tuple[Any, Any]]
+
+_meshes: dict[str, DeviceMesh] = {}
+_DRAWS = (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default)
+
+
+class Builder:
+    def __init__(self, build: Build, device: torch.device, *, must_be_alone: bool) -> None:
+        self._build = build
+        self._must_be_alone = must_be_alone
+        self._generators = list(_seeds.GLOBAL)
+        if device.type == "cuda":
+            self._generators.append(_seeds.Generator(torch.cuda.default_generators[device.index]))
+        self._first_draws = [generator.state_dict() for generator in self._generators]
+        self._works_on_meta = True
+
+    def initialise(self, mesh: DeviceMesh) -> tuple[nn.Module, Optimizer]:
+        """The first weights, which are the same at any size."""
+        for generator, state in zip(self._generators, self._first_draws, strict=True):
+            generator.load_state_dict(state)
+        groups = len(dist.distributed_c10d._world.pg_map)
+        with _Weights(drawn=True, alone=self._must_be_alone), Patches() as patches:
+            patches.wrap(nn.init, "_no_grad_trunc_normal_", _draw_whole)
+            built = self._build(mesh)
+        match built:
+            case (nn.Module() as model, Optimizer() as optimizer):
+                if len(dist.distributed_c10d._world.pg_map) > groups:
+                    raise uncovered("`build` makes process groups of its own")
+                _check(model, mesh)
+                return model, optimizer
+        raise TypeError("`build` must return the model and its optimizer")
+
+    def outline(self, mesh: DeviceMesh) -> nn.Module:
+        """A model whose weights are yet to be put in. Where it can, it spends no memory on them."""
+        draws = [generator.state_dict() for generator in self._generators]
+        try:
+            return self._outline(mesh)
+        except Exception:
+            # Such as `model.to(device)`, which a parameter without values does not allow.
+            if not self._works_on_meta:
+                raise
+            self._works_on_meta = False
+            return self._outline(mesh)
+        finally:
+            for generator, state in zip(self._generators, draws, strict=True):
+                generator.load_state_dict(state)
+
+    def _outline(self, mesh: DeviceMesh) -> nn.Module:
+        with ExitStack() as stack:
+            stack.enter_context(_Weights(drawn=False, alone=True))
+            stack.enter_context(Patches()).set(nn.init, "_no_grad_trunc_normal_", _leave_as_it_is)
+            if self._works_on_meta:
+                stack.enter_context(
+                    nn.modules.module.register_module_parameter_registration_hook(_to_meta)
+                )
+            model: nn.Module = self._build(mesh)[0]
+            return model
+
+
+def mesh_of_this_group(device: torch.device) -> DeviceMesh:
+    """DTensor's caches take equal meshes for the same one, so each place has one for good."""
+    group = dist.group.WORLD
+    assert group
+    name = f"rank{dist.get_rank()}of{dist.get_world_size()}"
+    new = DeviceMesh.from_group(group, device.type, mesh_dim_names=(name,))
+    for old in _meshes.values():
+        # It would keep its process group alive.
+        getattr(old, "_pg_registry", {}).clear()
+    mesh = _meshes.setdefault(name, new)
+    vars(mesh).update(vars(new))
+    return mesh
+
+
+@contextmanager
+def stand_in_group(part: Slice) -> Iterator[None]:
+    """A group without peers, for the top of a script whose worker has yet to join."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    with Patches() as patches:
+        # PyTorch would put this rank before each line of a traceback, for ever.
+        patches.set(sys, "excepthook", sys.excepthook)
+        dist.init_process_group("fake", store=FakeStore(), rank=part.rank, world_size=part.size)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+class _Weights(TorchDispatchMode):
+    """Draws each weight whole or not at all. A shard's own draws would depend on the size."""
+
+    def __init__(self, *, drawn: bool, alone: bool) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._drawn = drawn
+        self._alone = alone
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._alone and "c10d" in func.namespace:
+            raise EbbtideError(
+                "`build` may not communicate, since a new worker runs it while the others train. "
+                "Have each rank load its own weights, as dcp.load does with no_dist=True"
+            )
+        is_shard = bool(args) and isinstance(args[0], DTensor)
+        if not self._drawn and (func in _DRAWS or (is_shard and _is_in_place(func))):
+            return args[0]
+        if is_shard and func in _DRAWS:
+            return _draw_whole(func, *args, **kwargs)
+        # DTensor then takes it apart, and its collectives come by here.
+        return NotImplemented if DTensor in types else func(*args, **kwargs)
+
+
+def _draw_whole(draw: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(tensor, DTensor) or tensor.is_meta:
+        return tensor if tensor.is_meta else draw(tensor, *args, **kwargs)
+    check_placement("a weight", tensor)
+    whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    draw(whole, *args, **kwargs)
+    mesh = tensor.device_mesh
+    rows = Slice(mesh.get_local_rank(), mesh.size()).rows(len(whole))
+    tensor._local_tensor.detach().copy_(whole[rows.start : rows.stop])
+    return tensor
+
+
+def _is_in_place(func: Any) -> bool:
+    return bool(func.overloadpacket.__name__.endswith("_"))
+
+
+def _leave_as_it_is(tensor: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    return tensor
+
+
+def _to_meta(_module: nn.Module, _name: str, parameter: torch.Tensor) -> Any:
+    if type(parameter) is not nn.Parameter or parameter.is_meta:
+        return None
+    return nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+
+
+def _check(model: nn.Module, mesh: DeviceMesh) -> None:
+    for name, parameter in model.named_parameters():
+        check_placement(name, parameter)
+        assert isinstance(parameter, DTensor)
+        if parameter.device_mesh != mesh:
+            raise uncovered(f"{name} is sharded over another mesh than `build` gets")
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        if tensor.is_meta:
+            raise EbbtideError(
+                f"`build` leaves {name} on the meta device. After fully_shard, call "
+                "model.to_empty(device=mesh.device_type) and initialise the weights"
+            )
+        if isinstance(tensor, DTensor) and tensor.device.type != mesh.device_type:
+            raise uncovered(f"{name} is offloaded to the {tensor.device.type}")

@@ -1,0 +1,188 @@
+"""`job.sharded` without a manager. tests/test_resharding.py resizes it in place."""
+
+import os
+import pickle
+import subprocess
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
+
+import ebbtide.torch
+import sharded
+from ebbtide import EbbtideError
+from ebbtide.torch._group import Group
+from ebbtide.torch._sharded import checkpoints
+from ebbtide.torch._sharded.model import ShardedModel
+from ebbtide.torch._sharded.shards import Slice
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(("micro", "weighs"), [(0, 0), (2, 0), (0, 1), (1, 1)])
+def test_one_worker_that_is_paused_ends_as_plain_pytorch_does(micro, weighs, pausing):
+    options = {"steps": 8, "micro": micro, "weighs": weighs}
+    result = pausing(lambda job, pause: sharded.train(job, pause, **options), at=[2, 5])
+    torch.testing.assert_close(result, sharded.train(None, **options), rtol=0, atol=1e-12)
+
+
+def test_pytorch_opens_a_checkpoint_and_a_damaged_one_is_passed_over(pausing, tmp_path, logged):
+    def train(job, pause):
+        for shard in tmp_path.glob("*step6.dir/rank0/*.distcp"):
+            shard.write_bytes(shard.read_bytes()[:-1] + b"?")
+        return sharded.train(job, pause, steps=8)
+
+    weights = pausing(train, at=[2, 5])[0]
+    torch.testing.assert_close(weights, sharded.train(None, steps=8)[0], rtol=0, atol=1e-12)
+    assert "fails its checksum" in logged()
+    loaded = {"model": sharded.Net().double().state_dict()}
+    dcp.load(loaded, checkpoint_id=next(tmp_path.glob("*step8.dir")), no_dist=True)
+    torch.testing.assert_close(loaded["model"], weights, rtol=0, atol=0)
+
+
+class Touches:
+    def __reduce__(self):
+        return Path.touch, (Path("touched"),)
+
+
+def test_a_checkpoints_metadata_runs_nothing():
+    Path(".metadata").write_bytes(pickle.dumps(Touches()))
+    with pytest.raises(EbbtideError, match="its metadata names pathlib"):
+        checkpoints.load(Path(), {"weight": torch.ones(1)})
+    assert not Path("touched").exists()
+
+
+def with_optimizer(model):
+    return model, torch.optim.SGD(model.parameters())
+
+
+def on_meta(mesh):
+    with torch.device("meta"):
+        return with_optimizer(fully_shard(nn.Linear(3, 7), mesh=mesh))
+
+
+def initialised_shard_by_shard(mesh):
+    model, optimizer = on_meta(mesh)
+    model.to_empty(device="cpu").reset_parameters()
+    nn.init.trunc_normal_(model.bias)
+    return model, optimizer
+
+
+def moved(mesh):
+    return with_optimizer(fully_shard(nn.Linear(3, 7).to("cpu"), mesh=mesh))
+
+
+@pytest.fixture
+def newcomer():
+    """Builds as a worker that has yet to join does."""
+
+    def make(build, rank=0, size=3):
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        torch.manual_seed(0)
+        return ShardedModel(build, CPU, None, Slice(rank, size))
+
+    return make
+
+
+@pytest.mark.parametrize("build", [initialised_shard_by_shard, moved])
+def test_the_first_weights_are_the_same_at_any_size(build, newcomer):
+    def weights(model):
+        return [parameter.to_local().detach() for parameter in model.module.parameters()]
+
+    parts = [weights(newcomer(build, rank)) for rank in range(3)]
+    expected = [torch.cat(shards) for shards in zip(*parts, strict=True)]
+    torch.testing.assert_close(weights(newcomer(build, size=1)), expected, rtol=0, atol=0)
+
+    model = newcomer(build, rank=2)
+    model.rebuild(Group.fixed(0, CPU, timedelta(seconds=60)), initialise=True)
+    torch.testing.assert_close(weights(model), expected, rtol=0, atol=0)
+
+
+def two_dimensions(_):
+    mesh = init_device_mesh("cpu", (3, 1), mesh_dim_names=("replicate", "shard"))
+    return with_optimizer(fully_shard(nn.Linear(3, 3), mesh=mesh))
+
+
+def by_columns(mesh):
+    layer = nn.Linear(3, 3, bias=False)
+    return with_optimizer(fully_shard(layer, mesh=mesh, shard_placement_fn=lambda _: Shard(1)))
+
+
+def communicates(mesh):
+    model, optimizer = moved(mesh)
+    model.weight.full_tensor()
+    return model, optimizer
+
+
+@pytest.mark.parametrize(
+    ("build", "complaint"),
+    [
+        (two_dimensions, "--resize restart"),
+        (by_columns, "not sharded by rows.*--resize restart"),
+        (lambda _: with_optimizer(nn.Linear(1, 1)), "whole on each worker.*--resize restart"),
+        (lambda mesh: moved(mesh)[0], "must return the model and its optimizer"),
+        (on_meta, "leaves weight on the meta device"),
+        (communicates, "may not communicate"),
+    ],
+)
+def test_what_cannot_be_resized_is_refused_at_once(build, complaint, newcomer):
+    with pytest.raises((EbbtideError, TypeError), match=complaint):
+        newcomer(build)
+
+
+def test_a_build_that_works_only_once_is_refused_at_once(newcomer):
+    layer = nn.Linear(3, 3)
+    with pytest.raises(EbbtideError, match="must make a new model each time"):
+        newcomer(lambda mesh: with_optimizer(fully_shard(layer, mesh=mesh)))
+
+
+def test_a_model_cannot_be_used_before_its_workers_have_met(newcomer):
+    with pytest.raises(EbbtideError, match="use it in or after the loop"):
+        newcomer(moved).module(torch.ones(3))
+
+
+def test_a_sharded_model_stands_alone():
+    job = ebbtide.torch.init()
+    _, optimizer = job.sharded(moved)
+    with pytest.raises(EbbtideError, match="only one"):
+        job.ddp(nn.Linear(1, 1))
+    optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
+    with pytest.raises(EbbtideError, match="outside the sharded model"):
+        next(job.batches(range(4), global_batch=2))
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [
+        ({"micro": 2, "weighs": 0}, 1e-12),
+        pytest.param({"micro": 0, "weighs": 1}, 1e-12, marks=pytest.mark.full),
+        pytest.param({"micro": 0, "weighs": 0}, 1e-12, marks=pytest.mark.full),
+        pytest.param({"bf16": 1}, 0.05, marks=pytest.mark.full),
+    ],
+)
+def test_three_workers_under_torchrun_end_as_plain_pytorch_does(options, tolerance):
+    options = {"steps": 8, **options}
+    Path("hurry").touch()
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    script = ["--nproc-per-node=3", sharded.__file__, *(f"{k}={v}" for k, v in options.items())]
+    variables = {"PYTHONPATH": str(Path(__file__).parents[1]), "GLOO_SOCKET_IFNAME": "lo"}
+    variables |= {"OWN_FOLDER": "checkpoints"}
+    subprocess.run(
+        [sys.executable, *launcher, *script], env=os.environ | variables, check=True, timeout=900
+    )
+    result, expected = torch.load("result.pt"), sharded.train(None, **options)
+    torch.testing.assert_close(result, expected, rtol=0, atol=tolerance, check_dtype=False)
