@@ -37,7 +37,7 @@ impl Store {
         }
         if let Some(&id) = names.keys().max() {
             self.folder.save_environments(&files)?;
-            self.folder.set_last_job_id(id.max(self.folder.last_job_id()?))?;
+            self.folder.set_last_job_id(id.max(self.folder.last_job_id()))?;
         }
         Ok(names)
     }
