@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness.waiting import wait_for
+from recipe import Remote
 
 ON_TWO_NODES = ["0/3 local 0", "1/3 local 0", "2/3 local 1"]
 
@@ -76,3 +77,22 @@ def test_a_launcher_passes_on_the_stop_signal_and_a_ranks_failure(user):
     user.ebbtide("restrict", "lift", restriction)
     assert user.ebbtide("wait", job, check=False).returncode == 5
     assert not (user.home / "next").exists()
+
+
+@pytest.mark.full
+def test_a_job_under_torchrun_is_resized_in_place_while_its_script_is_edited(user):
+    remote = Remote(user.home / "script")
+    script = Path(shutil.copy(remote.command[1], user.home / "train.py"))
+    launcher = ["torchrun", "--standalone", "--nproc_per_node=2", script]
+    job = user.submit("--gpus=2..2", "--resize=in-place", "--", *launcher, *remote.command[2:])
+
+    def await_size(size):
+        user.wait_for_job(job, f"size {size}", lambda _: size in [n for _, n in remote.steps()])
+
+    await_size(2)
+    script.write_text("raise SystemExit('the next experiment')")
+    user.ebbtide("resize", job, "--gpus=3..3")
+    await_size(3)
+    remote.hurry()
+    assert user.wait_for_success(job)["failures"] == 0
+    remote.assert_result_is_that_of_one_undisturbed_worker()

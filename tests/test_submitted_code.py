@@ -88,6 +88,14 @@ def test_a_traceback_quotes_the_lines_that_ran(user):
     assert user.job(1)["exit_code"] == 1
 
 
+def test_a_trainings_record_has_the_digest_of_the_code_that_ran(user):
+    script = "from ebbtide.torch._script import code_digest; print('digest', code_digest())"
+    write(user.home, {"train.py": script})
+    expected = user.run(sys.executable, "train.py").stdout
+    edit = {"train.py": "print('next')"}
+    assert expected in run_after(user, lambda: write(user.home, edit), sys.executable, "train.py")
+
+
 def test_live_code_is_read_at_the_start(user):
     write(user.home, {"train.py": "print('old')"})
     edit, command = {"train.py": "print('new')"}, ["--", sys.executable, "train.py"]

@@ -8,7 +8,7 @@ use ebbtide_proto::v1::{self, JobSpec};
 use ebbtide_slurm::JobOptions;
 
 use crate::Refusal;
-use crate::script::Script;
+use crate::script::{Script, has_options};
 use crate::words::program_name;
 
 pub struct BatchFile {
@@ -32,11 +32,11 @@ pub fn apply(
     notes.extend(ebbtide_slurm::misplaced_option(&script.text).map(|line| {
         format!("`{line}` in {name} is ignored, as by sbatch: it is indented or follows a command")
     }));
-    if !JobOptions::is_in(&script.text) {
+    if !has_options(&script.text) {
         return Ok(None);
     }
-    if script.text.split('\n').next().is_some_and(|line| line.ends_with('\r')) {
-        return Err(Refusal(format!("{name} has Windows line ends; convert it with dos2unix")));
+    if let Some((fault, tool)) = editors_fault(&script.text) {
+        return Err(Refusal(format!("{name} has {fault}; convert it with {tool}")));
     }
     let options =
         JobOptions::read(&script.text).map_err(|error| Refusal(format!("{name}: {error}")))?;
@@ -89,4 +89,15 @@ pub fn apply(
     };
     let has_a_task_per_gpu = gpus > 1 && options.tasks_or_nodes() == gpus;
     Ok(Some(BatchFile { nodes, tasks: options.tasks(), has_a_task_per_gpu, variables }))
+}
+
+/// What neither sbatch nor a shell can read, and the tool that mends it.
+fn editors_fault(text: &str) -> Option<(&'static str, &'static str)> {
+    if text.contains("\r\n") {
+        Some(("Windows line ends", "dos2unix"))
+    } else if text.lines().next()?.contains('\r') {
+        Some(("old Mac line ends", "mac2unix"))
+    } else {
+        text.starts_with('\u{feff}').then_some(("a byte order mark", "dos2unix"))
+    }
 }

@@ -27,8 +27,8 @@ const RUNTIME: [(&str, &str); 3] = [
     ("_ebbtide_launchers.py", include_str!("../python/_ebbtide_launchers.py")),
     ("_ebbtide_snapshot.py", include_str!("../python/_ebbtide_snapshot.py")),
 ];
-/// A bundle outlasts its last submission by this, so that none goes before its job is recorded.
-const MIN_AGE: Duration = Duration::from_hours(24);
+/// A bundle outlasts its last use by this, so that a job that has failed can be run again.
+const MIN_AGE: Duration = Duration::from_hours(30 * 24);
 
 type Files = Vec<(String, Vec<u8>)>;
 
@@ -63,8 +63,8 @@ impl Bundle {
     /// Its folder in `parent` appears whole or not at all.
     pub fn save(&self, parent: &Path) -> io::Result<()> {
         let folder = parent.join(&self.name);
-        if let Ok(saved) = File::open(&folder) {
-            return saved.set_modified(SystemTime::now());
+        if mark_used(&folder).is_ok() {
+            return Ok(());
         }
         fs::create_dir_all(parent)?;
         let draft = tempfile::tempdir_in(parent)?;
@@ -92,12 +92,19 @@ impl Bundle {
     }
 }
 
-/// Removes the bundles in `parent` that are not `in_use`, and have not been submitted for a day.
+/// Fails if the bundle is gone.
+pub fn mark_used(folder: &Path) -> io::Result<()> {
+    File::open(folder)?.set_modified(SystemTime::now())
+}
+
+/// Removes the bundles in `parent` that have not been submitted or `in_use` for 30 days.
 pub fn remove_unused(parent: &Path, in_use: &BTreeSet<String>) {
     for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
         let age =
             entry.metadata().and_then(|it| it.modified()).ok().and_then(|it| it.elapsed().ok());
-        if age > Some(MIN_AGE) && !in_use.contains(&*entry.file_name().to_string_lossy()) {
+        if in_use.contains(&*entry.file_name().to_string_lossy()) {
+            mark_used(&entry.path()).ok();
+        } else if age > Some(MIN_AGE) {
             // What cannot be removed now is tried again the next time.
             fs::remove_dir_all(entry.path()).ok();
         }

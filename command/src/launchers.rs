@@ -148,6 +148,13 @@ impl Survey {
 
     /// Refuses what would start the whole training once for each worker, or outside Ebbtide.
     pub fn check(&self, ranks_are_ours: bool, is_batch_file: bool) -> Result<(), Refusal> {
+        let mut programs = self.foreign.iter().map(|words| &words[0]);
+        if let Some(path) = programs.find(|path| is_batch_file && path.ends_with("/srun")) {
+            return Err(Refusal(format!(
+                "{path} cannot start a step, since this will be no Slurm job; write srun without \
+                 its folder"
+            )));
+        }
         let is_refused = |words: &&Vec<String>| match program_name(&words[0]) {
             "srun" => !is_batch_file,
             _ => ranks_are_ours,

@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 use ebbtide_proto::v1::{self, JobSpec, ResizeMode};
 use nix::unistd::{AccessFlags, access};
 
-pub use self::bundle::{Bundle, remove_unused};
+pub use self::bundle::{Bundle, mark_used, remove_unused};
 use self::launchers::Survey;
 use self::placeholders::Placeholder;
 use self::script::Script;

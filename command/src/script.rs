@@ -44,7 +44,7 @@ impl Script {
         let path = Path::new(&command.directory).join(word);
         let bytes = read_text(&path)?;
         let text = String::from_utf8_lossy(&bytes).into_owned();
-        let is_batch_file = JobOptions::is_in(&text);
+        let is_batch_file = has_options(&text);
         let mut interpreter = match text.lines().next()?.strip_prefix("#!") {
             _ if position > 0 => given.to_vec(),
             // A bare name means a program on the PATH, except to sbatch.
@@ -86,7 +86,12 @@ impl Script {
 
 /// Such a file need not be executable, as for sbatch.
 pub fn is_batch_file(path: &Path) -> bool {
-    read_text(path).is_some_and(|bytes| JobOptions::is_in(&String::from_utf8_lossy(&bytes)))
+    read_text(path).is_some_and(|bytes| has_options(&String::from_utf8_lossy(&bytes)))
+}
+
+/// Also where an editor's marks hide them, so that such a file is refused and not misread.
+pub fn has_options(text: &str) -> bool {
+    JobOptions::is_in(&text.trim_start_matches('\u{feff}').replace('\r', "\n"))
 }
 
 pub fn read_text(path: &Path) -> Option<Vec<u8>> {

@@ -46,11 +46,11 @@ pub fn script_options(script: &str) -> Vec<String> {
     lines.flat_map(words).collect()
 }
 
-/// The first `#SBATCH` line that sbatch would not read, if it would read others.
+/// The first `#SBATCH` line that sbatch would not read.
 pub fn misplaced_option(script: &str) -> Option<&str> {
     let head = script.lines().take_while(is_in_head).filter(|line| !line.starts_with("#SBATCH"));
     let mut unread = head.chain(script.lines().skip_while(is_in_head)).map(str::trim);
-    unread.find(|line| line.starts_with("#SBATCH")).filter(|_| !script_options(script).is_empty())
+    unread.find(|line| line.starts_with("#SBATCH"))
 }
 
 fn is_in_head(line: &&str) -> bool {

@@ -27,7 +27,7 @@ END
 while :; do
   case $1 in
   --) shift; break ;;
-  -[luvQ] | -K* | --label | --unbuffered | --verbose | --quiet | --kill-on-bad-exit | \
+  -[luvQ] | -[luvQ][luvQ] | -K* | --label | --unbuffered | --verbose | --quiet | --kill-on-bad-exit | \
     --exclusive | --exact | --overlap) shift; continue ;;
   --*=*) option=${1%%=*} value=${1#*=}; shift ;;
   --* | -?) [ $# -gt 1 ] || refuse "$1" "give it a command"; option=$1 value=$2; shift 2 ;;
@@ -42,9 +42,9 @@ while :; do
   --gres=* | --gpus=* | --gpus-per-node=* | -G=*)
     $may_span || [ "${value##*:}" = "$SLURM_GPUS_ON_NODE" ] ||
       refuse "$option=$value" "a step gets all of the job's GPUs, so submit a job for each step" ;;
-  -[cJmNtwW]=* | --nodes=* | --nodelist=* | --cpus-per-* | --mem* | --*[-_]bind=* | --hint=* | \
+  -[AcJmNptwW]=* | --nodes=* | --nodelist=* | --cpus-per-* | --mem* | --*[-_]bind=* | --hint=* | \
     --distribution=* | --mpi=none | --export=ALL | --wait=* | --kill-on-bad-exit=* | --jobid=* | \
-    --job-name=* | --time=*) ;;
+    --job-name=* | --time=* | --account=* | --partition=* | --threads-per-core=*) ;;
   *) refuse "$option=$value" "leave that option out" ;;
   esac
 done

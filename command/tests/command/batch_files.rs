@@ -46,8 +46,30 @@ fn one_that_asks_for_no_gpu_gets_none() {
 fn one_that_sbatch_would_refuse_is_refused() {
     assert!(with_file("--mem=lots", "").refusal(None, "job").contains("--mem=lots"));
     let rig = Rig::new();
-    rig.write("job", "#!/bin/sh\r\n#SBATCH -c 1\r\ntrue");
-    assert!(rig.refusal(None, "job").contains("dos2unix"));
+    for (text, fault) in [
+        ("#!/bin/sh\r\n#SBATCH -c 1\r\ntrue", "Windows line ends"),
+        ("#!/bin/sh\n#SBATCH -c 1\ntrue\r\n", "Windows line ends"),
+        ("#!/bin/sh\r#SBATCH -c 1\rtrue", "Mac line ends"),
+        ("\u{feff}#!/bin/sh\n#SBATCH -c 1\ntrue", "byte order mark"),
+    ] {
+        rig.write("job", text);
+        for line in ["job", "bash job"] {
+            assert!(rig.refusal(None, line).contains(fault), "{text:?}");
+        }
+    }
+}
+
+#[test]
+fn lines_that_all_come_too_late_are_not_dropped_in_silence() {
+    let rig = Rig::new();
+    rig.write("job", "#!/bin/sh\nset -e\n#SBATCH --gpus=2\ntrue");
+    assert!(rig.prepare(None, "./job").notes[0].contains("--gpus=2` in job is ignored"));
+}
+
+#[test]
+fn slurms_own_srun_is_refused() {
+    let refusal = with_file("-n2", "/usr/bin/srun hostname").refusal(None, "job");
+    assert!(refusal.contains("write srun without its folder"));
 }
 
 #[test]
@@ -63,7 +85,7 @@ fn it_runs_once_with_slurms_variables_in_the_folder_that_it_names() {
 #[test]
 fn srun_starts_the_tasks_of_its_node() {
     let task = "sh -c 'echo $SLURM_PROCID $SLURM_LOCALID $SLURM_NTASKS $CUDA_VISIBLE_DEVICES'";
-    let rig = with_file("-N2 --ntasks-per-node=2 --gpus-per-task=1", &format!("srun -l {task}"));
+    let rig = with_file("-N2 --ntasks-per-node=2 --gpus-per-task=1", &format!("srun -lu -p gpu {task}"));
     let prepared = rig.prepare(None, "job");
     assert!(!prepared.one_node);
     assert_eq!(rig.lines(&prepared, &[1, 3], 0), ["0 0 4 g0"]);

@@ -104,7 +104,7 @@ fn a_script_whose_copy_is_gone_fails() {
 }
 
 #[test]
-fn jobs_with_the_same_code_share_a_bundle_which_goes_a_day_after_its_last_use() {
+fn jobs_with_the_same_code_share_a_bundle_which_goes_a_month_after_its_last_use() {
     let rig = Rig::new();
     let submit = |text| {
         rig.write("train.py", text);
@@ -112,11 +112,12 @@ fn jobs_with_the_same_code_share_a_bundle_which_goes_a_day_after_its_last_use() 
     };
     let bundles = ["in use", "submitted again", "unused"].map(submit);
     for bundle in &bundles {
-        let long_ago = SystemTime::now() - Duration::from_hours(25);
+        let long_ago = SystemTime::now() - Duration::from_hours(31 * 24);
         File::open(bundle).unwrap().set_modified(long_ago).unwrap();
     }
     assert_eq!(submit("submitted again"), bundles[1]);
     let in_use = bundles[0].file_name().unwrap().to_str().unwrap().into();
     remove_unused(bundles[0].parent().unwrap(), &[in_use].into());
+    remove_unused(bundles[0].parent().unwrap(), &[].into());
     assert_eq!(bundles.map(|bundle| bundle.exists()), [true, true, false]);
 }
