@@ -40,9 +40,6 @@ pub fn apply(
     }
     let options =
         JobOptions::read(&script.text).map_err(|error| Refusal(format!("{name}: {error}")))?;
-    if let Some(array) = &options.array {
-        return Err(Refusal(format!("{name}: `#SBATCH --array={array}` is not supported")));
-    }
     if !options.ignored.is_empty() {
         notes.push(format!("ignored in {name}: {}", options.ignored.join(", ")));
     }
@@ -55,6 +52,9 @@ pub fn apply(
     }
     if spec.name.is_empty() {
         spec.name = options.name.clone().unwrap_or(name.clone());
+    }
+    if spec.array.is_empty() {
+        spec.array = options.array.clone().unwrap_or_default();
     }
     if spec.output.is_empty() {
         spec.output = options.output.clone().unwrap_or_default();

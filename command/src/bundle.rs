@@ -93,7 +93,7 @@ impl Bundle {
 }
 
 /// Fails if the bundle is gone.
-pub fn mark_used(folder: &Path) -> io::Result<()> {
+fn mark_used(folder: &Path) -> io::Result<()> {
     File::open(folder)?.set_modified(SystemTime::now())
 }
 

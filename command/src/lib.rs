@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 use ebbtide_proto::v1::{self, JobSpec, ResizeMode};
 use nix::unistd::{AccessFlags, access};
 
-pub use self::bundle::{Bundle, mark_used, remove_unused};
+pub use self::bundle::{Bundle, remove_unused};
 use self::launchers::Survey;
 use self::placeholders::Placeholder;
 use self::script::Script;
@@ -45,9 +45,6 @@ pub struct Prepared {
 pub fn prepare(mut spec: JobSpec) -> Result<Prepared, Refusal> {
     let mut command = spec.command.take().unwrap_or_default();
     forget_parent_job(&mut command.environment);
-    let mut known = vec![Placeholder::SIZE, Placeholder::RESTART_COUNT];
-    known.extend((!spec.array.is_empty()).then_some(Placeholder::INDEX));
-    placeholders::check(&command.argv, &known)?;
     let script = Script::of(&command, spec.live_code);
     let commands = match &script {
         Some(script) if script.is_shell() => words::commands(&script.text),
@@ -63,6 +60,9 @@ pub fn prepare(mut spec: JobSpec) -> Result<Prepared, Refusal> {
         Some(script) => batch::apply(script, &mut spec, &mut command, &mut notes)?,
         None => None,
     };
+    let mut known = vec![Placeholder::SIZE, Placeholder::RESTART_COUNT];
+    known.extend((!spec.array.is_empty()).then_some(Placeholder::INDEX));
+    placeholders::check(&command.argv, &known)?;
     if is_direct && batch.is_none() {
         launchers::take_size(&survey, &mut spec, &mut notes);
     }

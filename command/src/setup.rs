@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use ebbtide_proto::v1;
-use ebbtide_slurm::{BatchJob, fill_file_pattern};
+use ebbtide_slurm::{BatchJob, array_variables, fill_file_pattern, member_variables};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
@@ -41,6 +41,8 @@ pub struct Setup {
     /// A script that starts its ranks itself is not one of them, and must not pass for one.
     withheld: Vec<String>,
     batch: Option<Batch>,
+    /// What all members of its array are told.
+    array_variables: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -111,6 +113,11 @@ impl Setup {
         setup
     }
 
+    /// Any script gets Slurm's variables for an array, since it may have had `sbatch --array`.
+    pub fn set_array(&mut self, indices: &[u32]) {
+        self.array_variables = array_variables(indices).collect();
+    }
+
     /// `launch` holds the command and the output file as submitted, and torchrun's variables.
     pub fn apply(&self, launch: &mut v1::Launch, start: &Start) {
         let v1::Launch { command: Some(command), variables, output_file, .. } = launch else {
@@ -145,6 +152,10 @@ impl Setup {
         for name in &self.withheld {
             variables.remove(name);
             command.environment.remove(name);
+        }
+        if let Some((array, index)) = start.member {
+            variables.extend(self.array_variables.clone());
+            variables.extend(member_variables(array, index));
         }
         if let Some(batch) = &self.batch {
             variables.extend(batch.variables.clone());

@@ -1,5 +1,7 @@
 //! What a user's batch file finds in place of Slurm when Ebbtide runs it.
 
+use itertools::Itertools;
+
 /// A shell script that does what each of [`STAND_IN_NAMES`] can do for such a job.
 pub const STAND_IN: &str = include_str!("stand-in.sh");
 pub const STAND_IN_NAMES: [&str; 3] = ["srun", "scontrol", "scancel"];
@@ -53,4 +55,26 @@ impl BatchJob<'_> {
         set.flat_map(|(names, value)| names.split(' ').map(move |it| (it.into(), value.clone())))
             .collect()
     }
+}
+
+/// Those of sbatch's variables that are the same in all of an array. `indices` rise.
+pub fn array_variables(indices: &[u32]) -> impl Iterator<Item = (String, String)> {
+    let step = indices.windows(2).map(|pair| pair[1] - pair[0]).all_equal_value().unwrap_or(1);
+    let values = [
+        ("COUNT", Some(indices.len() as u32)),
+        ("MIN", indices.first().copied()),
+        ("MAX", indices.last().copied()),
+        ("STEP", Some(step)),
+    ];
+    let named = |(name, value): (_, Option<u32>)| {
+        Some((format!("SLURM_ARRAY_TASK_{name}"), value?.to_string()))
+    };
+    values.into_iter().filter_map(named)
+}
+
+pub fn member_variables(array: u64, index: u32) -> [(String, String); 2] {
+    [
+        ("SLURM_ARRAY_JOB_ID".into(), array.to_string()),
+        ("SLURM_ARRAY_TASK_ID".into(), index.to_string()),
+    ]
 }

@@ -169,3 +169,20 @@ fn a_batch_file_is_submitted_as_it_is_and_what_is_ignored_is_listed() {
     assert_eq!(ebbtide.read("sweep-1.out"), "2 given\n");
     ebbtide.fails("submit --gpus 5 job.sbatch", 1, &["must run on one node"]);
 }
+
+#[test]
+fn a_batch_files_array_line_makes_an_array_unless_an_option_overrides_it() {
+    let ebbtide = Instance::running();
+    let variables = "JOB_ID TASK_ID TASK_COUNT TASK_MIN TASK_MAX TASK_STEP";
+    let body = format!("echo $1 $(for v in {variables}; do printenv SLURM_ARRAY_$v; done)");
+    ebbtide.write("job", &format!("#!/bin/sh\n#SBATCH -a 2-8:3%2 -o %A_%2a\n{body}\n"));
+    ebbtide.ok("submit job {index}");
+    ebbtide.ok("wait last");
+    for index in [2, 5, 8] {
+        assert_eq!(ebbtide.read(&format!("1_0{index}")), format!("{index} 1 {index} 3 2 8 3\n"));
+    }
+    ebbtide.ok("submit --array 7 job x");
+    ebbtide.ok("wait last");
+    assert_eq!(ebbtide.read("5_07"), "x 5 7 1 7 7 1\n");
+    ebbtide.fails("submit job '{a}{index}'", 2, &["$EBBTIDE_ARRAY_INDEX"]);
+}

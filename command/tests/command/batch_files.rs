@@ -85,7 +85,8 @@ fn it_runs_once_with_slurms_variables_in_the_folder_that_it_names() {
 #[test]
 fn srun_starts_the_tasks_of_its_node() {
     let task = "sh -c 'echo $SLURM_PROCID $SLURM_LOCALID $SLURM_NTASKS $CUDA_VISIBLE_DEVICES'";
-    let rig = with_file("-N2 --ntasks-per-node=2 --gpus-per-task=1", &format!("srun -lu -p gpu {task}"));
+    let rig =
+        with_file("-N2 --ntasks-per-node=2 --gpus-per-task=1", &format!("srun -lu -p gpu {task}"));
     let prepared = rig.prepare(None, "job");
     assert!(!prepared.one_node);
     assert_eq!(rig.lines(&prepared, &[1, 3], 0), ["0 0 4 g0"]);

@@ -39,11 +39,14 @@ pub struct Submitted {
 pub fn submission(request: v1::SubmitRequest) -> Result<Submitted, Status> {
     let spec = request.spec.ok_or_else(|| invalid("`spec` is missing"))?;
     check_command(&spec)?;
-    let Prepared { spec: given, one_node, setup, bundle, notes } =
+    let Prepared { spec: given, one_node, mut setup, bundle, notes } =
         ebbtide_command::prepare(spec).map_err(|refusal| invalid(refusal.to_string()))?;
     let mut spec = job_spec(&given)?;
     spec.demand.one_node = one_node;
     let submission = Submission { array: array(&given)?, ..Submission::new(JobId(0), spec) };
+    if let Some(array) = &submission.array {
+        setup.set_array(array.indices());
+    }
     let program = program(given, setup, request.idempotency_key)?;
     Ok(Submitted { submission, program, bundle, notes })
 }
