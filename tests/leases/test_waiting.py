@@ -143,7 +143,7 @@ def test_with_two_jobs_allowed_a_rigid_job_spans_nodes_and_a_malleable_one_says_
 def test_with_200_leases_slurm_gets_one_query_in_10_s(centre):
     calls = centre.home / "calls"
     start_manager(centre, pool(most_nodes=200))
-    centre.submit("--gpus=1..400", "--resize=restart", "--duration=10000h", "--", "sleep", "9999")
+    centre.submit("--array=0-199", "--gpus=2", "--duration=20m", "--", "sleep", "9999")
     wait_for("200 leases", lambda: len(slurm_jobs(centre, "%A")) == 200, interval_s=2)
     for tool in ("squeue", "scontrol", "sinfo", "sacct", "sbatch", "scancel"):
         centre.wrap(tool, f'echo {tool} $(date +%s.%N) >>{calls}; exec $real "$@"')

@@ -450,3 +450,19 @@ fn a_job_for_one_node_gets_a_lease_although_two_held_nodes_have_its_gpus() {
         assert_eq!(nodes_asked_for(&rig), leases);
     }
 }
+
+#[test]
+fn a_job_that_outlasts_the_manager_by_far_gets_its_nodes() {
+    for (most_nodes, hours) in [(2, 100), (2, 10_000), (32, 10_000)] {
+        let mut rig = Rig::new(&[]);
+        let end = rig.now + Span::from_hours(5);
+        attach_cpu_node(&mut rig, Some(end));
+        offer_pools(
+            &mut rig,
+            vec![LeasePool { most_nodes, ..with_limit(Span::from_hours(1), vec![]) }],
+        );
+        let declared = Declared::Duration { length: Span::from_hours(hours), size: 1 };
+        rig.submit(JobSpec { declared, ..job("1..400", Resize::Restart) });
+        assert_eq!(needs(&rig).len(), most_nodes as usize, "{hours} h");
+    }
+}

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use itertools::Itertools;
+
 use super::timeline::{Need, microwatts};
 use crate::planning::{Allotment, Configuration, Snapshot, Task};
 use crate::{Gpus, Instant, Span, Watts};
@@ -14,6 +16,8 @@ const SWITCHING_COST_PER_RESTART: f64 = 1.0;
 /// It also has this share of the job's remaining work, since no profile knows all that a restart
 /// costs.
 const SWITCHING_COST_PER_WORK: f64 = 0.001;
+/// That part is at most this share of a time limit, or a long job would find no start worth making.
+const MAX_SWITCHING_COST_PER_TERM: f64 = 0.1;
 
 /// An allotment, and the most that it takes in any stage.
 #[derive(Clone, Copy, Debug)]
@@ -162,8 +166,10 @@ impl<'a> RemainingWork<'a> {
             None => return None,
         }
         let step_s = configuration.step_s.max(1e-12);
+        let term_s =
+            group.map_or(f64::INFINITY, |it| longest_term_s(snapshot, it, configuration.gpus));
         let switching_cost_s = SWITCHING_COST_PER_RESTART * configuration.restart.secs()
-            + SWITCHING_COST_PER_WORK * steps * step_s;
+            + (SWITCHING_COST_PER_WORK * steps * step_s).min(MAX_SWITCHING_COST_PER_TERM * term_s);
         Some(ConfigProfile {
             config,
             step_s,
@@ -267,6 +273,14 @@ impl<'a> RemainingWork<'a> {
 /// At least a millisecond, so that every segment has a length.
 pub fn length_of(steps: f64, profile: &ConfigProfile) -> Span {
     Span::from_secs_f64(steps * profile.step_s).max(Span::from_millis(1))
+}
+
+/// The longer of the next two spells in which a group has `gpus`. The first may be nearly over.
+fn longest_term_s(snapshot: &Snapshot, group: usize, gpus: Gpus) -> f64 {
+    let pieces = snapshot.gpu_groups[group].capacity.pieces(snapshot.now, Instant::NEVER);
+    let terms = pieces.filter(|piece| piece.2 >= gpus).map(|(start, end, _)| (start, end));
+    let terms = terms.coalesce(|a, b| if a.1 == b.0 { Ok((a.0, b.1)) } else { Err((a, b)) });
+    terms.take(2).map(|(start, end)| (end - start).secs()).fold(0.0, f64::max)
 }
 
 fn group_of(configuration: &Configuration, snapshot: &Snapshot) -> Option<usize> {
