@@ -84,6 +84,7 @@ def test_a_break_finishes_the_training(loop, tmp_path, monkeypatch):
     assert finished_at(tmp_path) == [3]
 
     monkeypatch.setattr("ebbtide.torch._owner._PROCESS", "the next start")
+    monkeypatch.setattr("ebbtide.torch._owner.Owner._is_ours", lambda *_: True)
     job, batches = set_up(tmp_path)
     assert (list(batches()), job.step) == ([], 3)
 

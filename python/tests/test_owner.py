@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +13,9 @@ from torch.utils.data import Subset, TensorDataset
 
 import ebbtide.torch
 from ebbtide import CheckpointError, MismatchError
+from ebbtide._launch import Enrolment, Launch
 from ebbtide.torch import _fingerprint, _owner
+from ebbtide.torch._checkpoints import Checkpoints
 from ebbtide.torch._feed import Feed
 
 DATA = torch.linspace(-1, 1, 80).reshape(40, 2)
@@ -59,7 +62,7 @@ def test_each_command_has_checkpoints_of_its_own_and_resumes_them(run, tmp_path,
     assert sorted(tmp_path.glob("*.pt")) == files
     assert list(run("--alpha=2")) == [6, 7]
     assert list(run("--alpha=1")) == [3, 4, 5, 6, 7]
-    assert not run("--alpha=1")
+    assert len(run("--alpha=1")) == 8
     assert len(run("--alpha=1", rate=0.5)) == 8
 
 
@@ -96,11 +99,24 @@ def test_other_settings_resume_only_when_asked_to(run, tmp_path, change, complai
     assert sorted(tmp_path.glob("*.pt")) == files
 
 
-def test_a_changed_settings_file_makes_another_training(run, tmp_path):
-    settings = tmp_path / "loss.yaml"
-    for weight in (1, 2):
-        settings.write_text(f"weight: {weight}")
-        assert len(run(f"--config={settings}")) == 8
+@pytest.mark.parametrize("name", ["loss.yaml", "loss.json"])
+def test_a_changed_settings_file_makes_another_training(run, tmp_path, name):
+    settings, results = tmp_path / name, tmp_path / "results.json"
+    settings.write_text("1")
+    arguments = (f"--config={settings}", "--out", str(results))
+    run(*arguments, fail_at=3)
+    results.write_text("{}")
+    assert list(run(*arguments, fail_at=5)) == [3, 4]
+    settings.write_text("2")
+    with pytest.raises(MismatchError, match="settings files were different"):
+        run(*arguments)
+
+
+def test_another_checkpoint_to_begin_from_makes_another_training(run, tmp_path):
+    for step in (2, 5):
+        run(checkpoint_dir=tmp_path / str(step), fail_at=step)
+    for step in (2, 5):
+        assert list(run(resume_from=tmp_path / str(step), fail_at=7)) == list(range(step, 7))
 
 
 def test_a_checkpoint_that_is_asked_for_must_exist(run, tmp_path):
@@ -144,3 +160,15 @@ def test_the_fingerprint_sees_other_data_and_forgives_noise_and_rounding():
     assert differ(Noisy(DATA, labels), Noisy(DATA, labels.roll(1)))
     assert differ([f"text {n}" for n in range(40)], [f"text {n + 1}" for n in range(40)])
     assert differ(Subset(DATA, list(range(39))), Subset(DATA, [*range(38), 39]))
+
+
+def test_a_job_keeps_the_default_folder_if_it_has_begun_there(run, tmp_path):
+    default, own = tmp_path / "state/checkpoints/7", tmp_path / "own"
+    launch = replace(
+        Launch.from_environment(),
+        enrolment=Enrolment(tmp_path / "state", job=7, worker=1, token=""),
+        checkpoint_dir=default,
+    )
+    assert Checkpoints.of(launch, own).root == own
+    run(checkpoint_dir=default, fail_at=3)
+    assert Checkpoints.of(launch, own).root == default

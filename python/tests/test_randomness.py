@@ -17,6 +17,9 @@ def draws():
     return [torch.rand((), dtype=torch.float64).item(), np.random.rand(), random.random()]
 
 
+SHARED = np.random.default_rng(0)
+
+
 class Augmented(Dataset):
     def __init__(self):
         self.own = {"generator": np.random.default_rng()}
@@ -25,7 +28,8 @@ class Augmented(Dataset):
         return 12
 
     def __getitem__(self, index):
-        return torch.tensor([*draws(), self.own["generator"].random()], dtype=torch.float64)
+        own = [self.own["generator"].random(), SHARED.random()]
+        return torch.tensor([*draws(), *own], dtype=torch.float64)
 
 
 def load_all(size, entropy=0, **options):
@@ -42,7 +46,7 @@ def load_all(size, entropy=0, **options):
 
 def test_augmentation_is_the_same_at_any_size_and_never_repeats():
     alone = load_all(1)
-    assert len(alone.unique()) == alone.numel() == 2 * 12 * 4
+    assert len(alone.unique()) == alone.numel() == 2 * 12 * 5
     assert torch.equal(load_all(3), alone)
     assert torch.equal(load_all(2, num_workers=2), alone)
     assert not torch.isin(load_all(1, entropy=1), alone).any()

@@ -4,6 +4,7 @@ import copy
 import math
 import random
 from collections import deque
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -115,6 +116,17 @@ def best_so_far(job, pause):
     return lowest, best_weights, vars(stopping), global_step
 
 
+def best_copy(job, pause):
+    model, optimizer = set_up(job)
+    best_model, best_path, bad_epochs = None, None, 0
+    for x in steps(job, pause):
+        descend(optimizer, model(x))
+        bad_epochs += 1
+        if job.step <= 2:
+            best_model, best_path = copy.deepcopy(model.module).eval(), Path(str(job.step))
+    return best_model.state_dict(), best_model.training, int(best_path.name), bad_epochs
+
+
 def tracked_variables(job, pause):
     model, optimizer = set_up(job)
     tokens, history, recent, totals = 0, [], deque(maxlen=9), SimpleNamespace(loss=0.0)
@@ -147,6 +159,7 @@ def generators(job, pause):
         schedulers_and_a_scaler,
         unfreezing,
         best_so_far,
+        best_copy,
         tracked_variables,
         generators,
     ],
@@ -183,10 +196,10 @@ def test_what_cannot_be_carried_is_refused_in_the_first_steps(tmp_path):
         best_model = None
         for _ in job.batches(DATA, global_batch=8):
             assert job.step == 0
-            best_model = copy.deepcopy(model.module)
+            best_model = model.module[0]
         return best_model
 
-    with pytest.raises(TypeError, match="best_model holds a Sequential"):
+    with pytest.raises(TypeError, match="best_model holds a Linear"):
         keep_a_module()
 
     def track_elsewhere(job, count=0):

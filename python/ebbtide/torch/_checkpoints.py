@@ -71,7 +71,9 @@ class Checkpoints:
         kept: int = DEFAULT_KEPT,
     ) -> Checkpoints | None:
         """The job's settings, and the script's where the job has none."""
-        if not (folder and launch.has_default_folder):
+        # A job that began under the first release has its checkpoints in the default folder.
+        has_begun = launch.checkpoint_dir and any_in(launch.checkpoint_dir)
+        if has_begun or not (folder and launch.has_default_folder):
             folder = launch.checkpoint_dir or folder
         if not folder:
             return None
@@ -190,7 +192,7 @@ def seal(folder: Path) -> None:
 
 
 def any_in(folder: Path) -> bool:
-    return bool(_complete(folder))
+    return folder.is_dir() and bool(_complete(folder))
 
 
 def named_by(path: Path) -> Path:

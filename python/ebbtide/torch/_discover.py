@@ -25,7 +25,9 @@ from ebbtide.torch._tracked import Stateful, Tracked
 
 # A number may as well belong to the process, like a timer. These names leave no doubt.
 _LASTING = re.compile(
-    r"best|patience|^((global|train|cur|current)_)?(step|iter|iteration)(_num)?$", re.IGNORECASE
+    r"best|patience|improv|bad_(epoch|eval)"
+    r"|^((global|train|cur|current)_)?(step|iter|iteration)(_num)?$",
+    re.IGNORECASE,
 )
 _MAX_TENSORS = 4096
 
@@ -110,7 +112,7 @@ class Discovery:
         names = list(slot.holder) if is_beside else [slot.key]
         is_lasting = any(_LASTING.search(name) for name in names if isinstance(name, str))
         if (is_lasting and _plain.is_plain(value)) or (kind is float and math.isinf(value)):
-            return _values.Value(slot)
+            return _values.Value(slot, self._tracked.models)
         return _values.Value(slot) if self._is_tensors_of_its_own(value) else None
 
     def _has_state_of_its_own(self, value: Any) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ebbtide.torch import _fingerprint, _seeds
+from ebbtide.torch import _fingerprint, _script, _seeds
 from ebbtide.torch._seeds import Generator
 
 
@@ -32,7 +32,8 @@ class Seeder:
 
     @cached_property
     def generators(self) -> list[Generator]:
-        return [*_seeds.GLOBAL, *_seeds.reachable(*self._users)]
+        shared = filter(_seeds.is_generator, _script.own_globals())
+        return [*_seeds.GLOBAL, *_seeds.reachable(*self._users, *shared)]
 
     def seed(self, *key: object) -> None:
         if self.used:

@@ -131,6 +131,10 @@ class Owner:
             return self.root, None, True
         free = [(f, r) for f, r in records if r and not self._is_taken(f, r)]
         begun = [(f, r) for f, r in free if self._holds_work(f)]
+        # What the environment or an unnamed file sets is unknown, so another's finished training
+        # counts only as an earlier part of a job or command that has yet to finish.
+        unfinished = {r.job or r.command for _, r in free if not r.finished}
+        begun = [(f, r) for f, r in begun if self._is_ours(r) or (r.job or r.command) in unfinished]
         begun.sort(
             key=lambda pair: (len(self._differences(pair[1], mine)), not self._is_ours(pair[1]))
         )

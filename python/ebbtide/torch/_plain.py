@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 # The one key of a dict that stands for a NumPy array, which `torch.load` would refuse.
 _ARRAY = "numpy.ndarray"
+_PATH = "pathlib.Path"
 
 
 def simplify(value: Any, each: Callable[[torch.Tensor], torch.Tensor], path: str = "") -> Any:
@@ -28,6 +30,8 @@ def simplify(value: Any, each: Callable[[torch.Tensor], torch.Tensor], path: str
         return simplify(value.item(), each, path)
     if isinstance(value, np.ndarray):
         return {_ARRAY: each(torch.from_numpy(value.copy()))}
+    if isinstance(value, Path):
+        return {_PATH: str(value)}
     if isinstance(value, Mapping):
         entries = {
             simplify(key, each, path): simplify(item, each, f"{path}[{key!r}]")
@@ -38,8 +42,8 @@ def simplify(value: Any, each: Callable[[torch.Tensor], torch.Tensor], path: str
         if isinstance(value, kind):
             return kind(simplify(item, each, path) for item in value)
     raise TypeError(
-        f"the state of {path} holds a {type(value).__name__}, which only pickle could send; make "
-        "state_dict return dense tensors, arrays, numbers and text, in dicts, lists and tuples"
+        f"the state of {path} holds a {type(value).__name__}, which only pickle could send; keep "
+        "only dense tensors, arrays, numbers and text there, in dicts, lists and tuples"
     )
 
 
@@ -57,10 +61,12 @@ def is_plain(value: Any) -> bool:
 
 
 def revive(value: Any) -> Any:
-    """Gives simplified state its NumPy arrays back."""
+    """Gives simplified state its NumPy arrays and paths back."""
     if isinstance(value, dict):
         if value.keys() == {_ARRAY}:
             return value[_ARRAY].numpy()
+        if value.keys() == {_PATH}:
+            return Path(value[_PATH])
         entries = {key: revive(item) for key, item in value.items()}
         return keep_metadata(value, type(value)(entries))
     if type(value) in (list, tuple):

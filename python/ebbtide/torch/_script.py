@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import io
+import re
 import sys
 import sysconfig
 from collections import deque
@@ -13,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from inspect import CO_GENERATOR, CO_OPTIMIZED
+from itertools import pairwise
 from pathlib import Path
 from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -24,6 +26,7 @@ _MAX_DEPTH = 6
 _MAX_ENTRIES = 128
 _MAX_OBJECTS = 20_000
 _SETTINGS_FILES = (".toml", ".yaml", ".yml")
+_SETTINGS = re.compile("conf|cfg|param|setting")
 
 
 @dataclass(frozen=True)
@@ -127,10 +130,23 @@ def is_library(file: str) -> bool:
     return installed or file.startswith(("<frozen", sysconfig.get_path("stdlib") + "/"))
 
 
+def own_globals() -> list[Any]:
+    """The values at the top of the script and of its modules, in one order on all workers."""
+    spaces = [_attributes(module) for _, module in sorted(sys.modules.copy().items())]
+    own = [space for space in spaces if not is_library(space.get("__file__") or "<frozen")]
+    return [space[name] for space in own for name in sorted(space)]
+
+
 def code_digest() -> str:
     """Of the script, the modules that it has loaded from its folder, and its settings files."""
     digest = hashlib.sha256()
-    files = {Path(word.rpartition("=")[2]) for word in sys.argv if word.endswith(_SETTINGS_FILES)}
+    words = [part for word in sys.argv for part in word.split("=")]
+    files = {
+        Path(word)
+        for option, word in pairwise(words)
+        # Other JSON files are as likely to be results.
+        if word.endswith(_SETTINGS_FILES) or (word.endswith(".json") and _SETTINGS.search(option))
+    }
     if script := getattr(sys.modules["__main__"], "__file__", None):
         folder = f"{Path(script).absolute().parent}/"
         files.add(Path(script).absolute())

@@ -32,6 +32,10 @@ class Storage:
         """For the worker that starts from the disk. The others `follow` it."""
         if not self._is_claimed:
             strict = self._resume_from is None
+            if self._resume_from:
+                settings = settings | {
+                    "the checkpoint to begin from": str(self._resume_from.resolve())
+                }
             self.checkpoints.folder = self.owner.claim(settings, data, default_seed, strict=strict)
             self._is_claimed = True
         self.run = self.checkpoints.next_run()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +17,8 @@ from torch.optim import Optimizer
 from ebbtide.torch import _plain
 from ebbtide.torch._script import Slot
 
-_SCALARS = (int, float, str, bytes, np.generic)
+_SCALARS = (int, float, str, bytes, np.generic, Path)
+_COPY = "a copy of model"
 _MAX_LEAVES = 8192
 _LIST_TAIL = 256
 _VALUES_SAMPLED = 128
@@ -24,17 +27,27 @@ _VALUES_SAMPLED = 128
 class Value:
     """A number, tensor or container, wherever the script's variable has come to point."""
 
-    def __init__(self, slot: Slot) -> None:
+    def __init__(self, slot: Slot, models: Sequence[nn.Module] = ()) -> None:
+        """It may also come to hold a copy of one of `models`, such as the best so far."""
         self.slot = slot
+        self._models = models
 
     def state_dict(self) -> Any:
         value = self.slot.get()
+        for number, model in enumerate(self._models):
+            if type(value) is type(model) and not any(map(_plain.is_sharded, model.parameters())):
+                return {_COPY: number, "weights": value.state_dict(), "training": value.training}
         if _is_record(value):
             return vars(value)
         return list(value) if isinstance(value, deque) else value
 
     def load_state_dict(self, state: Any) -> None:
-        self.slot.set(_restore(self.slot.get(), state))
+        if isinstance(state, dict) and _COPY in state:
+            model = copy.deepcopy(self._models[state[_COPY]])
+            model.load_state_dict(state["weights"])
+            self.slot.set(model.train(state["training"]))
+        else:
+            self.slot.set(_restore(self.slot.get(), state))
 
 
 class Weights:
