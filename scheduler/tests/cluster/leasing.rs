@@ -205,6 +205,8 @@ fn a_lease_that_waits_for_its_length_holds_up_its_own_job_and_no_shorter_one() {
 fn in_a_full_pool_such_a_lease_is_shortened_unless_a_deadline_rests_on_it() {
     for (deadline, count) in [(None, 1), (Some(Span::from_hours(48)), 0)] {
         let (mut rig, _) = behind_maintenance(1, deadline);
+        let end = rig.now + Span::from_hours(5);
+        attach_cpu_node(&mut rig, Some(end));
         rig.submit(JobSpec { priority: -5, ..rigid(1, Span::from_secs(30)) });
         let is_short = |it: &LeaseMove| matches!(it, LeaseMove::Shorten { least_time, .. } if *least_time < WAIT);
         assert_eq!((moves(&rig).len(), moves(&rig).iter().all(is_short)), (count, true));

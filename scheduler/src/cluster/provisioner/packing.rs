@@ -6,9 +6,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::Itertools;
 
 use super::bin::{Bin, Booking, Piece, Source};
+use super::time_limits::length;
 use super::{LeaseMove, LeaseNeed, TOLERATED_DELAY};
 use crate::cluster::{Job, Lease, LeasePool, LeaseStage, Node, ON_TIME, Resources, View};
-use crate::planning::Segment;
+use crate::planning::{Allotment, Segment};
 use crate::{Cpus, Demand, GpuNeed, Instant, JobId, Mib, Resize, Span};
 
 /// What a job that can pause needs of a lease to make progress.
@@ -209,7 +210,7 @@ impl<'a> Packing<'a> {
     /// If all of a full pool's leases wait for their length, one goes to the shortest waiting job.
     /// The job that it was meant for has to queue again, so that must have no deadline.
     fn shortening(&self, pool: &LeasePool) -> Option<LeaseMove> {
-        let View { now, jobs, plan, .. } = self.view;
+        let View { now, jobs, .. } = self.view;
         let time_min = |lease: &Lease| pool.held_back(now, lease);
         if pool.unasked_nodes() > 0 || !pool.leases.iter().all(|lease| time_min(lease).is_some()) {
             return None;
@@ -218,13 +219,14 @@ impl<'a> Packing<'a> {
         let leases =
             pool.leases.iter().filter(|it| it.nodes == 1 && !it.job.is_some_and(has_deadline));
         let lease = leases.min_by_key(|lease| time_min(lease))?;
-        let waiting = jobs.planned(plan).filter(|(job, _)| job.is_live() && job.run().is_none());
-        let times = waiting.filter_map(|(job, segments)| {
-            let &Segment { start, end, ref allotment } = segments.first()?;
-            let piece =
-                Piece { job, gpu_type: &allotment.gpu_type, size: allotment.size, start, end };
-            let fits = ranks_on_a_node(pool, piece) >= job.usable_sizes().min();
-            (fits && lease.job != Some(job.id)).then(|| self.times_for(piece, pool).0)
+        // Not by the plan, which has no room for them if the lease is due after the manager's end.
+        let waiting = jobs.live().filter(|job| job.run().is_none() && job.blocker().is_none());
+        let times = waiting.filter(|job| lease.job != Some(job.id)).filter_map(|job| {
+            let (gpu_type, size) = (&pool.gpu_type, job.usable_sizes().min());
+            let allotment = Allotment { gpu_type: gpu_type.clone(), size };
+            let end = now + length(&self.view.forecast(job), &allotment, 0.0);
+            let piece = Piece { job, gpu_type, size, start: now, end };
+            (ranks_on_a_node(pool, piece) >= size).then(|| self.times_for(piece, pool).0)
         });
         let least_time =
             times.min().filter(|&least| Some(least + TOLERATED_DELAY) < time_min(lease))?;

@@ -105,7 +105,7 @@ impl Provisioner {
 }
 
 /// Of the steps after `steps_done`.
-fn length(forecast: &Forecast, allotment: &Allotment, mut steps_done: f64) -> Span {
+pub(super) fn length(forecast: &Forecast, allotment: &Allotment, mut steps_done: f64) -> Span {
     let seconds = forecast.phases.iter().map(|phase| {
         let left = (phase.steps - steps_done).max(0.0);
         steps_done = (steps_done - phase.steps).max(0.0);
