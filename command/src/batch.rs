@@ -6,10 +6,14 @@ use std::path::Path;
 use ebbtide_proto::v1::demand::Gpu;
 use ebbtide_proto::v1::{self, JobSpec};
 use ebbtide_slurm::JobOptions;
+use itertools::Itertools;
 
 use crate::Refusal;
 use crate::script::{Script, has_options};
-use crate::words::program_name;
+use crate::words::{self, is_in_name, program_name};
+
+/// Slurm has fewer.
+const MAX_VARIABLES: usize = 200;
 
 pub struct BatchFile {
     /// `None` if any number will do, as when the submitter has chosen another size.
@@ -44,8 +48,17 @@ pub fn apply(
         notes.push(format!("ignored in {name}: {}", options.ignored.join(", ")));
     }
 
+    if let Some((variable, line)) = unset_variable(&script.text) {
+        return Err(Refusal(format!(
+            "${variable} would be empty in `{line}`, since {name} will be no Slurm job. Set it in \
+             the file, or give it a default, as in ${{{variable}:-VALUE}}"
+        )));
+    }
+
     let mut variables: BTreeMap<_, _> = options.variables().collect();
     variables.insert("SLURM_SUBMIT_DIR".into(), command.directory.clone());
+    variables
+        .extend(command.environment.get("USER").map(|it| ("SLURM_JOB_USER".into(), it.clone())));
     if let Some(folder) = &options.directory {
         command.argv[file.position] = file.path.to_string_lossy().into();
         command.directory = Path::new(&command.directory).join(folder).to_string_lossy().into();
@@ -89,6 +102,31 @@ pub fn apply(
     };
     let has_a_task_per_gpu = gpus > 1 && options.tasks_or_nodes() == gpus;
     Ok(Some(BatchFile { nodes, tasks: options.tasks(), has_a_task_per_gpu, variables }))
+}
+
+/// One of Slurm's variables that only a real job has, and a line that does more than print it.
+fn unset_variable(text: &str) -> Option<(&str, String)> {
+    let uses = text.match_indices('$').filter_map(|(at, _)| {
+        let rest = text[at + 1..].trim_start_matches('{');
+        let (name, after) = rest.split_at(rest.find(|it| !is_in_name(it)).unwrap_or(rest.len()));
+        let has_default =
+            text[at + 1..].starts_with('{') && after.starts_with([':', '-', '+', '=']);
+        let is_unset = name.starts_with("SLURM") && !ebbtide_slurm::has_stand_in(name);
+        (is_unset && !has_default).then_some(name)
+    });
+    let commands = words::commands(text);
+    let mut unset =
+        uses.unique().take(MAX_VARIABLES).filter(|name| !text.contains(&format!("{name}=")));
+    unset.find_map(|name| {
+        let acts_on_it = |command: &&Vec<String>| {
+            let prints = command
+                .first()
+                .is_some_and(|it| ["echo", "printf", "[", "[[", "test"].contains(&&**it))
+                && !command.iter().any(|word| word.starts_with('>'));
+            !prints && command.iter().any(|word| word.contains(name))
+        };
+        Some((name, words::line(commands.iter().find(acts_on_it)?)))
+    })
 }
 
 /// What neither sbatch nor a shell can read, and the tool that mends it.

@@ -27,8 +27,9 @@ const FOREIGN: [&str; 6] =
     ["srun", "mpirun", "mpiexec", "horovodrun", "deepspeed", "deepspeed.launcher.runner"];
 const CONTAINERS: [&str; 4] = ["apptainer", "singularity", "podman", "docker"];
 /// Programs that run the rest of their line.
-const WRAPPERS: &str = "env exec time nohup nice timeout stdbuf numactl taskset srun conda mamba \
-                        micromamba pdm pixi poetry uv";
+const WRAPPERS: &str = "env exec time nohup nice timeout stdbuf numactl taskset srun";
+/// These do so only after `run`.
+const RUNNERS: &str = "conda mamba micromamba pdm pixi poetry uv";
 /// A wrapper's options that name an environment or a package, which may be called `deepspeed`.
 const NAMING_OPTIONS: [&str; 8] =
     ["-n", "--name", "-p", "--prefix", "-e", "--with", "--extra", "-J"];
@@ -36,6 +37,7 @@ const NAMING_OPTIONS: [&str; 8] =
 const SETTING_UP: &str = ". : [ [[ cd date declare echo env exit export hostname local mkdir ml \
                           module nproc nvidia-smi printenv printf pwd readonly scontrol set shopt \
                           source spack test trap true ulimit umask unset wait which";
+const LOOKING: &str = "cat df free grep head id ls lscpu sleep sort tail uname whoami";
 const MAX_NESTING: usize = 4;
 const MAX_FOLLOWED: usize = 16;
 
@@ -54,6 +56,7 @@ pub struct Survey {
     pub commands: Vec<Vec<String>>,
     /// The first that can be redirected, from its name on.
     pub launcher: Option<Vec<String>>,
+    pub has_several_launchers: bool,
     pub runs_python: bool,
     /// What keeps Python from importing Ebbtide's `sitecustomize`, with the remedy.
     pub hides_runtime: Option<String>,
@@ -87,6 +90,7 @@ impl Survey {
             let name = program_name(&words[0]);
             let launches = name == "accelerate" && words.get(1).is_some_and(|it| it == "launch");
             if launches || REDIRECTED.contains(&name) {
+                self.has_several_launchers |= self.launcher.as_ref().is_some_and(|it| it != words);
                 self.launcher.get_or_insert_with(|| words.into());
                 (starts_ranks, self.runs_python) = (true, true);
             } else if FOREIGN.contains(&name) {
@@ -194,7 +198,8 @@ fn programs(command: &[String]) -> Vec<&[String]> {
             let module = options.map(String::as_str).position(|option| option == "-m");
             found.extend(module.map(|at| &command[index + at + 2..]).filter(|it| !it.is_empty()));
         }
-        let wraps = is_among(word, WRAPPERS) || CONTAINERS.contains(&program_name(word));
+        let runs = is_among(word, RUNNERS) && command[index..].iter().any(|word| word == "run");
+        let wraps = runs || is_among(word, WRAPPERS) || CONTAINERS.contains(&program_name(word));
         let is_last = index == 0 || is_python(word) || is_launcher(word) || is_script(word);
         if is_last && !wraps {
             break;
@@ -223,8 +228,11 @@ fn only_sets_up(command: &[String]) -> bool {
             "env" => arguments.is_empty(),
             "eval" => arguments.iter().all(|argument| argument.starts_with("$(")),
             "srun" => has("hostname") || has("nvidia-smi"),
-            "grep" | "head" | "sort" => true,
-            _ => is_among(program, SETTING_UP),
+            "git" => arguments
+                .first()
+                .is_some_and(|it| is_among(it, "describe diff log rev-parse status")),
+            _ if matches!(arguments, [only] if only == "--version" || only == "-V") => true,
+            _ => is_among(program, SETTING_UP) || is_among(program, LOOKING),
         }
 }
 

@@ -63,7 +63,7 @@ pub fn prepare(mut spec: JobSpec) -> Result<Prepared, Refusal> {
     let mut known = vec![Placeholder::SIZE, Placeholder::RESTART_COUNT];
     known.extend((!spec.array.is_empty()).then_some(Placeholder::INDEX));
     placeholders::check(&command.argv, &known)?;
-    if is_direct && batch.is_none() {
+    if batch.is_none() {
         launchers::take_size(&survey, &mut spec, &mut notes);
     }
     let layout = Layout::choose(&spec, &survey, batch.as_ref(), is_direct)?;
@@ -141,6 +141,10 @@ impl Layout {
         match (batch.and_then(|it| it.nodes), repeatable) {
             (Some(1), _) => Ok(Self { ranks_are_ours: !is_rigid, ..once }),
             (_, Ok(())) => Ok(Self { one_node: false, ..once }),
+            // They may run side by side, each on some of the GPUs.
+            (None, Err(_)) if survey.has_several_launchers => {
+                Ok(Self { ranks_are_ours: !is_rigid, ..once })
+            }
             (None, Err(_)) => Ok(once),
             (Some(nodes), Err(cause)) => Err(Refusal(format!(
                 "a batch file for {nodes} nodes runs on each of them, so besides setting up it \

@@ -7,7 +7,7 @@ use ebbtide_proto::v1;
 use ebbtide_slurm::JobOptions;
 
 use crate::launchers::is_launcher;
-use crate::words::{is_in_name, is_python, is_shell};
+use crate::words::{is_in_name, is_python, is_shell, program_name, without_assignments};
 
 /// The most that sbatch takes by default.
 const MAX_BYTES: u64 = 4 << 20;
@@ -31,8 +31,15 @@ pub struct ScriptFile {
 
 impl Script {
     pub fn of(command: &v1::Command, live_code: bool) -> Option<Self> {
-        let (argv, program) = (&command.argv, command.argv.first()?);
-        let position = if is_shell(program) { after_options(argv) } else { 0 };
+        let argv = &command.argv;
+        let start = match argv.split_first()? {
+            (first, rest) if program_name(first) == "env" => {
+                argv.len() - without_assignments(rest).len()
+            }
+            _ => 0,
+        };
+        let position =
+            start + if is_shell(argv.get(start)?) { after_options(&argv[start..]) } else { 0 };
         let (given, word) = (&argv[..position], argv.get(position)?);
         if given.iter().any(|word| is_short_option(word) && word.contains('c')) {
             return Some(Self { text: word.clone(), interpreter: given.into(), file: None });
@@ -46,7 +53,7 @@ impl Script {
         let text = String::from_utf8_lossy(&bytes).into_owned();
         let is_batch_file = has_options(&text);
         let mut interpreter = match text.lines().next()?.strip_prefix("#!") {
-            _ if position > 0 => given.to_vec(),
+            _ if position > start => given[start..].to_vec(),
             // A bare name means a program on the PATH, except to sbatch.
             _ if !word.contains('/') && !is_batch_file => return None,
             Some(line) => line.split_whitespace().map(String::from).collect(),
@@ -54,6 +61,7 @@ impl Script {
             None => return None,
         };
         interpreter.retain(|word| word != "-" && word != "--");
+        interpreter.splice(..0, argv[..start].iter().cloned());
         let is_for_shell = interpreter.iter().any(|word| is_shell(word));
         let is_copied = is_for_shell && (is_batch_file || !live_code);
         let file = Some(ScriptFile { path, position, is_copied, bytes });

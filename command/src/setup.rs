@@ -85,7 +85,7 @@ impl Setup {
     ) -> Self {
         let mut setup = Self {
             bundle: Some(bundle.name().into()),
-            keeps_launchers: batch.is_some() && !layout.ranks_are_ours,
+            keeps_launchers: (batch.is_some() || layout.one_node) && !layout.ranks_are_ours,
             ..Self::default()
         };
         let Some(script) = script else { return setup };
@@ -175,6 +175,7 @@ impl Batch {
             name: start.name,
             restart_count: start.restart_count,
             node: start.node,
+            node_name: start.node_name,
             nodes: start.nodes,
             master: start.master,
             may_span_nodes: self.may_span_nodes,

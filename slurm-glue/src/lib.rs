@@ -38,7 +38,9 @@ pub use reason::Obstacle;
 pub use request::{Gres, LeaseRequest, Resources, following};
 pub use settings::Settings;
 pub use slurm_conf::SlurmConf;
-pub use stand_in::{BatchJob, STAND_IN, STAND_IN_NAMES, array_variables, member_variables};
+pub use stand_in::{
+    BatchJob, STAND_IN, STAND_IN_NAMES, array_variables, has_stand_in, member_variables,
+};
 pub use step::step_on;
 pub use survey::{Node, Offer, Site};
 pub use tool::SlurmError;

@@ -6,12 +6,25 @@ use itertools::Itertools;
 pub const STAND_IN: &str = include_str!("stand-in.sh");
 pub const STAND_IN_NAMES: [&str; 3] = ["srun", "scontrol", "scancel"];
 
+/// What follows `SLURM_` in the variables that a batch file gets wherever it would from Slurm.
+const VARIABLES: &str = "ARRAY_JOB_ID ARRAY_TASK_COUNT ARRAY_TASK_ID ARRAY_TASK_MAX ARRAY_TASK_MIN \
+    ARRAY_TASK_STEP CPUS_ON_NODE CPUS_PER_GPU CPUS_PER_TASK GPUS GPUS_ON_NODE GPUS_PER_NODE \
+    GPUS_PER_TASK JOBID JOB_CPUS_PER_NODE JOB_ID JOB_NAME JOB_NODELIST JOB_NUM_NODES JOB_USER LOCALID \
+    MEM_PER_CPU MEM_PER_GPU MEM_PER_NODE NNODES NODEID NODELIST NPROCS NTASKS NTASKS_PER_NODE PROCID \
+    RESTART_COUNT STEP_ID STEP_NODELIST STEP_NUM_TASKS SUBMIT_DIR TASKS_PER_NODE";
+
+pub fn has_stand_in(variable: &str) -> bool {
+    let is_listed = |name| VARIABLES.split_whitespace().contains(&name);
+    variable == "SLURMD_NODENAME" || variable.strip_prefix("SLURM_").is_some_and(is_listed)
+}
+
 /// One node's part of the job.
 pub struct BatchJob<'a> {
     pub id: u64,
     pub name: &'a str,
     pub restart_count: u32,
     pub node: u32,
+    pub node_name: &'a str,
     pub nodes: u32,
     /// The first node's host. Scripts read the list of nodes for that, so it is the whole list.
     pub master: &'a str,
@@ -41,6 +54,7 @@ impl BatchJob<'_> {
             ("SLURM_RESTART_COUNT", number(self.restart_count).filter(|count| count != "0")),
             ("SLURM_JOB_NODELIST SLURM_NODELIST", Some((*master).into())),
             ("SLURM_JOB_NUM_NODES SLURM_NNODES", number(self.nodes)),
+            ("SLURMD_NODENAME", Some(self.node_name.into())),
             ("SLURM_NODEID", number(self.node)),
             ("SLURM_CPUS_ON_NODE SLURM_JOB_CPUS_PER_NODE", number(self.cpus_on_node)),
             ("SLURM_GPUS_ON_NODE SLURM_GPUS_PER_NODE", self.gpus.and_then(|it| number(it.0))),

@@ -140,3 +140,29 @@ fn one_for_several_nodes_is_refused_if_each_node_would_repeat_its_work() {
         prepare(JobSpec { per_node: true, ..rig.spec(None, "job") }).unwrap();
     }
 }
+
+#[test]
+fn its_lines_count_behind_env_too() {
+    let rig = with_file("-J named", "echo $X $SLURMD_NODENAME");
+    for line in ["env X=1 bash job", "env X=1 ./job"] {
+        let prepared = rig.prepare(None, line);
+        assert_eq!(prepared.spec.name, "named");
+        assert_eq!(rig.lines(&prepared, &[1], 0), ["1 here"]);
+    }
+}
+
+#[test]
+fn one_that_would_act_on_an_empty_variable_of_slurms_is_refused() {
+    for body in ["ls $SLURM_TMPDIR/*", "D=\"${SLURM_TMPDIR}/a\"", "echo a > $SLURM_TMPDIR/b"] {
+        assert!(
+            with_file("-c 1", body).refusal(None, "job").contains("$SLURM_TMPDIR would be empty")
+        );
+    }
+    for body in [
+        "echo on $SLURM_JOB_PARTITION # ls $SLURM_TMPDIR",
+        "ls ${SLURM_TMPDIR:-/tmp} $SLURM_SUBMIT_DIR/$SLURM_JOB_ID",
+        "SLURM_TMPDIR=$(mktemp -d); ls $SLURM_TMPDIR",
+    ] {
+        with_file("-c 1", body).prepare(None, "job");
+    }
+}

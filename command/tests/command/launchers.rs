@@ -9,6 +9,7 @@ fn a_job_without_a_size_takes_its_launchers() {
         ("torchrun --standalone --nproc_per_node=2 train.py --nproc_per_node=9", Some(2)),
         ("env A=1 python3 -u -m torch.distributed.run --nnodes 2 --nproc-per-node 4 a.py", Some(8)),
         ("uv run accelerate launch --num_processes 3 train.py", Some(3)),
+        ("sh -c cd~.;torchrun~--nproc_per_node=4~train.py", Some(4)),
         ("torchrun --nproc_per_node=gpu train.py", None),
         ("python train.py torchrun --nproc_per_node=2", None),
     ] {
@@ -44,6 +45,7 @@ fn a_launchers_name_elsewhere_is_no_launcher() {
         "sh -c echo~mpirun~#~srun",
         "sh -c MODE=deepspeed~TITLE='deepspeed~test'~python~train.py",
         "pip install deepspeed",
+        "sh -c conda~activate~deepspeed;uv~pip~install~deepspeed;python~train.py",
     ] {
         assert!(!rig.prepare(Some(2), line).spec.per_node, "{line}");
     }
@@ -56,6 +58,8 @@ fn a_script_with_a_launcher_spans_nodes_only_if_nothing_else_would_be_repeated()
     let setup = "set -e; source env.sh; conda activate a\nmkdir -p out; echo hi >&2 2>/dev/null\n";
     for (rest, one_node) in [
         ("torchrun train.py", false),
+        ("python --version; git rev-parse HEAD; sleep 1; ls; torchrun train.py", false),
+        ("git pull; torchrun train.py", true),
         ("torchrun train.py && python eval.py", true),
         ("torchrun a.py; torchrun b.py", true),
         ("for i in 1 2; do torchrun a.py; done", true),
@@ -87,4 +91,13 @@ fn a_script_that_starts_ranks_does_not_pass_for_one() {
     let prepared =
         rig.prepare(Some(2), "sh -c echo~$WORLD_SIZE;~env|grep~-c~^R.NK=;exit~0;torchrun");
     assert_eq!(rig.lines(&prepared, &[2], 0), ["0", "2"]);
+}
+
+#[test]
+fn several_launchers_on_one_node_keep_their_own_ranks() {
+    let rig = Rig::new();
+    for (launchers, ranks) in [("torchrun a.py", "given"), ("torchrun a.py & torchrun b.py", "")] {
+        rig.write("run.sh", format!("touch x; echo ${{EBBTIDE_RANKS:+given}}; exit; {launchers}"));
+        assert_eq!(rig.lines(&rig.prepare(Some(2), "sh run.sh"), &[2], 0), [ranks]);
+    }
 }
