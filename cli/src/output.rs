@@ -5,6 +5,7 @@ use std::io::{self, Write};
 
 use anyhow::Context;
 use comfy_table::{CellAlignment, ColumnConstraint, ContentArrangement, presets};
+pub use ebbtide_proto::plain;
 use serde::{Serialize, Serializer};
 
 /// A column this narrow holds numbers or single words.
@@ -32,20 +33,6 @@ pub fn note(text: impl Display) {
 
 pub fn warn(text: impl Display) {
     note(format_args!("warning: {text}"));
-}
-
-/// Users' text on one line, with everything spelled out that could steer a terminal.
-pub fn plain(text: &str) -> String {
-    let mut plain = String::with_capacity(text.len());
-    for character in text.chars() {
-        let reorders = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if character.is_control() || reorders {
-            plain.extend(character.escape_default());
-        } else {
-            plain.push(character);
-        }
-    }
-    plain
 }
 
 /// As one word to a shell.

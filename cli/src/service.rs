@@ -7,6 +7,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::EnvFilter;
+use tracing_subscriber::field::MakeExt;
+use tracing_subscriber::fmt::format::debug_fn;
 
 /// Options of a command that `up` starts.
 #[derive(clap::Args)]
@@ -59,5 +61,13 @@ pub fn log_to_stderr(json: bool) {
         .with_ansi(io::stderr().is_terminal())
         // The complaint about a closed stderr would go to stderr, and panic.
         .log_internal_errors(false);
-    if json { log.json().init() } else { log.init() }
+    // A line break in a user's text must not pass for a line of the log.
+    let fields = debug_fn(|line, field, value| {
+        let text = crate::output::plain(&format!("{value:?}"));
+        match field.name() {
+            "message" => write!(line, "{text}"),
+            name => write!(line, "{name}={text}"),
+        }
+    });
+    if json { log.json().init() } else { log.fmt_fields(fields.delimited(" ")).init() }
 }

@@ -6,7 +6,7 @@ mod views;
 
 pub use connect::{ConnectError, Connection, Token, connect};
 pub use state_dir::StateDir;
-pub use views::Word;
+pub use views::{Word, plain};
 
 /// The code generated from `ebbtide/v1/*.proto`.
 #[allow(clippy::large_enum_variant)]

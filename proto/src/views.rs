@@ -59,3 +59,17 @@ impl v1::Job {
             .map_or_else(|| self.name.clone(), |index| format!("{}[{index}]", self.name))
     }
 }
+
+/// Users' text on one line, with everything spelled out that could steer a terminal.
+pub fn plain(text: &str) -> String {
+    let mut plain = String::with_capacity(text.len());
+    for character in text.chars() {
+        let reorders = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if character.is_control() || reorders {
+            plain.extend(character.escape_default());
+        } else {
+            plain.push(character);
+        }
+    }
+    plain
+}

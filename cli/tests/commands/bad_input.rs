@@ -96,3 +96,30 @@ fn a_malformed_price_file_leaves_the_last_good_signal_in_force() {
     ebbtide.fails(&format!("signal add {}/prices.csv", folder.display()), 1, &["line 3", "sixty"]);
     assert_eq!(signals(), good);
 }
+
+#[test]
+fn a_line_break_or_an_escape_code_in_a_name_stays_text_in_the_log_and_for_the_hook() {
+    let mut ebbtide = Instance::new();
+    let hook = r#"[hook]
+        command = ["sh", "-c", 'printf "%s\n" "$EBBTIDE_MESSAGE" >> "$TMPDIR/hook.log"']
+        events = ["file_refused", "job_ended"]"#;
+    ebbtide.write("ebbtide.toml", &format!("{}{hook}", ebbtide.read("ebbtide.toml")));
+    ebbtide.up();
+    let name = "a\nFORGED\x1b[2J";
+    ebbtide.write(&format!("state/signals/{name}.csv"), "not a table\n");
+    // It passes the check at submission, and cannot be started.
+    ebbtide.write(name, "#!/nowhere\n");
+    let executable = std::os::unix::fs::PermissionsExt::from_mode(0o755);
+    fs::set_permissions(ebbtide.path(name), executable).unwrap();
+    ebbtide.ok(&format!("submit --retries 0 -- './{name}'"));
+
+    let told = eventually("the hook has run for both", || {
+        let told = ebbtide.read("hook.log");
+        (told.contains("was refused") && told.contains("has ended")).then_some(told)
+    });
+    assert_eq!(told.matches(r"a\nFORGED\u{1b}[2J").count(), 2, "{told}");
+    for text in [told, ebbtide.read("up.log")] {
+        assert!(text.contains("FORGED"), "{text}");
+        assert!(!text.contains("\nFORGED") && !text.contains('\x1b'), "{text}");
+    }
+}

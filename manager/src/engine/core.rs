@@ -95,6 +95,8 @@ impl Core {
     }
 
     pub(super) fn announce_about(&mut self, subject: Subject, kind: EventKind, message: String) {
+        // It may name a user's file or program, and goes to logs, mail and terminals.
+        let message = ebbtide_proto::plain(&message);
         self.events.push(Event { sequence: 0, at: self.now, kind, message, subject });
     }
 
