@@ -10,6 +10,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use crate::Options;
+use crate::changes::Changes;
 use crate::devices::Devices;
 use crate::heartbeat::Heartbeat;
 use crate::lease::Lease;
@@ -92,6 +93,7 @@ struct Agent {
     devices: Devices,
     workers: Workers,
     heartbeat: Heartbeat,
+    changes: Changes,
     lease: Option<Lease>,
     phase: Phase,
     incarnation: u64,
@@ -105,6 +107,7 @@ impl Agent {
             options,
             devices,
             heartbeat: Heartbeat::new(),
+            changes: Changes::default(),
             phase: Phase::Serving,
             incarnation: RandomState::new().hash_one(SystemTime::now()),
         }
@@ -116,6 +119,7 @@ impl Agent {
         if !self.heartbeat.accept(&orders) {
             return false;
         }
+        self.changes.acknowledge(orders.last_report);
         self.lease.iter_mut().for_each(Lease::note_orders);
         if orders.leave && self.phase == Phase::Serving {
             info!("released by the manager");
@@ -155,7 +159,7 @@ impl Agent {
             }
         }
         let allocation = self.options.allocation.as_ref();
-        NodeReport {
+        self.changes.complete(NodeReport {
             protocol: AGENT_PROTOCOL,
             node: self.options.node.clone(),
             host: self.options.host.clone(),
@@ -168,6 +172,7 @@ impl Agent {
             allocation: allocation.map(|job| job.id.clone()).unwrap_or_default(),
             ends_at: allocation.and_then(|job| *job.ends_at.borrow()).map(Into::into),
             stopping: self.phase == Phase::Stopping,
-        }
+            changes: Vec::new(),
+        })
     }
 }

@@ -5,6 +5,7 @@
 //! also when the agent is killed.
 
 mod agent;
+mod changes;
 mod devices;
 mod environment;
 mod heartbeat;

@@ -1,8 +1,11 @@
 //! `ebbtide plan` and `ebbtide report`, against a running manager.
 
-use std::time::SystemTime;
+use std::collections::HashMap;
+use std::thread;
+use std::time::{Duration, SystemTime};
 
 use ebbtide_scheduler::{Instant, Span};
+use nix::sys::signal::{Signal, kill};
 use serde_json::Value;
 
 use crate::instance::{Instance, eventually};
@@ -86,4 +89,56 @@ fn the_report_adds_up_across_a_restart_and_keeps_names_as_text() {
     let page = instance.read("report.html");
     assert!(page.contains("=1+1") && !page.contains("=1+1<b>"));
     instance.fails("report --from 1h --until 2h", 2, &["move --from"]);
+}
+
+/// What a simulated V100 draws for a job.
+const BUSY_WATTS: f64 = 177.0;
+
+#[test]
+fn a_job_has_its_energy_whenever_the_manager_crashes() {
+    let ebbtide = Instance::running();
+    let mut agent = ebbtide.background("agent --node gpus --simulate v100:4", "agent.log");
+    eventually("it has joined", || ebbtide.ok("nodes").contains("v100").then_some(()));
+    let seconds = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
+    let mut jobs = Vec::new();
+    let mut start = |name: &'static str| {
+        let script = format!(
+            "date +%s.%N > {name}; until test -e end-{name}; do sleep 0.05; done; \
+             date +%s.%N >> {name}"
+        );
+        jobs.push((name, seconds(), ebbtide.submit("--gpu-type v100", &script)));
+    };
+    let mut ended_by = HashMap::new();
+    let mut end = |name: &'static str| {
+        eventually("it has begun", || ebbtide.read(name).ends_with('\n').then_some(()));
+        thread::sleep(Duration::from_secs(2));
+        ebbtide.write(&format!("end-{name}"), "");
+        let ended = || ebbtide.read("agent.log").matches("ended").count() > ended_by.len();
+        eventually("the agent has seen it end", || ended().then_some(()));
+        ended_by.insert(name, seconds());
+    };
+
+    ["before", "during", "after"].into_iter().for_each(&mut start);
+    end("before");
+    start("just-begun");
+    eventually("it has begun", || ebbtide.path("just-begun").exists().then_some(()));
+    // Stopped, it commits nothing more, and is not replaced yet.
+    kill(ebbtide.running_as("manager")[0], Signal::SIGSTOP).unwrap();
+    end("during");
+    end("just-begun");
+    thread::sleep(Duration::from_secs(5));
+    ebbtide.kill_manager();
+    ebbtide.job_once(2, "state", "succeeded");
+    end("after");
+    ebbtide.ok("wait 1 2 3 4");
+
+    let report = ebbtide.json("report");
+    for (name, submitted, id) in jobs {
+        let own: Vec<f64> = ebbtide.read(name).lines().map(|at| at.parse().unwrap()).collect();
+        let booked = number(&report["jobs"][id as usize - 1]["measured_kwh"]) * 3.6e6 / BUSY_WATTS;
+        let allowed = 0.98 * (own[1] - own[0])..1.02 * (ended_by[name] - submitted);
+        assert!(allowed.contains(&booked), "`{name}` has {booked} s, and ran for {allowed:?}");
+    }
+    agent.kill().unwrap();
+    agent.wait().unwrap();
 }

@@ -1,9 +1,10 @@
 //! The components together: loading them, and the steps of one turn.
 
+use std::collections::BTreeSet;
 use std::mem;
 
 use ebbtide_scheduler::cluster::{Effects, Event, NodeReport, Saved};
-use ebbtide_scheduler::{Gpus, Instant, Span};
+use ebbtide_scheduler::{Gpus, Instant, NodeName, Span};
 
 use super::agents::Agents;
 use super::jobs::Jobs;
@@ -14,7 +15,7 @@ use super::signals::SignalFeed;
 use super::{Agent, Context, Core, Error};
 use crate::config::Config;
 use crate::model::{self, Sample, clock};
-use crate::store::{Document, Store, StoreError, Write};
+use crate::store::{Store, StoreError, Write};
 
 const USAGE_SAVE_INTERVAL: Span = Span::from_secs(30);
 /// While sizes change, the draw is sampled this often.
@@ -32,12 +33,14 @@ pub struct State {
     extend_tariff_at: Instant,
     sampled_at: Instant,
     sample_at: Instant,
+    /// The nodes whose last report is not stored.
+    reported: BTreeSet<NodeName>,
 }
 
 impl State {
     pub async fn load(store: &Store, context: Context) -> Result<Self, StoreError> {
         let (mut jobs, live_jobs) = Jobs::load(store, &context.folder).await?;
-        let nodes = store.record(Document::Nodes).await?;
+        let nodes = store.nodes().await?;
         let saved = Saved { jobs: live_jobs, nodes, arrivals: store.recent_arrivals().await? };
         let now = clock::now();
         let mut core = Core::new(now, context, saved, now + USAGE_SAVE_INTERVAL);
@@ -52,6 +55,7 @@ impl State {
             extend_tariff_at: now + USAGE_SAVE_INTERVAL,
             sampled_at: Instant::DAWN,
             sample_at: Instant::NEVER,
+            reported: BTreeSet::new(),
             core,
         })
     }
@@ -87,6 +91,7 @@ impl State {
     pub fn take_report(&mut self, mut report: NodeReport, agent: Agent) -> Result<(), Error> {
         self.agents.admit(&mut self.core, &report, &agent)?;
         self.leases.take_report(&mut self.core, &mut report, agent.is_stopping);
+        self.reported.insert(report.name.clone());
         self.agents.take_report(&mut self.core, report, agent)
     }
 
@@ -132,15 +137,10 @@ impl State {
         self.leases.announce(core);
         self.monitor.observe(core, &self.jobs);
         self.jobs.save(core);
-        // The nodes' last readings and the usage up to them must be of one instant.
-        if core.effects.nodes_changed || self.leases.must_save() || core.now >= core.save_usage_at {
-            core.save_usage_at = core.now + USAGE_SAVE_INTERVAL;
-            core.write(Write::record(Document::Nodes, &core.cluster.nodes().to_vec()));
-            core.writes.extend(core.cluster.take_usage().into_iter().map(Write::Usage));
-            self.leases.save(core);
-            self.sample_at = core.now;
-        } else if !core.effects.size_changes.is_empty() {
-            self.sample_at = self.sampled_at + BUSY_SAMPLE_INTERVAL;
+        self.save_usage();
+        let core = &self.core;
+        if !core.effects.size_changes.is_empty() {
+            self.sample_at = self.sample_at.min(self.sampled_at + BUSY_SAMPLE_INTERVAL);
         }
         if core.now >= self.sample_at {
             (self.sampled_at, self.sample_at) = (core.now, Instant::NEVER);
@@ -152,6 +152,30 @@ impl State {
         core.writes
             .extend(events.map(|(it, sequence)| Write::Event(model::Event { sequence, ..it })));
         mem::take(&mut core.writes)
+    }
+
+    /// The nodes' last readings and the usage up to them must be of one instant. Between the saves
+    /// of all nodes, each start and end of a worker saves those that have reported.
+    fn save_usage(&mut self) {
+        let core = &mut self.core;
+        let saves_all =
+            core.effects.nodes_changed || self.leases.must_save() || core.now >= core.save_usage_at;
+        if !saves_all && !core.effects.workers_changed {
+            return;
+        }
+        let reported = mem::take(&mut self.reported);
+        if saves_all {
+            core.save_usage_at = core.now + USAGE_SAVE_INTERVAL;
+            core.write(Write::Nodes(core.cluster.nodes().to_vec()));
+        } else {
+            let nodes = reported.iter().filter_map(|name| core.cluster.node(name));
+            core.writes.extend(nodes.map(|node| Write::Node(node.clone().into())));
+        }
+        core.writes.extend(core.cluster.take_usage().into_iter().map(Write::Usage));
+        self.leases.save(core);
+        if saves_all {
+            self.sample_at = core.now;
+        }
     }
 
     /// Follows a commit that has worked. Returns what is left to act on.

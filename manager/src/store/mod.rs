@@ -6,6 +6,7 @@ mod environments;
 mod error;
 mod events;
 mod jobs;
+mod nodes;
 mod paging;
 mod read;
 mod restore;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ebbtide_scheduler::cluster::{Job, SizeChange};
+use ebbtide_scheduler::cluster::{Job, Node, SizeChange};
 use ebbtide_scheduler::energy::UsageRow;
 use ebbtide_scheduler::profile::Profile;
 use ebbtide_scheduler::{Instant, JobId};
@@ -15,9 +15,9 @@ use super::events::add_event;
 use super::restrictions::{RestrictionEntry, add_restriction};
 use super::signals::{FileRecord, FileValues, put_file, put_values};
 use super::usage::{add_sample, add_usage};
-use super::{Document, Store, StoreError, sql_id, state_name};
+use super::{Document, Store, StoreError, nodes, sql_id, state_name};
 use crate::model::{Event, IssuedToken, Program, Sample};
-use crate::records::{Stored, to_json};
+use crate::records::to_json;
 
 pub enum Write {
     // Or one that is run again.
@@ -25,6 +25,8 @@ pub enum Write {
     Job(Box<Job>),
     Retire(Box<Job>),
     SizeChange(SizeChange),
+    Nodes(Vec<Node>),
+    Node(Box<Node>),
     Usage(UsageRow),
     Sample(Sample),
     Event(Event),
@@ -42,10 +44,6 @@ pub enum Write {
 impl Write {
     pub fn document(document: Document, content: &impl Serialize) -> Self {
         Self::Document(document, json(content))
-    }
-
-    pub fn record(document: Document, content: &impl Stored) -> Self {
-        Self::Document(document, to_json(content))
     }
 }
 
@@ -130,6 +128,8 @@ async fn apply(
         .bind(ended_at(&job))
         .bind(sql_id(job.id)),
         Write::SizeChange(change) => return change_size(change, db).await,
+        Write::Nodes(all) => return nodes::put_all(all, db).await,
+        Write::Node(node) => return nodes::put_one(&node, db).await,
         Write::Usage(row) => return add_usage(row, db).await,
         Write::Sample(sample) => return add_sample(sample, db).await,
         Write::Event(event) => return add_event(event, db).await,

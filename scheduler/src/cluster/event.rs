@@ -125,6 +125,9 @@ pub struct Effects {
     /// Jobs that have ended and have no worker left. The cluster no longer knows them.
     pub retired: Vec<Job>,
     pub nodes_changed: bool,
+    /// A worker has begun or ceased to use its devices. Unless the usage and the nodes are stored
+    /// now, a crash would book the time before and after to the same account.
+    pub workers_changed: bool,
     pub size_changes: Vec<SizeChange>,
     /// Nodes whose orders may have changed.
     pub orders: BTreeSet<NodeName>,
@@ -143,6 +146,7 @@ impl Effects {
         }
         self.retired.extend(later.retired);
         self.nodes_changed |= later.nodes_changed;
+        self.workers_changed |= later.workers_changed;
         self.size_changes.extend(later.size_changes);
         self.orders.extend(later.orders);
         self.search = later.search.or(self.search.take());

@@ -16,10 +16,11 @@ impl Cluster {
         }
         let is_as_known =
             same_agent && node.state == NodeState::Up && node.inventory == report.inventory;
+        let launched = node.launched.clone();
         if node.is_taken_over(&report) {
             self.evict(now, &name);
         } else if same_agent && node.inventory.devices.len() == report.inventory.devices.len() {
-            self.energy.meter(now, &report, &self.nodes, &self.settings);
+            self.meter(now, &report);
         }
         for worker in &report.workers {
             if let Some(exit) = &worker.exit {
@@ -28,6 +29,8 @@ impl Cluster {
         }
         let grace = self.settings.liveness.map(|liveness| liveness.grace).unwrap_or_default();
         let slots_changed = self.nodes.update(&name, |node| node.take_report(now, report, grace));
+        self.effects.workers_changed |=
+            self.nodes.get(&name).is_some_and(|node| node.launched != launched);
         if !is_as_known {
             self.capacity_changed(now);
         } else if slots_changed {
@@ -43,13 +46,27 @@ impl Cluster {
 
     pub(super) fn take_last_report(&mut self, now: Instant, report: NodeReport, at: Instant) {
         if self.nodes.get(&report.name).is_some_and(|node| node.incarnation == report.incarnation) {
-            self.energy.meter(at.min(now), &report, &self.nodes, &self.settings);
+            self.meter(at.min(now), &report);
             for worker in &report.workers {
                 let exit = worker.exit.as_ref().unwrap_or(&Exit::Interrupted);
                 self.take_exit(now, &report.name, worker.id, exit);
             }
             self.lose_node(now, &report.name);
         }
+    }
+
+    /// Books the time since the node's last report, split wherever its workers changed.
+    fn meter(&mut self, now: Instant, report: &NodeReport) {
+        let name = &report.name;
+        for change in &report.changes {
+            if self.nodes.get(name).is_some_and(|node| node.has_missed(change, report)) {
+                let at = change.at.min(now);
+                self.energy.meter(at, name, &change.readings, &self.nodes, &self.settings);
+                self.nodes.update(name, |node| node.take_change(at, change));
+                self.effects.workers_changed = true;
+            }
+        }
+        self.energy.meter(now, name, &report.readings, &self.nodes, &self.settings);
     }
 
     pub(super) fn take_progress(

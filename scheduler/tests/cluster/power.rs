@@ -1,7 +1,7 @@
 //! Measured power: limits, throttling and the ledger.
 
-use ebbtide_scheduler::cluster::{Exit, Reading};
-use ebbtide_scheduler::energy::{Account, Limit, UsageRow};
+use ebbtide_scheduler::cluster::{Exit, Reading, WorkerChange};
+use ebbtide_scheduler::energy::{Account, Limit, Usage, UsageRow};
 use ebbtide_scheduler::{Mib, Resize, Span, Watts};
 
 use crate::rig::{Rig, job};
@@ -71,6 +71,38 @@ fn job_and_idle_energy_add_up_to_the_counters_also_across_a_restart() {
         let rows = rows.iter().filter(|row| row.account == account);
         let measured: f64 = rows.map(|row| row.usage.measured_kwh).sum();
         assert!((measured - 3.0).abs() < 1e-9, "{account:?} has {measured} kWh");
+    }
+}
+
+#[test]
+fn a_job_that_ends_while_no_manager_runs_has_the_energy_up_to_its_end() {
+    let kwh = |kwh: f64| Reading { joules: Some(3.6e6 * kwh), ..Reading::default() };
+    let mut rig = Rig::new(&[1]);
+    show(&mut rig, kwh(0.0));
+    rig.wait(Span::from_secs(1));
+    let id = rig.submit(job("1", Resize::Never));
+    let name = rig.cluster.nodes()[0].name.clone();
+    let (worker, _) = rig.cluster.nodes()[0].workers().next().unwrap();
+    rig.cluster.take_usage();
+
+    let (crash, agent) = (rig.now, rig.agents.get_mut(&name).unwrap());
+    for (seconds, running, counter) in [(5, vec![worker], 1.0), (35, vec![], 11.0)] {
+        agent.sequence += 1;
+        let (at, readings) = (crash + Span::from_secs(seconds), vec![kwh(counter)]);
+        agent.changes.push(WorkerChange { sequence: agent.sequence, at, running, readings });
+    }
+    show(&mut rig, kwh(13.0));
+    rig.now = crash + Span::from_secs(50);
+    rig.restart_manager();
+    rig.report(&name, Some((worker, Exit::Success)));
+    // The agent repeats its changes until it hears that they have arrived.
+    rig.report(&name, None);
+
+    let rows = rig.cluster.take_usage();
+    for (account, kwh, seconds) in [(Account::Job(id), 10.0, 30.0), (Account::Idle, 3.0, 20.0)] {
+        let used: Usage = rows.iter().filter(|row| row.account == account).map(|r| r.usage).sum();
+        assert!((used.measured_kwh - kwh).abs() < 1e-9, "{account:?}: {used:?}");
+        assert!((used.gpu_seconds - seconds).abs() < 1e-9, "{account:?}: {used:?}");
     }
 }
 

@@ -67,7 +67,7 @@ impl Rig {
             ..Inventory::default()
         };
         change(&mut inventory);
-        let (readings, workers) = Default::default();
+        let (readings, workers, changes) = Default::default();
         let report = NodeReport {
             name: name.clone(),
             incarnation: 1,
@@ -75,6 +75,7 @@ impl Rig {
             inventory,
             readings,
             workers,
+            changes,
         };
         self.agents.insert(name.clone(), report);
         self.report(&name, None);

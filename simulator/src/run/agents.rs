@@ -39,6 +39,7 @@ impl Agents {
                 },
                 readings: Vec::new(),
                 workers: Vec::new(),
+                changes: Vec::new(),
             };
             let mut random = ChaCha8Rng::seed_from_u64(seed);
             random.set_stream(1 + agents.len() as u64);

@@ -187,6 +187,7 @@ impl Agent {
             inventory: Inventory { devices: devices.into(), ..Inventory::default() },
             readings: Vec::new(),
             workers,
+            changes: Vec::new(),
         })))
     }
 }

@@ -2,7 +2,7 @@
 
 use ebbtide_proto::{AGENT_PROTOCOL, v1};
 use ebbtide_scheduler::cluster::{
-    Device, Exit, Inventory, NodeReport, Reading, WorkerId, WorkerReport,
+    Device, Exit, Inventory, NodeReport, Reading, WorkerChange, WorkerId, WorkerReport,
 };
 use ebbtide_scheduler::{Cpus, JobId, Mib, Watts};
 use itertools::Itertools;
@@ -58,6 +58,16 @@ pub fn node_report(report: &v1::NodeReport) -> Result<NodeReport, Status> {
         },
         readings: report.devices.iter().map(|device| reading(device.readings.as_ref())).collect(),
         workers: workers.collect(),
+        changes: report.changes.iter().filter_map(change).collect(),
+    })
+}
+
+fn change(change: &v1::WorkerChange) -> Option<WorkerChange> {
+    Some(WorkerChange {
+        sequence: change.sequence,
+        at: instant(change.at?),
+        running: change.running.iter().copied().map(unpack).collect(),
+        readings: change.readings.iter().map(Some).map(reading).collect(),
     })
 }
 

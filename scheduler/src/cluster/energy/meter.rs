@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 
 use super::Energy;
-use crate::cluster::{Job, Jobs, NodeReport, Nodes, Reading, SETTLING, Settings, Staleness};
+use crate::cluster::{Job, Jobs, Nodes, Reading, SETTLING, Settings, Staleness};
 use crate::energy::{Draw, Sample, UsageRow};
 use crate::{Gpus, Instant, NodeName, Span, Watts};
 
@@ -26,13 +26,20 @@ impl Energy {
     }
 
     /// Books the time since the node's last report, to the workers that ran at that report.
-    pub fn meter(&mut self, now: Instant, report: &NodeReport, nodes: &Nodes, settings: &Settings) {
-        let Some(node) = nodes.get(&report.name).filter(|node| node.read_at < now) else { return };
+    pub fn meter(
+        &mut self,
+        now: Instant,
+        name: &NodeName,
+        readings: &[Reading],
+        nodes: &Nodes,
+        settings: &Settings,
+    ) {
+        let Some(node) = nodes.get(name).filter(|node| node.read_at < now) else { return };
         let devices = node.inventory.devices.iter().enumerate();
         let uses = devices
             .filter(|(_, device)| nodes.counts(device))
             .map(|(index, device)| {
-                let reading = report.readings.get(index).copied().unwrap_or_default();
+                let reading = readings.get(index).copied().unwrap_or_default();
                 let draw = match mean_draw(node.reading(index), reading, now - node.read_at) {
                     Some(measured) => Draw::Measured(measured),
                     None => Draw::Estimated(node.assumed_draw(device, settings)),

@@ -19,6 +19,18 @@ pub struct NodeReport {
     pub readings: Vec<Reading>,
     /// A worker that is left out stays as it was.
     pub workers: Vec<WorkerReport>,
+    /// Oldest first. They may come from reports that never arrived.
+    pub changes: Vec<WorkerChange>,
+}
+
+/// What a report said when a worker had just started or ended.
+#[derive(Clone, Debug, PartialEq)]
+pub struct WorkerChange {
+    pub sequence: u64,
+    /// By the agent's clock.
+    pub at: Instant,
+    pub running: Vec<WorkerId>,
+    pub readings: Vec<Reading>,
 }
 
 /// What a node has. It seldom changes.
@@ -202,6 +214,21 @@ impl Node {
         self.has_strays = running.clone().any(|worker| !self.bindings.contains_key(&worker.id));
         (self.state, self.last_heard) = (NodeState::Up, now);
         self.take_readings(now, readings);
+    }
+
+    /// Whether the change came in a report that was missed, or in one that has waited for a manager.
+    pub(crate) fn has_missed(&self, change: &WorkerChange, report: &NodeReport) -> bool {
+        let is_prompt = change.sequence >= report.sequence && self.state == NodeState::Up;
+        change.sequence > self.sequence && !is_prompt
+    }
+
+    /// Goes back to how the node was `at` a change that was missed.
+    pub(crate) fn take_change(&mut self, at: Instant, change: &WorkerChange) {
+        let bound = change.running.iter().filter(|id| self.bindings.contains_key(id));
+        self.launched = bound.copied().collect();
+        if at > self.read_at {
+            (self.readings, self.read_at) = (change.readings.clone(), at);
+        }
     }
 
     fn take_readings(&mut self, now: Instant, mut readings: Vec<Reading>) {
