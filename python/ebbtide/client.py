@@ -109,6 +109,7 @@ class Client:
         gpus: int | tuple[int, int] | None = None,
         resize: Literal["in-place", "restart"] | None = None,
         name: str = "",
+        project: str = "",
         deadline: datetime | timedelta | None = None,
         duration: timedelta | None = None,
         run_if_late: bool = False,
@@ -161,6 +162,7 @@ class Client:
             raise ValueError("gpu_share and gpu_memory_mib exclude each other; give one")
         spec = _api.JobSpec(
             name=name,
+            project=project,
             command=_api.Command(
                 argv=[os.fspath(word) for word in command],
                 directory=str(Path(directory).absolute()),

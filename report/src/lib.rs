@@ -5,6 +5,7 @@ mod calendar;
 pub mod chart;
 mod comparison;
 mod page;
+mod projects;
 mod record;
 mod summary;
 mod table;
@@ -23,6 +24,7 @@ pub use amounts::{Amounts, UNKNOWN, figure};
 pub use calendar::Grain;
 pub use comparison::{Comparison, Side};
 pub use page::page;
+pub use projects::ProjectLine;
 pub use record::{Held, JobRecord, JobState, Record};
 pub use summary::Headline;
 pub use table::{Table, as_text};
@@ -40,6 +42,7 @@ pub struct Report {
     pub deadlines: Deadlines,
     pub first_come_first_served: Option<Comparison>,
     pub jobs: Vec<JobLine>,
+    pub projects: Vec<ProjectLine>,
     pub periods: Vec<PeriodLine>,
     /// What the figures do and do not cover.
     pub notes: Vec<String>,
@@ -55,6 +58,7 @@ pub struct Report {
 pub struct JobLine {
     pub id: JobId,
     pub name: String,
+    pub project: Option<String>,
     pub state: JobState,
     pub submitted_at: Timestamp,
     pub ended_at: Option<Timestamp>,
@@ -112,6 +116,7 @@ impl Report {
         let jobs = record.jobs.iter().map(|job| JobLine {
             id: job.id,
             name: job.name.clone(),
+            project: job.project.clone(),
             state: job.state,
             submitted_at: to_the_second(job.submitted),
             ended_at: job.ended.map(to_the_second),
@@ -131,6 +136,7 @@ impl Report {
             deadlines,
             first_come_first_served: comparison,
             jobs,
+            projects: projects::lines(&record, &accounts),
             periods,
             notes: Vec::new(),
             record,

@@ -31,6 +31,7 @@ pub struct Record {
 pub struct JobRecord {
     pub id: JobId,
     pub name: String,
+    pub project: Option<String>,
     pub state: JobState,
     pub submitted: Instant,
     /// From when no hold and no other job kept it from starting.

@@ -71,6 +71,24 @@ impl Report {
         table
     }
 
+    /// A row for each project, then one for the idle GPUs and the total.
+    pub fn project_table(&self) -> Table {
+        let rows = self.projects.iter().map(|line| {
+            vec![line.project.clone().unwrap_or("(none)".into()), line.jobs.to_string()]
+        });
+        let sums = [["idle".into(), String::new()], ["total".into(), self.jobs.len().to_string()]];
+        let rows = rows.chain(sums.map(Vec::from)).collect();
+        let header = ["Project", "Jobs"].map(Into::into).into();
+        let mut table = Table { header, rows, text_columns: 1 };
+        let amounts = self.projects.iter().map(|line| line.amounts).chain([self.idle, self.total]);
+        self.add_amounts(&mut table, &amounts.collect_vec());
+        table
+    }
+
+    pub fn has_projects(&self) -> bool {
+        self.projects.iter().any(|line| line.project.is_some())
+    }
+
     /// A row for each period, then the total.
     pub fn period_table(&self) -> Table {
         let periods = self.periods.iter().map(|period| {
@@ -116,15 +134,37 @@ impl Report {
         let mut writer = csv::Writer::from_writer(out);
         let fields =
             ["job", "name", "state", "submitted_at", "ended_at", "deadline", "deadline_met"];
-        writer.write_record(chain(fields, AMOUNT_FIELDS))?;
+        writer.write_record(chain!(fields, AMOUNT_FIELDS, ["project"]))?;
         for job in &self.jobs {
             let names = [job.id.to_string(), as_text(&job.name), job.state.to_string()];
             let times = [Some(job.submitted_at), job.ended_at, job.deadline].map(time);
             let met = job.deadline_met.map(|met| met.to_string()).unwrap_or_default();
-            writer.write_record(chain!(names, times, [met], self.fields(&job.amounts)))?;
+            let project = as_text(job.project.as_deref().unwrap_or_default());
+            writer.write_record(chain!(
+                names,
+                times,
+                [met],
+                self.fields(&job.amounts),
+                [project]
+            ))?;
         }
         let idle = ["idle", "", "", "", "", "", ""].map(String::from);
-        writer.write_record(chain(idle, self.fields(&self.idle)))?;
+        writer.write_record(chain!(idle, self.fields(&self.idle), [String::new()]))?;
+        writer.flush()
+    }
+
+    /// The row of the idle GPUs is the one without a number of jobs.
+    pub fn write_project_csv(&self, out: impl io::Write) -> io::Result<()> {
+        let mut writer = csv::Writer::from_writer(out);
+        writer.write_record(chain(["project", "jobs"], AMOUNT_FIELDS))?;
+        for line in &self.projects {
+            let project = as_text(line.project.as_deref().unwrap_or_default());
+            writer.write_record(chain(
+                [project, line.jobs.to_string()],
+                self.fields(&line.amounts),
+            ))?;
+        }
+        writer.write_record(chain(["idle".into(), String::new()], self.fields(&self.idle)))?;
         writer.flush()
     }
 

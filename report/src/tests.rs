@@ -19,6 +19,7 @@ fn job(id: u64, state: JobState, ended: Option<i64>, deadline: Option<i64>) -> J
     JobRecord {
         id: JobId(id),
         name: HOSTILE.into(),
+        project: None,
         state,
         submitted: hour(0),
         eligible: hour(0),
@@ -175,4 +176,21 @@ fn an_empty_record_makes_a_page_without_broken_numbers() {
     assert!(report.first_come_first_served.is_none());
     assert_eq!((report.total.cost, report.total.co2_kg), (None, None));
     assert!(!report.html().contains("NaN"));
+}
+
+#[test]
+fn projects_and_idle_gpus_add_up_to_the_total() {
+    let mut record = record(&[(0, 1), (3, 5), (6, 7), (8, 12)], 49);
+    for (job, project) in record.jobs.iter_mut().zip(["=b", "=b", "a"]) {
+        job.project = Some(project.into());
+    }
+    let report = daily(record);
+    let mut csv = Vec::new();
+    report.write_project_csv(&mut csv).unwrap();
+    let rows = csv::Reader::from_reader(&csv[..]).into_records().map(Result::unwrap);
+    let rows: Vec<_> =
+        rows.map(|row| [0, 1, 3, 6].map(|at| row[at].to_owned()).join(" ")).collect();
+    assert_eq!(rows, [" 1 4.4 0.44", "'=b 2 3.3 0.55", "a 1 1.1 0.11", "idle  4.1 0.43"]);
+    assert!((report.total.cost.unwrap() - (0.44 + 0.55 + 0.11 + 0.43)).abs() < 1e-9);
+    assert!(report.html().contains("By project"));
 }

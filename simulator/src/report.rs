@@ -46,6 +46,7 @@ fn record(scenario: &Scenario, outcome: &Outcome, until: Instant) -> Record {
         jobs.push(JobRecord {
             id,
             name: job.name.clone(),
+            project: None,
             state: match outcome.finish {
                 Some(_) => JobState::Succeeded,
                 None if outcome.declined => JobState::Declined,

@@ -63,6 +63,7 @@ fn facts(job: &Job) -> Facts {
     facts.add("State", job::activity(job));
     facts.add_some("Members", job::members(job));
     facts.add("Why", &job.reason);
+    facts.add("Project", &job.project);
     facts.add("Command", job.argv.iter().map(|word| output::quoted(word)).join(" "));
     facts.add("Sizes", format!("{}, {resizing}", job::sizes(job)));
     facts.add("After", job.after.iter().join(", "));

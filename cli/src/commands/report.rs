@@ -18,7 +18,7 @@ use crate::source::Source;
 use crate::time::{self, When, from_wire, to_wire};
 use crate::{client, job};
 
-/// Show the GPUs' energy, cost, CO2 and deadlines, by job or by period
+/// Show the GPUs' energy, cost, CO2 and deadlines, by job, project or period
 ///
 /// Energy is booked by the quarter of an hour, so the times are widened to whole quarters. Periods
 /// follow this machine's time zone, or TZ.
@@ -48,6 +48,7 @@ pub struct Args {
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum By {
     Job,
+    Project,
     Hour,
     Day,
     Week,
@@ -57,7 +58,7 @@ enum By {
 impl By {
     fn grain(self) -> Option<Grain> {
         match self {
-            Self::Job => None,
+            Self::Job | Self::Project => None,
             Self::Hour => Some(Grain::Hour),
             Self::Day => Some(Grain::Day),
             Self::Week => Some(Grain::Week),
@@ -90,13 +91,18 @@ pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
         output::json(&report)?;
     } else if args.csv {
         let mut csv = Vec::new();
-        match grain {
-            Some(_) => report.write_period_csv(&mut csv)?,
-            None => report.write_job_csv(&mut csv)?,
+        match args.by {
+            By::Job => report.write_job_csv(&mut csv)?,
+            By::Project => report.write_project_csv(&mut csv)?,
+            _ => report.write_period_csv(&mut csv)?,
         }
         output::print(String::from_utf8_lossy(&csv).trim_end_matches('\n'))?;
     } else {
-        let rows = if grain.is_some() { report.period_table() } else { report.job_table() };
+        let rows = match args.by {
+            By::Job => report.job_table(),
+            By::Project => report.project_table(),
+            _ => report.period_table(),
+        };
         output::print(text(&report, rows))?;
     }
     Ok(ExitCode::SUCCESS)
@@ -172,6 +178,7 @@ fn job_record(job: &v1::Job) -> Option<JobRecord> {
     Some(JobRecord {
         id: JobId(job.id),
         name: job.name.clone(),
+        project: output::given(&job.project).map(Into::into),
         state: match job.state() {
             v1::JobState::Queued | v1::JobState::Unspecified => JobState::Queued,
             v1::JobState::Running => JobState::Running,

@@ -14,6 +14,7 @@ pub struct JobJson<'a> {
     /// Absent in a dry run.
     id: Option<u64>,
     name: &'a str,
+    project: Option<&'a str>,
     state: String,
     gpus: Number,
     size: u32,
@@ -55,6 +56,7 @@ impl<'a> From<&'a Job> for JobJson<'a> {
         Self {
             id: (job.id != 0).then_some(job.id),
             name: &job.name,
+            project: output::given(&job.project),
             state: super::state(job),
             gpus: Number(job.gpus),
             size: job.size,

@@ -60,7 +60,7 @@ fn the_plan_puts_a_patient_job_into_the_cheap_hours_and_labels_its_estimates() {
 fn the_report_adds_up_across_a_restart_and_keeps_names_as_text() {
     let mut instance = with_prices(&[80; 4]);
     let run_job = |instance: &Instance| {
-        let id = instance.submit("--name '=1+1<b>'", "sleep 600");
+        let id = instance.submit("--name '=1+1<b>' --project fusion", "sleep 600");
         let report = eventually("the job has used energy", || {
             let report = instance.json("report");
             (report["jobs"][id as usize - 1]["kwh"].as_f64() > Some(0.0)).then_some(report)
@@ -85,6 +85,8 @@ fn the_report_adds_up_across_a_restart_and_keeps_names_as_text() {
         assert_close(number(&job["cost"]), number(&job["kwh"]) * 1.5 * (80.0 + 20.0) / 1000.0);
         assert_eq!(job["co2_kg"], Value::Null);
     }
+    assert_close(sum(&report["projects"], "/kwh"), sum(&report["jobs"], "/kwh"));
+    assert!(instance.ok("report --by project --csv").contains("\nfusion,2,"));
     assert!(instance.ok("report --csv").contains("\n1,'=1+1<b>,"));
     let page = instance.read("report.html");
     assert!(page.contains("=1+1") && !page.contains("=1+1<b>"));

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 #[serde(deny_unknown_fields)]
 pub struct Program {
     pub name: String,
+    pub project: Option<String>,
     pub argv: Vec<String>,
     pub directory: String,
     pub umask: Option<u32>,

@@ -39,6 +39,10 @@ pub struct Options {
     /// Read the script and its modules at each start, not as they are now
     #[arg(long)]
     pub live_code: bool,
+    /// A label by which the report can be split
+    #[arg(long, value_name = "NAME")]
+    #[serde(deserialize_with = "as_typed")]
+    pub project: Option<String>,
 
     /// One job for each index, such as 0-99 or 1,3,7; 0-99%8 runs 8 at a time
     #[arg(long, short, value_name = "INDICES", help_heading = "Scheduling")]
@@ -135,6 +139,7 @@ impl Options {
             duration: self.duration.or(file.duration),
             resize: self.resize.or(file.resize),
             name: self.name.or(file.name),
+            project: self.project.or(file.project),
             output: self.output.or(file.output),
             live_code: self.live_code || file.live_code,
             array: self.array.or(file.array),

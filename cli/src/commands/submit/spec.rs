@@ -40,6 +40,7 @@ pub fn build(options: Options) -> anyhow::Result<JobSpec> {
     let checkpoint_dir = options.checkpoint_dir.map(|dir| Path::new(&directory).join(dir));
     Ok(JobSpec {
         name: options.name.unwrap_or_default(),
+        project: options.project.unwrap_or_default(),
         command: Some(v1::Command {
             argv,
             directory,

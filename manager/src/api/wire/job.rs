@@ -90,6 +90,7 @@ pub fn job(job: &Job, program: &Program, folder: &StateFolder, now: Instant) -> 
     v1::Job {
         id: job.id.0,
         name: program.name.clone(),
+        project: program.project.clone().unwrap_or_default(),
         state: job_state(job.state()).into(),
         size: working.map_or(0, |working| working.size),
         gpus: working.map_or(0.0, |it| {

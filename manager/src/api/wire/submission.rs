@@ -228,6 +228,7 @@ fn program(spec: v1::JobSpec, setup: Setup, idempotency_key: String) -> Result<P
     )?;
     Ok(Program {
         name: name("the name", spec.name)?.unwrap_or_else(program_name),
+        project: name("the project", spec.project.trim().into())?,
         argv,
         directory,
         umask,
