@@ -107,6 +107,19 @@ fn a_job_that_ends_while_no_manager_runs_has_the_energy_up_to_its_end() {
 }
 
 #[test]
+fn reports_that_arrive_together_lose_no_energy() {
+    let mut rig = Rig::new(&[1]);
+    let name = rig.cluster.nodes()[0].name.clone();
+    for kwh in 0..4 {
+        show(&mut rig, Reading { joules: Some(3.6e6 * f64::from(kwh)), ..Reading::default() });
+        rig.report(&name, None);
+    }
+    rig.wait(Span::from_secs(1));
+    let used: Usage = rig.cluster.take_usage().iter().map(|row| row.usage).sum();
+    assert!((used.measured_kwh - 3.0).abs() < 1e-9, "{used:?}");
+}
+
+#[test]
 fn under_a_restriction_the_next_job_waits_for_one_that_runs_late() {
     let mut rig = Rig::new(&[2]);
     rig.restrict(Some(Limit::Gpus(1)));

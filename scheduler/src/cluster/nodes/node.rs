@@ -204,7 +204,13 @@ impl Node {
             self.past_incarnations.insert(0, self.incarnation);
             self.past_incarnations.truncate(REMEMBERED_INCARNATIONS);
         }
-        let NodeReport { incarnation, sequence, inventory, readings, workers, .. } = report;
+        let NodeReport { incarnation, sequence, inventory, mut readings, workers, .. } = report;
+        // No time has passed to book, so what the counters have gained waits for the next report.
+        if self.incarnation == incarnation && now <= self.read_at {
+            for (new, old) in readings.iter_mut().zip(&self.readings) {
+                new.joules = old.joules.or(new.joules);
+            }
+        }
         self.grace = if self.incarnation == incarnation { self.grace.max(grace) } else { grace };
         self.ending &= self.inventory.ends_at == inventory.ends_at;
         (self.incarnation, self.sequence, self.inventory) = (incarnation, sequence, inventory);
