@@ -103,6 +103,7 @@ pub async fn serve(
     let (gate, channels) = (gate(&folder, &store).await?, Channels::default());
     let context = Context {
         configs: watch::Sender::new(config.into()),
+        retry_files: watch::Sender::default(),
         journal: Journal::default(),
         folder,
         instance_id: gate.instance_id(),

@@ -49,6 +49,8 @@ pub struct Reading {
 pub struct Series {
     /// The zone, node or column, as `--series` accepts it.
     pub name: String,
+    /// The names of its bidding zone, node or region, if the file gives any.
+    pub zone: Vec<String>,
     /// Every value that was read, doubted ones too.
     pub signal: Signal,
     pub doubts: Vec<Doubt>,
@@ -58,6 +60,17 @@ impl Series {
     /// The values that may be used without confirmation. There may be none.
     pub fn trusted(&self) -> Signal {
         series::without_doubted(&self.signal, &self.doubts)
+    }
+
+    /// Weighs the doubts against the signal `in_force`. A value that is in force already is doubted
+    /// no more. One that would replace many with one for a whole day is.
+    pub fn compare_with(&mut self, in_force: &Signal) {
+        series::compare(&self.signal, &mut self.doubts, in_force);
+    }
+
+    /// Whether its zone has one of these `names`, regardless of case and punctuation.
+    pub fn is_in(&self, names: &[String]) -> bool {
+        self.zone.iter().any(|own| names.iter().any(|name| words::fold(own) == words::fold(name)))
     }
 }
 

@@ -149,13 +149,30 @@ impl Control for Services {
         request: Request<ListSignalsRequest>,
     ) -> Reply<ListSignalsResponse> {
         require(SeeCluster, request)?;
-        let folder = self.context.signal_folder().to_string_lossy().into();
-        let list = |state: &State| ListSignalsResponse {
-            signals: wire::signal_statuses(&state.core),
-            files: state.signals.files().iter().rev().map(wire::signal_file).collect(),
-            folder,
-        };
-        Ok(Response::new(self.handle.ask(list).await?))
+        Ok(Response::new(self.handle.ask(wire::signal_list).await?))
+    }
+
+    async fn remove_signal(
+        &self,
+        request: Request<RemoveSignalRequest>,
+    ) -> Reply<RemoveSignalResponse> {
+        let name = require(Feed, request)?.name;
+        let withdraw = move |state: &mut State| state.signals.withdraw(&mut state.core, &name);
+        let earlier = self.handle.change(withdraw).await?;
+        // Its currency or zone may have been in their way.
+        self.context.retry_files.send_replace(());
+        Ok(Response::new(RemoveSignalResponse {
+            earlier_read_at: earlier.and_then(wire::timestamp),
+        }))
+    }
+
+    async fn confirm_signal(
+        &self,
+        request: Request<ConfirmSignalRequest>,
+    ) -> Reply<ConfirmSignalResponse> {
+        let name = require(Feed, request)?.name;
+        self.handle.change(move |state| state.signals.confirm(&mut state.core, &name)).await?;
+        Ok(Response::new(ConfirmSignalResponse {}))
     }
 
     async fn issue_token(&self, request: Request<IssueTokenRequest>) -> Reply<IssueTokenResponse> {

@@ -7,7 +7,7 @@ use ebbtide_signals::Options;
 use tonic::Status;
 
 use super::{Services, wire};
-use crate::engine::off_the_loop;
+use crate::engine::{Error, State, held_back, off_the_loop};
 use crate::store::FileRecord;
 
 impl Services {
@@ -34,9 +34,14 @@ impl Services {
         let reading = off_the_loop(move || read(&request.content, &options)).await?;
         let reading = reading.map_err(|error| wire::invalid(format!("{name}: {error}")))?;
         let file = FileRecord::new(name.clone(), None);
-        let added =
-            self.handle.apply(|state| state.signals.add(&mut state.core, file, reading)).await?;
-        Ok(wire::signal_file(&added.map_err(|error| wire::invalid(format!("{name}: {error}")))?))
+        let add = move |State { core, signals, .. }: &mut State| {
+            let mut added =
+                wire::signal_file(&signals.add(core, file, reading, request.confirm)?);
+            let doubts = signals.layers().held_back().filter(|(it, _)| it.file == added.name);
+            added.warnings.extend(doubts.map(|(values, doubt)| held_back(&values.file, doubt)));
+            Ok::<_, Error>(added)
+        };
+        self.handle.apply(add).await?.map_err(|error| wire::invalid(format!("{name}: {error}")))
     }
 
     pub(super) async fn usage(

@@ -13,6 +13,8 @@ use crate::state_folder::StateFolder;
 #[derive(Clone)]
 pub struct Context {
     pub configs: watch::Sender<Arc<Config>>,
+    /// Has the watched folder's refused files tried again.
+    pub retry_files: watch::Sender<()>,
     pub journal: Journal,
     pub folder: StateFolder,
     /// Tells this instance's Slurm jobs from another's.

@@ -24,6 +24,12 @@ pub enum Error {
     NoSuchRestriction(u64),
     #[error("restriction {id} comes from {file} in the watched folder; edit or remove that file")]
     RestrictionFromFile { id: u64, file: String },
+    #[error("{0}")]
+    SignalRefused(String),
+    #[error("no values come from a file named {0}; `ebbtide signal list` shows those that do")]
+    NoSuchFile(String),
+    #[error("no values of a file named {0} are held back; `ebbtide signal list` shows which are")]
+    NothingHeldBack(String),
     #[error("{0}; nothing was changed. Is the state folder's disk full?")]
     NotStored(String),
     #[error("the manager has stopped; start it again with `ebbtide up`")]

@@ -24,6 +24,9 @@ pub enum EventKind {
     SignalRestored,
     FileRead,
     FileRefused,
+    FileWithdrawn,
+    ValuesHeldBack,
+    ValuesConfirmed,
     RestrictionAdded,
     RestrictionLifted,
     NodeAttached,
@@ -49,6 +52,9 @@ impl EventKind {
                 | JobEnded
                 | FileRead
                 | FileRefused
+                | FileWithdrawn
+                | ValuesHeldBack
+                | ValuesConfirmed
                 | RestrictionAdded
                 | RestrictionLifted
         )
@@ -60,6 +66,7 @@ impl EventKind {
             Self::PromiseAtRisk
                 | Self::SignalStale
                 | Self::FileRefused
+                | Self::ValuesHeldBack
                 | Self::NodeSilent
                 | Self::LeaseFailed
         )

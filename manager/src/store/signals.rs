@@ -24,6 +24,9 @@ pub struct FileRecord {
     pub warnings: Vec<String>,
     pub read_at: Instant,
     pub series: Vec<SeriesRecord>,
+    /// By `signal remove`.
+    #[serde(default)]
+    pub withdrawn: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -42,13 +45,16 @@ impl FileRecord {
     }
 }
 
-/// One series of one file. Those with a higher id lie on top.
+/// One series of one file, or the part of it that one doubt is about. Those with a higher id lie on top.
 #[derive(Clone, Debug)]
 pub struct FileValues {
     pub id: i64,
     pub file: String,
     pub modified: Option<Instant>,
     pub read_at: Instant,
+    pub zone: Vec<String>,
+    /// While there is one, the values are held back.
+    pub doubt: Option<String>,
     pub signal: Signal,
 }
 
@@ -58,6 +64,8 @@ struct ValuesRow {
     file: String,
     modified: Option<i64>,
     read_at: i64,
+    zone: String,
+    doubt: Option<String>,
     signal: String,
 }
 
@@ -72,12 +80,12 @@ impl Store {
 
     /// Oldest first.
     pub async fn signal_values(&self) -> Result<Vec<FileValues>, StoreError> {
-        let rows =
-            query_as("SELECT id, file, modified, read_at, signal FROM signal_values ORDER BY id");
-        let values = |ValuesRow { id, file, modified, read_at, signal }| {
+        let rows = query_as("SELECT * FROM signal_values ORDER BY id");
+        let values = |ValuesRow { id, file, modified, read_at, zone, doubt, signal }| {
             let (modified, read_at) =
                 (modified.map(Instant::from_millis), Instant::from_millis(read_at));
-            Ok(FileValues { id, file, modified, read_at, signal: from_json(&signal)? })
+            let (zone, signal) = (serde_json::from_str(&zone)?, from_json(&signal)?);
+            Ok(FileValues { id, file, modified, read_at, zone, doubt, signal })
         };
         self.fetch(rows).await?.into_iter().map(values).collect()
     }
@@ -100,12 +108,15 @@ pub(super) async fn put_values(
     let statement = match values.signal.coverage() {
         None => query("DELETE FROM signal_values WHERE id = ?").bind(values.id),
         Some(_) => query(
-            "REPLACE INTO signal_values (id, file, modified, read_at, signal) VALUES (?, ?, ?, ?, ?)",
+            "REPLACE INTO signal_values (id, file, modified, read_at, zone, doubt, signal)
+             VALUES (?, ?, ?, ?, ?, ?, ?)",
         )
         .bind(values.id)
         .bind(values.file)
         .bind(values.modified.map(Instant::millis))
         .bind(values.read_at.millis())
+        .bind(serde_json::to_string(&values.zone)?)
+        .bind(values.doubt)
         .bind(to_json(&values.signal)?),
     };
     statement.execute(db).await?;

@@ -23,7 +23,7 @@ enum Content {
 }
 
 pub async fn watch(context: Context, handle: Handle) {
-    let mut configs = context.configs.subscribe();
+    let (mut configs, mut retries) = (context.configs.subscribe(), context.retry_files.subscribe());
     let mut last_options = context.config().signals.options();
     loop {
         let (path, options) = (context.signal_folder(), context.config().signals.options());
@@ -37,6 +37,7 @@ pub async fn watch(context: Context, handle: Handle) {
             }
             // New settings may be what a refused file lacked.
             _ = configs.changed() => {}
+            _ = retries.changed() => {}
         }
     }
 }
@@ -71,7 +72,8 @@ async fn follow(
             let mut fresh = Vec::new();
             for file in changes.settled {
                 // Read again after a restart, an old file would override what came after it.
-                let reread = reread && known.iter().any(|old| old.name == file.name);
+                let reread =
+                    reread && known.iter().any(|old| old.name == file.name && !old.withdrawn);
                 let earlier = known.extract_if(.., |old| old.name == file.name).next();
                 let is_same =
                     |old: FileRecord| old.modified == Some(file.modified) && old.refusal.is_none();
@@ -150,7 +152,7 @@ fn understand(file: File, options: &Options) -> Result<Content, String> {
 fn apply(state: &mut State, mut record: FileRecord, content: Result<Content, String>) {
     let State { core, signals, .. } = state;
     match content {
-        Ok(Content::Signals(reading)) => match signals.add(core, record.clone(), reading) {
+        Ok(Content::Signals(reading)) => match signals.add(core, record.clone(), reading, false) {
             Ok(_) => return,
             Err(error) => record.refusal = Some(error.to_string()),
         },

@@ -54,6 +54,8 @@ const RIGHTS: &[(&str, &[&str])] = &[
     ("Control/ListRestrictions", PEOPLE),
     ("Control/LiftRestriction", FEEDERS),
     ("Control/AddSignal", FEEDERS),
+    ("Control/RemoveSignal", FEEDERS),
+    ("Control/ConfirmSignal", FEEDERS),
     ("Control/ListSignals", PEOPLE),
     ("Control/IssueToken", ADMIN),
     ("Control/ListTokens", ADMIN),

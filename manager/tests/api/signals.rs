@@ -172,3 +172,109 @@ async fn a_lifted_restriction_stays_on_record_and_its_id_is_not_used_again() {
         "SELECT id, restriction ->> '$.limit.gpus' FROM restrictions WHERE added_at <= removed_at";
     assert_eq!(rows::<(u32, u32)>(folder.path(), record).await, [(1, 3), (2, 3)]);
 }
+
+impl Manager {
+    async fn send(&mut self, name: &str, content: &str, confirm: bool) -> Result<(), String> {
+        let (name, content) = (name.into(), content.into());
+        let request = v1::AddSignalRequest { name, content, confirm, ..Default::default() };
+        self.admin.add_signal(request).await.map(drop).map_err(|error| error.message().into())
+    }
+
+    async fn remove(&mut self, name: &str) -> Result<v1::RemoveSignalResponse, tonic::Status> {
+        let request = v1::RemoveSignalRequest { name: name.into() };
+        Ok(self.admin.remove_signal(request).await?.into_inner())
+    }
+
+    async fn is_warned(&mut self, text: &str) -> bool {
+        let status = self.admin.get_status(v1::GetStatusRequest {}).await.unwrap().into_inner();
+        status.warnings.iter().any(|warning| warning.contains(text))
+    }
+}
+
+#[tokio::test]
+async fn doubted_prices_are_held_back_also_across_a_restart_until_they_are_confirmed() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut manager = Manager::start(folder.path(), "").await;
+    manager.send("good.csv", &prices("EUR", "80"), false).await.unwrap();
+    manager.drop_file("odd.csv", &prices("EUR", "0.08"));
+    assert_eq!(manager.refusal_of("odd.csv").await, "");
+    manager.stop().await;
+
+    let mut manager = Manager::start(folder.path(), "").await;
+    assert_eq!(manager.price().await, Some(80.0));
+    assert!(manager.is_warned("values of odd.csv are held back").await);
+    let confirm = || v1::ConfirmSignalRequest { name: "odd.csv".into() };
+    manager.admin.confirm_signal(confirm()).await.unwrap();
+    assert_eq!(manager.price().await, Some(0.08));
+    assert!(!manager.is_warned("held back").await);
+    assert!(manager.admin.confirm_signal(confirm()).await.is_err());
+    manager.stop().await;
+    assert_eq!(Manager::start(folder.path(), "").await.price().await, Some(0.08));
+}
+
+#[tokio::test]
+async fn each_time_names_its_file_and_a_doubt_goes_once_sound_values_cover_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut manager = Manager::start(folder.path(), "").await;
+    let table = |first: usize, values: &[u32]| {
+        let row = |(hour, value)| format!("2026-01-01T{:02}:00Z,{value}\n", first + hour);
+        format!("time,EUR/MWh\n{}", values.iter().enumerate().map(row).collect::<String>())
+    };
+    let hours = |sources: Vec<v1::SignalSource>| {
+        let hour = |at: Option<prost_types::Timestamp>| at.unwrap().seconds / 3600 % 24;
+        let source =
+            |it: &v1::SignalSource| format!("{} {}-{}", it.file, hour(it.start), hour(it.end));
+        sources.iter().map(source).collect::<Vec<_>>()
+    };
+    manager.send("early", &table(0, &[50, 60, 70, 0, 0, 0, 0]), false).await.unwrap();
+    manager.send("patch", &table(1, &[65]), false).await.unwrap();
+    let listed = manager.signals().await;
+    assert_eq!(hours(listed.sources), ["early 0-1", "patch 1-2", "early 2-3"]);
+    assert_eq!(hours(listed.held_back), ["early 3-7"]);
+    manager.send("late", &table(3, &[80; 4]), false).await.unwrap();
+    assert_eq!(manager.signals().await.held_back, []);
+}
+
+#[tokio::test]
+async fn a_withdrawn_file_makes_way_for_those_that_it_blocked_and_is_not_read_again() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut manager = Manager::start(folder.path(), "").await;
+    manager.drop_file("crowns.csv", &prices("SEK", "900"));
+    manager.refusal_of("crowns.csv").await;
+    manager.drop_file("euros.csv", &prices("EUR", "80"));
+    assert!(manager.refusal_of("euros.csv").await.contains("If crowns.csv is the wrong one"));
+    manager.remove("crowns.csv").await.unwrap();
+    eventually(async || manager.price().await.filter(|&price| price == 80.0)).await;
+    assert_eq!(manager.remove("crowns.csv").await.unwrap_err().code(), tonic::Code::NotFound);
+    manager.remove("euros.csv").await.unwrap();
+    manager.stop().await;
+
+    let mut manager = Manager::start(folder.path(), "").await;
+    manager.drop_file("later.csv", "not a table\n");
+    manager.refusal_of("later.csv").await;
+    assert_eq!(manager.price().await, None);
+}
+
+#[tokio::test]
+async fn withdrawing_a_file_brings_back_its_earlier_version() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut manager = Manager::start(folder.path(), "").await;
+    for price in ["70", "80", "400"] {
+        manager.send("latest.csv", &prices("EUR", price), false).await.unwrap();
+    }
+    assert!(manager.remove("latest.csv").await.unwrap().earlier_read_at.is_some());
+    assert_eq!(manager.price().await, Some(80.0));
+}
+
+#[tokio::test]
+async fn a_file_of_another_zone_is_refused_unless_it_is_confirmed() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut manager = Manager::start(folder.path(), "").await;
+    let of = |zone| format!("time,zone,EUR/MWh\n2026-01-01T00:00Z,{zone},50\n");
+    manager.send("ours.csv", &of("DE-LU"), false).await.unwrap();
+    manager.send("ours too.csv", &of("de_lu"), false).await.unwrap();
+    let refusal = manager.send("theirs.csv", &of("FR"), false).await.unwrap_err();
+    assert!(refusal.contains("zone FR, but ours too.csv was for de_lu"), "{refusal}");
+    manager.send("theirs.csv", &of("FR"), true).await.unwrap();
+    manager.send("more.csv", &of("FR"), false).await.unwrap();
+}

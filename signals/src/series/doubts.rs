@@ -43,6 +43,11 @@ impl Doubt {
         Some(Self { reason, periods: periods.collect() })
     }
 
+    /// The values of `signal` that it is about.
+    pub fn values(&self, signal: &Signal) -> Signal {
+        part(signal, |interval| self.covers(interval))
+    }
+
     fn covers(&self, interval: &Interval) -> bool {
         let next = self.periods.partition_point(|period| period.end <= interval.start);
         self.periods.get(next).is_some_and(|period| period.contains(&interval.start))
@@ -50,9 +55,29 @@ impl Doubt {
 }
 
 pub fn without_doubted(signal: &Signal, doubts: &[Doubt]) -> Signal {
-    let trusted = signal.intervals().iter().filter(|i| !doubts.iter().any(|doubt| doubt.covers(i)));
-    Signal::new(signal.unit().clone(), trusted.copied().collect())
-        .expect("some intervals of a signal are a signal")
+    part(signal, |interval| !doubts.iter().any(|doubt| doubt.covers(interval)))
+}
+
+fn part(signal: &Signal, keep: impl FnMut(&Interval) -> bool) -> Signal {
+    let kept = signal.intervals().iter().copied().filter(keep).collect();
+    Signal::new(signal.unit().clone(), kept).expect("some intervals of a signal are a signal")
+}
+
+pub fn compare(signal: &Signal, doubts: &mut Vec<Doubt>, in_force: &Signal) {
+    let is_new = |i: &Interval| !in_force.within(i.start, i.end).eq([*i]);
+    let still = |doubt: Doubt| {
+        let values = doubt.values(signal);
+        Doubt::about(values.intervals().iter().copied().filter(is_new), |_| doubt.reason)
+    };
+    *doubts = doubts.drain(..).filter_map(still).collect();
+    let is_coarse = |i: &Interval| {
+        i.end - i.start >= DAY && in_force.within(i.start, i.end).count() as f64 >= OVERLONG_FACTOR
+    };
+    let trusted = without_doubted(signal, doubts);
+    doubts.extend(Doubt::about(trusted.intervals().iter().copied().filter(is_coarse), |first| {
+        let (kind, Interval { start, end, .. }) = (signal.kind(), first);
+        format!("one {kind} value would replace all those of {start} to {end}; check its time")
+    }));
 }
 
 pub(super) fn find(placed: &[Placed], records: &Records, conversion: &Conversion) -> Vec<Doubt> {

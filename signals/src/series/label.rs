@@ -50,6 +50,11 @@ impl Label {
         Excerpt::from(format!("{} {}", self.zone, self.detail).trim()).to_string()
     }
 
+    pub fn zone_names(&self) -> Vec<String> {
+        let names = [&self.zone].into_iter().chain(&self.zone_aliases);
+        names.filter(|name| !name.is_empty()).map(|n| Excerpt::from(&n[..]).to_string()).collect()
+    }
+
     /// `wanted` is folded.
     pub fn fit(&self, wanted: &str) -> Option<Fit> {
         let [zone, detail, name] = [&self.zone, &self.detail, &self.name()].map(|t| words::fold(t));

@@ -9,7 +9,7 @@ mod warnings;
 
 pub use choice::Audience;
 use choice::Choice;
-pub use doubts::{Doubt, without_doubted};
+pub use doubts::{Doubt, compare, without_doubted};
 use ebbtide_scheduler::{Signal, Span};
 use itertools::Itertools;
 use jiff::tz::TimeZone;
@@ -179,7 +179,7 @@ fn read_one(
     warnings.extend(records.warnings);
     warnings.extend(warnings::gaps(&signal));
     warnings.extend(doubts.iter().map(|doubt| doubt.reason.clone()));
-    Ok(Series { name, signal, doubts })
+    Ok(Series { name, zone: candidate.label.zone_names(), signal, doubts })
 }
 
 fn settle_unit(

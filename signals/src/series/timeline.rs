@@ -13,6 +13,7 @@ use crate::time::Moment;
 use crate::{Cause, Options, ReadError, Zone};
 
 const HOUR: Span = Span::from_hours(1);
+const HALF_A_DAY: Span = Span::from_hours(12);
 /// The day on which the clocks go back.
 const LONGEST_DAY: Span = Span::from_hours(25);
 const TICK: Span = Span::from_millis(1);
@@ -33,7 +34,7 @@ pub struct Placed {
     pub interval: Interval,
     /// Its index among the records' entries.
     pub entry: usize,
-    /// Whether it lasts over an hour, although nothing says so and the file's times do not show it.
+    /// Whether it lasts over half a day, although nothing says so and the file's times do not show it.
     pub length_is_guessed: bool,
 }
 
@@ -79,7 +80,7 @@ pub fn intervals(
             Some(_) => !records.ends_are_assumed || given == Some(Span::from_hours(24)),
             None => step.is_some(),
         };
-        let length_is_guessed = !is_stated && !shows_resolution && end - start > HOUR;
+        let length_is_guessed = !is_stated && !shows_resolution && end - start > HALF_A_DAY;
         intervals.extend(point.value.map(|value| Placed {
             interval: Interval { start, end, value },
             entry: point.entry,

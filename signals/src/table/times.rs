@@ -69,7 +69,10 @@ pub fn read<'a>(clock: &Clock, rows: &[Row], options: &Options) -> Result<Record
         }
         if let Ok(lone) = records.entries.iter().map(|entry| entry.start).all_equal_value() {
             records.step = clock.lone_length.or(options.interval.map(|length| length.0));
-            if records.step.is_none() && lone.wall.minute() != 0 && !clock.is_providers {
+            // Markets' short intervals begin on such minutes. Another time is just someone's "now".
+            let (minute, second) = (lone.wall.minute(), lone.wall.second());
+            let is_short = minute != 0 && minute % 5 == 0 && second == 0;
+            if records.step.is_none() && is_short && !clock.is_providers {
                 return Err(Cause::UnclearLength.into());
             }
         }

@@ -99,3 +99,15 @@ fn a_value_that_fills_far_more_time_than_the_others_is_doubted() {
         2026-01-13T10:00Z,2026-01-13T11:00Z,60\n2026-01-13T11:00Z,2026-02-13T12:00Z,70\n";
     assert_doubts(mistyped_end, "fills all of", &[50.0, 60.0]);
 }
+
+#[test]
+fn a_value_is_weighed_against_those_in_force() {
+    let series = |table: &str| accepted(table, "").series.remove(0);
+    let mut daily = series("day (UTC),EUR/MWh\n2026-01-12,50\n2026-01-13,60\n2026-01-14,70\n");
+    daily.compare_with(&series(&hourly("EUR/MWh", &["80"; 24])).signal);
+    assert_eq!(daily.trusted().intervals().iter().map(|i| i.value).collect_vec(), [50.0, 70.0]);
+
+    let mut again = series(&hourly("EUR/MWh", &["80", "99999", "90"]));
+    again.compare_with(&again.signal.clone());
+    assert_eq!(again.doubts, []);
+}

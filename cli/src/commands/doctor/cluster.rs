@@ -155,6 +155,12 @@ fn coverage(listed: &ListSignalsResponse) -> Vec<Finding> {
     if findings.is_empty() {
         findings.push(check.warning("there is no price or carbon signal to follow", &remedy));
     }
+    findings.extend(listed.held_back.iter().map(|held| {
+        check.warning(
+            format!("values of {} are held back: {}", held.file, held.doubt),
+            "correct the file, or use `ebbtide signal confirm` or `ebbtide signal remove` on it",
+        )
+    }));
     findings.extend(listed.files.iter().filter(|file| !file.refusal.is_empty()).map(|file| {
         check.warning(
             format!("{} was refused: {}", file.name, file.refusal),

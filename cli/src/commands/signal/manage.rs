@@ -1,9 +1,11 @@
-//! `ebbtide signal add` and `ebbtide signal list`
+//! `ebbtide signal add`, `remove`, `confirm` and `list`
+
+use std::path::Path;
 
 use anyhow::ensure;
 use ebbtide_proto::v1::{
-    AddSignalRequest, ListSignalsRequest, ListSignalsResponse, SignalFile, SignalSeries,
-    SignalStatus,
+    AddSignalRequest, ConfirmSignalRequest, ListSignalsRequest, ListSignalsResponse,
+    RemoveSignalRequest, SignalFile, SignalSeries, SignalSource, SignalStatus,
 };
 use itertools::Itertools;
 use prost_types::Timestamp;
@@ -14,10 +16,10 @@ use crate::client;
 use crate::output::{self, Table};
 use crate::time::{self, rfc3339};
 
-pub fn add(source: &Source, global: &Global) -> anyhow::Result<()> {
-    let base_name = source.file.file_name().filter(|_| !source.is_stdin());
+pub fn add(source: &Source, confirm: bool, global: &Global) -> anyhow::Result<()> {
     let request = AddSignalRequest {
-        name: base_name.map_or_else(|| source.name(), |name| name.display().to_string()),
+        name: listed_name(&source.file),
+        confirm,
         content: source.bytes()?,
         series: source.series.clone(),
         timezone: source.timezone.iter().join(""),
@@ -40,22 +42,66 @@ pub fn add(source: &Source, global: &Global) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub fn list(global: &Global) -> anyhow::Result<()> {
-    let ListSignalsResponse { signals, files, folder, .. } = client::block_on(async {
-        Ok(global.control().await?.list_signals(ListSignalsRequest {}).await?.into_inner())
+pub fn remove(file: &Path, global: &Global) -> anyhow::Result<()> {
+    let name = listed_name(file);
+    let request = RemoveSignalRequest { name: name.clone() };
+    let earlier = client::block_on(async {
+        Ok(global.control().await?.remove_signal(request).await?.into_inner().earlier_read_at)
     })?;
+    if global.json {
+        return output::json(&json!({ "name": name, "earlier_read_at": rfc3339(earlier) }));
+    }
+    let left = earlier
+        .map(|at| format!(" An earlier file of that name, read {}, is left.", brief(Some(at))));
+    output::print(output::plain(&format!("Withdrew {name}.{}", left.unwrap_or_default())))
+}
+
+pub fn confirm(file: &Path, global: &Global) -> anyhow::Result<()> {
+    let name = listed_name(file);
+    let request = ConfirmSignalRequest { name: name.clone() };
+    client::block_on(async { Ok(global.control().await?.confirm_signal(request).await?) })?;
+    match global.json {
+        true => output::json(&json!({ "name": name })),
+        false => output::print(output::plain(&format!("Confirmed the values of {name}."))),
+    }
+}
+
+fn listed_name(file: &Path) -> String {
+    match file.file_name().unwrap_or(file.as_os_str()).display().to_string() {
+        name if name == "-" => "standard input".into(),
+        name => name,
+    }
+}
+
+pub fn list(global: &Global) -> anyhow::Result<()> {
+    let ListSignalsResponse { signals, files, folder, sources, held_back } =
+        client::block_on(async {
+            Ok(global.control().await?.list_signals(ListSignalsRequest {}).await?.into_inner())
+        })?;
     if global.json {
         let signals = signals.iter().map(status_json).collect_vec();
         let files = files.iter().map(file_json).collect_vec();
-        return output::json(&json!({ "signals": signals, "files": files, "folder": folder }));
+        let [sources, held_back] =
+            [sources, held_back].map(|list| list.iter().map(source_json).collect_vec());
+        return output::json(&json!({
+            "signals": signals,
+            "sources": sources,
+            "held_back": held_back,
+            "files": files,
+            "folder": folder,
+        }));
     }
     let in_force = match signals.is_empty() {
         true => "No signal is in force. Add one with `ebbtide signal add FILE`.".into(),
         false => signal_table(&signals).to_string(),
     };
+    let sources = (!sources.is_empty()).then(|| source_table("VALUES", &sources));
+    let held_back = (!held_back.is_empty()).then(|| source_table("HELD BACK", &held_back));
     let files = (!files.is_empty()).then(|| file_table(&files).to_string());
     let folder = output::given(&folder).map(|path| format!("Watching {}", output::plain(path)));
-    output::print([Some(in_force), files, folder].into_iter().flatten().format("\n\n"))
+    output::print(
+        [Some(in_force), sources, held_back, files, folder].into_iter().flatten().format("\n\n"),
+    )
 }
 
 fn signal_table(signals: &[SignalStatus]) -> Table {
@@ -74,10 +120,31 @@ fn signal_table(signals: &[SignalStatus]) -> Table {
     table
 }
 
+fn source_table(title: &str, sources: &[SignalSource]) -> String {
+    let has_doubts = sources.iter().any(|source| !source.doubt.is_empty());
+    let mut table =
+        Table::new([title, "FROM", "UNTIL", "FILE", if has_doubts { "WHY" } else { "" }]);
+    for SignalSource { kind, file, start, end, doubt } in sources {
+        table.row([kind, &brief(*start), &brief(*end), file, doubt]);
+    }
+    table.to_string()
+}
+
+fn source_json(source: &SignalSource) -> Value {
+    json!({
+        "kind": source.kind,
+        "file": source.file,
+        "start": rfc3339(source.start),
+        "end": rfc3339(source.end),
+        "doubt": output::given(&source.doubt),
+    })
+}
+
 fn file_table(files: &[SignalFile]) -> Table {
     let mut table = Table::new(["FILE", "READ", "RESULT"]);
     for file in files {
         let refusal = output::given(&file.refusal).map(|reason| format!("refused: {reason}"));
+        let refusal = refusal.or(file.withdrawn.then(|| "withdrawn".into()));
         let warnings = file.warnings.iter().map(|warning| format!("warning: {warning}"));
         let mut results =
             refusal.into_iter().chain(file.series.iter().map(summary)).chain(warnings);
@@ -124,6 +191,7 @@ fn file_json(file: &SignalFile) -> Value {
         "name": file.name,
         "read_at": rfc3339(file.read_at),
         "refusal": output::given(&file.refusal),
+        "withdrawn": file.withdrawn,
         "provider": output::given(&file.provider),
         "signals": series.collect_vec(),
         "warnings": file.warnings,

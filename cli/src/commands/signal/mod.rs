@@ -17,7 +17,7 @@ use ebbtide_signals::{
 
 use super::Global;
 
-/// Check, add and list files of electricity prices and carbon intensities
+/// Check, add, remove and list files of electricity prices and carbon intensities
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  ebbtide signal show prices.csv")]
 pub struct Args {
@@ -34,10 +34,28 @@ enum Action {
     #[command(
         after_help = "Example:\n  ebbtide signal add prices.csv --timezone Europe/Berlin --unit ct/kWh"
     )]
-    Add(Source),
-    /// Show what is in force, where it ends, and each file that was accepted or refused
+    Add {
+        #[command(flatten)]
+        source: Source,
+        /// Accept doubted values, and another zone than that of the last file
+        #[arg(long)]
+        confirm: bool,
+    },
+    /// Withdraw a file; the values that it replaced return, and the past is priced again
+    #[command(after_help = "Example:\n  ebbtide signal remove prices.csv")]
+    Remove(Known),
+    /// Put in force the doubted values of a file, which are held back until then
+    #[command(after_help = "Example:\n  ebbtide signal confirm prices.csv")]
+    Confirm(Known),
+    /// Show what is in force and from which file, what is held back, and what was refused
     #[command(after_help = "Example:\n  ebbtide signal list")]
     List,
+}
+
+#[derive(clap::Args)]
+struct Known {
+    /// The file's name, as `signal list` shows it
+    file: PathBuf,
 }
 
 #[derive(clap::Args)]
@@ -67,7 +85,9 @@ struct Source {
 pub fn run(args: Args, global: &Global) -> anyhow::Result<ExitCode> {
     match args.action {
         Action::Show(source) => show::run(&source, global),
-        Action::Add(source) => manage::add(&source, global),
+        Action::Add { source, confirm } => manage::add(&source, confirm, global),
+        Action::Remove(Known { file }) => manage::remove(&file, global),
+        Action::Confirm(Known { file }) => manage::confirm(&file, global),
         Action::List => manage::list(global),
     }?;
     Ok(ExitCode::SUCCESS)

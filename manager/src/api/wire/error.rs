@@ -10,10 +10,13 @@ impl From<Error> for Status {
     fn from(error: Error) -> Self {
         let code = match &error {
             Error::Refused(Refusal::NotLive(_) | Refusal::UnknownNode(_))
+            | Error::NoSuchFile(_)
+            | Error::NothingHeldBack(_)
             | Error::NoSuchRestriction(_) => Code::NotFound,
             Error::Refused(
                 Refusal::DeadlinePassed(_) | Refusal::RigidRange(_) | Refusal::InPlacePerNode,
             )
+            | Error::SignalRefused(_)
             | Error::RestrictionIsOver(_) => Code::InvalidArgument,
             Error::Refused(Refusal::Superseded(_)) => Code::Aborted,
             Error::Refused(Refusal::Closing) | Error::AgentConnected(_) | Error::Stopped => {

@@ -10,7 +10,7 @@ use super::{
     interval, leases, live_jobs, out_of_reach, planned_segments, signal_statuses, timestamp,
 };
 use crate::api::Links;
-use crate::engine::State;
+use crate::engine::{State, held_back};
 
 /// A warning names this many jobs or nodes, and counts the rest.
 const NAMED: usize = 5;
@@ -56,6 +56,8 @@ fn warnings(State { core, leases, signals, restrictions, .. }: &State) -> Vec<St
     warnings.extend(listed("no plan keeps the promised deadline of job", broken));
     let silent = core.cluster.nodes().iter().filter(|node| node.state == NodeState::Silent);
     warnings.extend(listed("out of touch with node", silent.map(|node| &node.name)));
+    let doubts = signals.layers().held_back().rev().take(NAMED);
+    warnings.extend(doubts.map(|(values, doubt)| held_back(&values.file, doubt)));
     let refused = signals.folder_files().filter(|file| file.refusal.is_some());
     warnings.extend(listed("`ebbtide signal list` says why it refused", refused.map(|f| &f.name)));
     warnings

@@ -5,7 +5,7 @@ use ebbtide_scheduler::energy::{Settings, Signals, Status as Freshness};
 use ebbtide_scheduler::{Instant, SignalKind};
 
 use super::{interval, timestamp};
-use crate::engine::Core;
+use crate::engine::{Core, State};
 use crate::store::FileRecord;
 
 pub fn signal_statuses(core: &Core) -> Vec<v1::SignalStatus> {
@@ -40,6 +40,30 @@ pub fn charges(
     known.map(|known| interval(known.start, known.end, charged(known.value))).collect()
 }
 
+pub fn signal_list(State { core, signals, .. }: &State) -> v1::ListSignalsResponse {
+    let source = |kind: SignalKind, file: &str, (start, end), doubt: &str| v1::SignalSource {
+        kind: kind.to_string(),
+        file: file.into(),
+        start: timestamp(start),
+        end: timestamp(end),
+        doubt: doubt.into(),
+    };
+    let layers = signals.layers();
+    let sources = [SignalKind::Price, SignalKind::Carbon].map(|kind| layers.sources(kind));
+    let sources =
+        sources.iter().flatten().map(|it| source(it.kind, it.file, (it.start, it.end), ""));
+    let held_back = layers.held_back().filter_map(|(values, doubt)| {
+        Some(source(values.signal.kind(), &values.file, values.signal.coverage()?, doubt))
+    });
+    v1::ListSignalsResponse {
+        signals: signal_statuses(core),
+        files: signals.files().iter().rev().map(signal_file).collect(),
+        folder: core.context.signal_folder().to_string_lossy().into(),
+        sources: sources.collect(),
+        held_back: held_back.collect(),
+    }
+}
+
 pub fn signal_file(file: &FileRecord) -> v1::SignalFile {
     let series = file.series.iter().map(|series| v1::SignalSeries {
         name: series.name.clone(),
@@ -56,5 +80,6 @@ pub fn signal_file(file: &FileRecord) -> v1::SignalFile {
         provider: file.provider.clone(),
         series: series.collect(),
         warnings: file.warnings.clone(),
+        withdrawn: file.withdrawn,
     }
 }

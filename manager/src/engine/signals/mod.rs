@@ -1,14 +1,17 @@
 //! The signals in force: accepted files, laid over the tariff, and perhaps replayed.
 
+mod layers;
+
 use ebbtide_scheduler::cluster::Event;
 use ebbtide_scheduler::energy::Signals;
 use ebbtide_scheduler::{Instant, Signal, SignalError, SignalKind, Span};
-use ebbtide_signals::{Reading, Replay};
+use ebbtide_signals::{Reading, Replay, Series};
+use layers::Layers;
 
-use super::Core;
+use super::{Core, Error};
 use crate::config::{self, Config};
 use crate::model::EventKind;
-use crate::store::{Document, FileRecord, FileValues, SeriesRecord, Store, StoreError, Write};
+use crate::store::{Document, FileRecord, SeriesRecord, Store, StoreError, Write};
 
 /// How far back and ahead a tariff is spelled out.
 const TARIFF_REACH: Span = Span::from_hours(60 * 24);
@@ -16,10 +19,7 @@ const TARIFF_REACH: Span = Span::from_hours(60 * 24);
 const LISTED_FILES: usize = 200;
 
 pub struct SignalFeed {
-    /// Oldest first.
-    values: Vec<FileValues>,
-    /// Those laid over each other, in their own time.
-    accepted: Signals,
+    layers: Layers,
     /// The scheduler has yet to be told.
     has_changed: bool,
     /// Oldest first.
@@ -30,10 +30,8 @@ pub struct SignalFeed {
 
 impl SignalFeed {
     pub(super) async fn load(store: &Store, core: &mut Core) -> Result<Self, StoreError> {
-        let values = store.signal_values().await?;
         let mut feed = Self {
-            accepted: merged(&values)?,
-            values,
+            layers: Layers::load(store).await?,
             has_changed: false,
             files: store.signal_files().await?,
             replay: store.document(Document::Replay).await?,
@@ -47,60 +45,107 @@ impl SignalFeed {
         &self.files
     }
 
-    /// Takes all of the file's series or none.
+    pub fn layers(&self) -> &Layers {
+        &self.layers
+    }
+
+    /// Takes all of the file's series or none. Unless it is `confirmed`, doubted values are held
+    /// back and another zone is refused.
     pub fn add(
         &mut self,
         core: &mut Core,
         file: FileRecord,
-        reading: Reading,
-    ) -> Result<FileRecord, SignalError> {
-        let tariff = tariff(&core.config().signals, core.now);
+        mut reading: Reading,
+        confirmed: bool,
+    ) -> Result<FileRecord, Error> {
+        let refuse = |cause: SignalError| Error::SignalRefused(cause.to_string());
         for series in &reading.series {
-            let kind = series.signal.kind();
-            let tariff = tariff.as_ref().filter(|_| kind == SignalKind::Price);
-            for older in
-                [self.accepted.get(kind), tariff, reading.signal(kind)].into_iter().flatten()
-            {
-                older.admit(&series.signal)?;
+            let first = reading.signal(series.signal.kind()).unwrap_or(&series.signal);
+            first.admit(&series.signal).map_err(refuse)?;
+            self.check_unit(core, &series.signal)?;
+            if !confirmed {
+                self.check_zone(core, series)?;
             }
         }
-        for series in &reading.series {
-            self.accepted.add(&series.signal)?;
-            self.keep_values(core, &file, series.signal.clone());
+        let Reading { series, warnings, .. } = &mut reading;
+        for series in series.iter_mut() {
+            // Doubts are listed apart, for as long as they stand.
+            warnings.retain(|warning| series.doubts.iter().all(|doubt| doubt.reason != *warning));
+            if confirmed {
+                series.doubts.clear();
+            } else if let Some(in_force) = self.layers.accepted().get(series.signal.kind()) {
+                series.compare_with(in_force);
+            }
+            self.layers.add(core, &file, series).map_err(refuse)?;
         }
         self.has_changed = true;
-        let series = reading.series.into_iter().map(|series| SeriesRecord {
+        let records = series.iter().map(|series| SeriesRecord {
             unit: series.signal.unit().clone(),
             coverage: series.signal.coverage(),
             intervals: series.signal.intervals().len(),
-            name: series.name,
+            name: series.name.clone(),
         });
-        let (provider, warnings) = (reading.provider.into(), reading.warnings);
-        Ok(self
-            .record_file(core, FileRecord { provider, warnings, series: series.collect(), ..file }))
+        let (series, provider, warnings) =
+            (records.collect(), reading.provider.into(), reading.warnings);
+        let file = self.record_file(core, FileRecord { provider, warnings, series, ..file });
+        for doubt in reading.series.iter().flat_map(|series| &series.doubts) {
+            core.announce(EventKind::ValuesHeldBack, held_back(&file.name, &doubt.reason));
+        }
+        Ok(file)
     }
 
-    /// A file may be fetched anew every few minutes. So of the versions before the last two, only
-    /// the values are kept that the next one did not replace.
-    fn keep_values(&mut self, core: &mut Core, file: &FileRecord, signal: Signal) {
-        let id = self.values.last().map_or(1, |last| last.id + 1);
-        let is_version =
-            |old: &&mut FileValues| old.file == file.name && old.signal.kind() == signal.kind();
-        let mut versions = self.values.iter_mut().rev().filter(is_version);
-        if let Some((last, older)) = versions.next().zip(versions.next()) {
-            older.signal = older.signal.without(&last.signal);
-            core.write(Write::SignalValues(older.clone()));
-            self.values.retain(|values| values.signal.coverage().is_some());
+    fn check_unit(&self, core: &Core, signal: &Signal) -> Result<(), Error> {
+        let kind = signal.kind();
+        let tariff = core.config().signals.tariff.clone().filter(|_| kind == SignalKind::Price);
+        if let Some(Err(cause)) = tariff.map(|it| it.signal(core.now, core.now).admit(signal)) {
+            return Err(Error::SignalRefused(cause.to_string()));
         }
-        let values = FileValues {
-            id,
-            file: file.name.clone(),
-            modified: file.modified,
-            read_at: core.now,
-            signal,
-        };
-        core.write(Write::SignalValues(values.clone()));
-        self.values.push(values);
+        let admitted = self.layers.accepted().get(kind).map(|in_force| in_force.admit(signal));
+        match admitted.zip(self.layers.last_file(kind)) {
+            Some((Err(cause), other)) => Err(Error::SignalRefused(format!(
+                "{cause}. If {other} is the wrong one, `ebbtide signal remove` withdraws it"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    fn check_zone(&self, core: &Core, series: &Series) -> Result<(), Error> {
+        let last = self.layers.last_with_zone(series.signal.kind());
+        let Some((zone, last)) = series.zone.first().zip(last) else { return Ok(()) };
+        if series.is_in(&last.zone) || series.is_in(&core.config().signals.series) {
+            return Ok(());
+        }
+        Err(Error::SignalRefused(format!(
+            "it is for the zone {zone}, but {} was for {}. If this one is right, withdraw that with \
+             `ebbtide signal remove`, or send this with `ebbtide signal add --confirm`",
+            last.file, last.zone[0]
+        )))
+    }
+
+    /// Withdraws the latest version of a file. Returns when the one before it was read, if any was.
+    pub fn withdraw(&mut self, core: &mut Core, name: &str) -> Result<Option<Instant>, Error> {
+        let read_at = self.layers.last_read(name).ok_or_else(|| Error::NoSuchFile(name.into()))?;
+        self.layers.withdraw(core, name, read_at).map_err(|e| Error::Failed(e.to_string()))?;
+        // It stays listed, so that it is not read again while it lies in the folder.
+        for file in self.files.iter_mut().filter(|it| it.name == name && it.read_at == read_at) {
+            file.withdrawn = true;
+            core.write(Write::SignalFile(file.clone()));
+        }
+        core.announce(EventKind::FileWithdrawn, format!("{name} was withdrawn"));
+        self.has_changed = true;
+        Ok(self.layers.last_read(name))
+    }
+
+    /// Puts in force what is held back of a file.
+    pub fn confirm(&mut self, core: &mut Core, name: &str) -> Result<(), Error> {
+        let mut held = self.layers.held_back().filter(|(values, _)| values.file == name).peekable();
+        held.peek().ok_or_else(|| Error::NothingHeldBack(name.into()))?;
+        held.try_for_each(|(values, _)| self.check_unit(core, &values.signal))?;
+        drop(held);
+        self.layers.confirm(core, name).map_err(|e| Error::SignalRefused(e.to_string()))?;
+        core.announce(EventKind::ValuesConfirmed, format!("the values of {name} were confirmed"));
+        self.has_changed = true;
+        Ok(())
     }
 
     /// If the file is one whose signals were taken before, touched or renamed since, notes that and
@@ -112,6 +157,7 @@ impl SignalFeed {
             is_alike && (old.name == file.name || old.modified == file.modified)
         });
         let Some(earlier) = earlier.cloned() else { return false };
+        self.layers.rename(core, &earlier, &file.name);
         self.list_file(
             core,
             FileRecord { name: file.name.clone(), modified: file.modified, ..earlier },
@@ -202,7 +248,7 @@ impl SignalFeed {
     fn apply(&self, core: &mut Core) {
         let began = self.replay.as_ref().map(|(_, began)| *began);
         let (signals, trouble) =
-            in_force(self.accepted.clone(), &core.config().signals, core.now, began);
+            in_force(self.layers.accepted().clone(), &core.config().signals, core.now, began);
         core.set_trouble("tariff", trouble);
         core.notify(Event::Signals(signals));
     }
@@ -214,7 +260,7 @@ pub async fn stored_signals(
     config: Option<&Config>,
     now: Instant,
 ) -> Result<Signals, StoreError> {
-    let accepted = merged(&store.signal_values().await?)?;
+    let accepted = Layers::load(store).await?.accepted().clone();
     let replay: Option<(String, Instant)> = store.document(Document::Replay).await?;
     Ok(match config {
         Some(config) => in_force(accepted, &config.signals, now, replay.map(|(_, began)| began)).0,
@@ -222,12 +268,9 @@ pub async fn stored_signals(
     })
 }
 
-fn merged(values: &[FileValues]) -> serde_json::Result<Signals> {
-    let mut signals = Signals::default();
-    for FileValues { signal, .. } in values {
-        signals.add(signal).map_err(serde::de::Error::custom)?;
-    }
-    Ok(signals)
+/// What people are told of a doubt.
+pub fn held_back(file: &str, doubt: &str) -> String {
+    format!("values of {file} are held back until `ebbtide signal confirm` or `remove`: {doubt}")
 }
 
 /// Also says why the files' prices are ignored, if they are.
