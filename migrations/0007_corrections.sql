@@ -7,3 +7,8 @@ CREATE TABLE node_updates (
 -- The names of the values' zone, as JSON, and why they are held back if they are.
 ALTER TABLE signal_values ADD COLUMN zone TEXT NOT NULL DEFAULT '[]';
 ALTER TABLE signal_values ADD COLUMN doubt TEXT;
+
+-- When a row's energy was used, in the signals' own time, which differs in a replay. `cost` and the
+-- columns after it count only where these are null. A row now also ends wherever a signal changes.
+ALTER TABLE usage ADD COLUMN used_from INTEGER;
+ALTER TABLE usage ADD COLUMN used_until INTEGER;

@@ -39,6 +39,14 @@ fn day<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Span, D::Error> {
 }
 
 impl Replay {
+    /// The signal's own instant that falls `at` this time of a replay that `started` then.
+    pub fn original(&self, at: Instant, started: Instant) -> Instant {
+        let elapsed = i128::from((at - started).millis()) * i128::from(DAY.millis());
+        let scaled = elapsed.div_euclid(self.day.millis().into());
+        let scaled = Span::from_millis(scaled.clamp(i64::MIN.into(), i64::MAX.into()) as i64);
+        Instant::from(self.from) + scaled
+    }
+
     /// `signal` with the same values, and its times scaled so that `from` falls at `started`.
     pub fn apply(&self, signal: &Signal, started: Instant) -> Signal {
         let moved = |time: Instant| {
@@ -76,6 +84,8 @@ mod tests {
         let past = signal([(0, 3600, 300.0), (3600, 10_800, 200.0)]);
         let replayed = replay.apply(&past, Instant::from_secs(1000));
         assert_eq!(replayed, signal([(995, 1000, 300.0), (1000, 1010, 200.0)]));
+        let original = replay.original(Instant::from_secs(1010), Instant::from_secs(1000));
+        assert_eq!(original, Instant::from_secs(10_800));
     }
 
     #[test]

@@ -162,6 +162,7 @@ fn usage_row(row: &v1::Usage) -> Option<UsageRow> {
     Some(UsageRow {
         period: from_wire(row.start?),
         account: row.job.map_or(Account::Idle, |id| Account::Job(JobId(id))),
+        during: None,
         usage: Usage {
             measured_kwh: row.measured_kwh,
             estimated_kwh: row.estimated_kwh,

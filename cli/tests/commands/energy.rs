@@ -144,3 +144,59 @@ fn a_job_has_its_energy_whenever_the_manager_crashes() {
     agent.kill().unwrap();
     agent.wait().unwrap();
 }
+
+#[test]
+fn a_late_file_prices_the_past_and_a_withdrawn_one_leaves_no_trace() {
+    let mut instance = Instance::new();
+    instance.write("ebbtide.toml", CONFIG);
+    instance.up();
+    instance.submit("--gpus 2", "sleep 1");
+    instance.submit("", "sleep 1");
+    instance.ok("wait 1 2");
+    let now = Instant::EPOCH + SystemTime::UNIX_EPOCH.elapsed().unwrap().into();
+    for (name, unit, price) in [("wrong", "SEK", 900), ("right", "EUR", 80), ("odd", "EUR", 80_000)]
+    {
+        let hours = (-1..3).map(|hour| now.floor(Span::from_hours(1)) + Span::from_hours(hour));
+        let rows: String = hours.map(|start| format!("{start},{price}\n")).collect();
+        instance.write(&format!("{name}.csv"), &format!("start,{unit}/MWh\n{rows}"));
+    }
+    // What a MWh has cost, in each figure of the report.
+    let assert_priced_at = |instance: &Instance, price: f64| {
+        let report = instance.json("report");
+        let sides = ["this_run", "baseline"].map(|side| &report["first_come_first_served"][side]);
+        let lines = [&report["total"], &report["idle"], &report["jobs"][0], &report["jobs"][1]];
+        for line in lines.into_iter().chain(sides).filter(|line| line["kwh"] != 0.0) {
+            assert_close(
+                number(&line["cost"]),
+                number(&line["kwh"]) * 1.5 * (price + 20.0) / 1000.0,
+            );
+        }
+        report["jobs"].clone()
+    };
+    let unpriced = instance.json("report")["jobs"].clone();
+    assert_eq!(unpriced[0]["cost"], Value::Null);
+    instance.ok("signal add right.csv");
+    let right_alone = assert_priced_at(&instance, 80.0);
+    instance.ok("signal remove right.csv");
+    assert_eq!(instance.json("report")["jobs"], unpriced);
+
+    instance.ok("signal add wrong.csv");
+    assert_priced_at(&instance, 900.0);
+    instance.fails("signal add right.csv", 1, &["one currency", "signal remove"]);
+    instance.ok("signal remove wrong.csv");
+    instance.ok("signal add right.csv");
+    assert_eq!(assert_priced_at(&instance, 80.0), right_alone);
+
+    instance.fails("signal add odd.csv", 0, &["held back", "implausible"]);
+    assert_priced_at(&instance, 80.0);
+    for command in ["status", "events", "doctor"] {
+        let shown = instance.run(command);
+        let shown = String::from_utf8([shown.stdout, shown.stderr].concat()).unwrap();
+        assert!(shown.contains("values of odd.csv are held back"), "{command}: {shown}");
+    }
+    instance.ok("signal confirm odd.csv");
+    assert_priced_at(&instance, 80_000.0);
+    instance.ok("signal remove odd.csv");
+    instance.down();
+    assert_eq!(assert_priced_at(&instance, 80.0), right_alone);
+}

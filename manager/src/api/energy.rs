@@ -53,10 +53,10 @@ impl Services {
                 state.core.save_usage();
                 Ok(())
             },
-            |state, ()| (wire::live_jobs(state), state.core.cluster.signals().clone()),
+            |state, ()| (wire::live_jobs(state), state.signals.pricing(&state.core)),
         );
-        let (live, signals) = live.await?;
-        self.history().usage(request, live, &signals, Some(&self.context.config())).await
+        let (live, pricing) = live.await?;
+        self.history().usage(request, live, &pricing).await
     }
 }
 

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use ebbtide_proto::v1;
-use ebbtide_scheduler::energy::{PERIOD, Signals};
-use ebbtide_scheduler::{Instant, JobId, SignalKind};
+use ebbtide_scheduler::energy::PERIOD;
+use ebbtide_scheduler::{Instant, JobId, SignalKind, Span};
 use itertools::Itertools;
 use tonic::Status;
 
 use super::wire;
-use crate::config::Config;
+use crate::engine::Pricing;
 use crate::model::clock;
 use crate::state_folder::StateFolder;
 use crate::store::{Store, StoredJob};
@@ -89,28 +89,26 @@ impl History<'_> {
         Ok(segments.into_iter().map(wire::segment).collect())
     }
 
-    /// `signals` are those in force, and `config` says how they are charged.
     pub async fn usage(
         &self,
         request: v1::GetUsageRequest,
         mut live: Vec<v1::Job>,
-        signals: &Signals,
-        config: Option<&Config>,
+        pricing: &Pricing,
     ) -> Result<v1::GetUsageResponse, Status> {
         let from = request.from.map_or(Instant::DAWN, |from| wire::instant(from).floor(PERIOD));
         let until = request.until.map_or(Instant::NEVER, wire::instant);
         if until <= from {
             return Err(wire::invalid("the period ends before it starts"));
         }
-        let usage = self.store.usage(from, until).await?;
-        let first = usage.first().map_or_else(clock::now, |row| row.period);
-        let charges = |kind| {
-            config.map_or_else(Vec::new, |config| {
-                // Run in another order, the same jobs could have ended later.
-                let last = until.min(clock::now()) + config.day() * 7.0;
-                wire::charges(signals, &config.budget, kind, first, last)
-            })
-        };
+        // A row counts if its quarter of an hour starts in time.
+        let quarters_end = (until - Span::from_millis(1)).floor(PERIOD) + PERIOD;
+        let mut usage = self.store.usage(from, quarters_end).await?;
+        pricing.price(&mut usage);
+        let first = usage.first().map_or_else(clock::now, |row| row.period.floor(PERIOD));
+        // Run in another order, the same jobs could have ended later.
+        let last = until.min(clock::now()) + pricing.config().day() * 7.0;
+        let signals = pricing.signals(first, last);
+        let charges = |kind| wire::charges(&signals, pricing.budget(), kind, first, last);
         live.retain(|job| job.submitted_at.is_none_or(|at| wire::instant(at) < until));
         let jobs = merged(live, self.store.past_jobs(from, until, |it| self.describe(it)).await?);
         let ids = jobs.iter().map(|job| job.id).collect_vec();
@@ -118,7 +116,7 @@ impl History<'_> {
         let extent = self.store.extent(from, until).await?;
         Ok(v1::GetUsageResponse {
             currency: signals.currency().unwrap_or_default().into(),
-            usage: usage.into_iter().map(wire::usage).collect(),
+            usage: wire::usage(&usage),
             jobs,
             stretches: segments.into_iter().map(wire::segment).collect(),
             price: charges(SignalKind::Price),

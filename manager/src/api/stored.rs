@@ -6,7 +6,7 @@ use tonic::Status;
 
 use super::history::History;
 use super::{Replies, stream, wire};
-use crate::engine::{off_the_loop, stored_signals};
+use crate::engine::{Pricing, off_the_loop};
 use crate::state_folder::{Chunk, StateFolder, Tail};
 use crate::store::{self, Backup, Cursor, Snapshot, StoreError};
 
@@ -66,11 +66,10 @@ impl StoredState {
         request: v1::GetUsageRequest,
     ) -> Result<v1::GetUsageResponse, Status> {
         self.confirmed(async {
-            let config = self.folder.kept_config();
-            let signals =
-                stored_signals(&self.snapshot.store, config.as_ref(), self.stored_at()).await?;
+            let config = self.folder.kept_config().unwrap_or_default();
+            let pricing = Pricing::stored(&self.snapshot.store, config).await?;
             let live = self.live_jobs().await?;
-            let usage = self.history().usage(request, live, &signals, config.as_ref()).await?;
+            let usage = self.history().usage(request, live, &pricing).await?;
             Ok(v1::GetUsageResponse { stretches: self.closed(usage.stretches), ..usage })
         })
         .await

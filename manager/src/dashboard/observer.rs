@@ -5,8 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ebbtide_proto::v1;
+use ebbtide_scheduler::energy::Usage;
 use ebbtide_scheduler::{Instant, JobId, SignalKind, Span};
 use itertools::Itertools;
+use serde::Serialize;
 use tokio::sync::Mutex;
 use tonic::Status;
 
@@ -14,9 +16,9 @@ use super::history::History;
 use super::metrics::EventCounts;
 use super::timeline::Timeline;
 use crate::api::{History as StoredHistory, Links, Services, wire};
-use crate::engine::{Context, Core, Handle, State};
+use crate::engine::{Context, Core, Handle, Pricing, State};
 use crate::model::{Sample, clock};
-use crate::store::{Spending, Store};
+use crate::store::Store;
 
 const SAMPLES_A_DAY: f64 = 2880.0;
 const SHORTEST_REST: Span = Span::from_millis(200);
@@ -56,6 +58,7 @@ pub struct Picture {
     pub nodes: Vec<v1::Node>,
     pub timeline: Timeline,
     pub currency: Option<String>,
+    pub pricing: Pricing,
     pub last_day: Spending,
 }
 
@@ -63,6 +66,21 @@ struct Search {
     found: Vec<JobId>,
     /// When it may be repeated.
     due: Instant,
+}
+
+#[derive(Serialize)]
+pub struct Spending {
+    kwh: f64,
+    estimated_kwh: f64,
+    priced_kwh: f64,
+    cost: f64,
+}
+
+impl From<Usage> for Spending {
+    fn from(usage: Usage) -> Self {
+        let Usage { estimated_kwh, cost, kwh_without_price, .. } = usage;
+        Self { kwh: usage.kwh(), estimated_kwh, priced_kwh: usage.kwh() - kwh_without_price, cost }
+    }
 }
 
 struct Reasons {
@@ -165,7 +183,8 @@ impl Observer {
         let ended = ended.into_iter().map(|job| self.stored().describe(job));
         let jobs = ended.chain(plan.jobs).unique_by(|job| job.id).collect();
         let first_seen = self.store.first_seen().await?.unwrap_or(self.context.started_at);
-        let last_day = self.store.spending_since(from).await?;
+        let pricing = self.handle.ask(|state| state.signals.pricing(&state.core)).await?;
+        let last_day = pricing.total(self.store.usage_since(from).await?).into();
         Ok(Picture {
             at,
             sample,
@@ -177,6 +196,7 @@ impl Observer {
             nodes,
             timeline,
             currency,
+            pricing,
             last_day,
         })
     }

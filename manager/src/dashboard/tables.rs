@@ -11,7 +11,7 @@ use prost_types::Timestamp;
 use serde_json::{Value, json};
 use tonic::Status;
 
-use super::observer::{Observer, Picture};
+use super::observer::{Observer, Picture, Spending};
 use super::timeline::seconds;
 use crate::api::wire;
 
@@ -119,7 +119,8 @@ pub async fn jobs(
     for (job, reason) in shown.iter().zip(reasons) {
         let submitted = job.submitted_at.map_or(Instant::DAWN, wire::instant);
         let ended = job.ended_at.map_or(picture.at, wire::instant);
-        let spending = observer.store.spending_of(JobId(job.id), submitted, ended).await?;
+        let usage = observer.store.usage_of(JobId(job.id), submitted, ended).await?;
+        let spending = Spending::from(picture.pricing.total(usage));
         let past = observer.stored().segments_of(JobId(job.id), from).await?;
         let planned = picture.planned.iter().filter(|segment| segment.job == job.id);
         rows.push(json!({

@@ -171,7 +171,9 @@ impl State {
             let nodes = reported.iter().filter_map(|name| core.cluster.node(name));
             core.writes.extend(nodes.map(|node| Write::Node(node.clone().into())));
         }
-        core.writes.extend(core.cluster.take_usage().into_iter().map(Write::Usage));
+        for row in core.cluster.take_usage() {
+            core.write(Write::Usage(self.signals.dated(core, row)));
+        }
         self.leases.save(core);
         if saves_all {
             self.sample_at = core.now;

@@ -43,7 +43,6 @@ pub use restore::{RestoreError, Restored, restore};
 pub use restrictions::RestrictionEntry;
 pub use signals::{FileRecord, FileValues, SeriesRecord};
 pub use snapshot::Snapshot;
-pub use usage::Spending;
 pub use write::Write;
 
 static MIGRATIONS: Migrator = sqlx::migrate!("../migrations");

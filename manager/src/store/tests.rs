@@ -18,6 +18,7 @@ async fn add_usage(store: &Store, rows: std::ops::Range<u32>) {
     let row = |index: u32| UsageRow {
         period: Instant::EPOCH + PERIOD * f64::from(index / 7),
         account: Account::Job(JobId(1 + u64::from(index % 7))),
+        during: None,
         usage: Usage { measured_kwh: 0.5, ..Usage::default() },
     };
     store.commit(rows.map(row).map(Write::Usage).collect()).await.unwrap();

@@ -1,21 +1,11 @@
-//! The record of energy: each job's by the quarter of an hour, and samples of the whole.
+//! The record of energy: each job's by the quarter of an hour or finer, and samples of the whole.
 
 use ebbtide_scheduler::energy::{Account, PERIOD, Usage, UsageRow};
 use ebbtide_scheduler::{Instant, JobId, Span};
-use serde::Serialize;
 use sqlx::{FromRow, SqliteConnection, query, query_as};
 
 use super::{IDLE, Store, StoreError, sql_id};
 use crate::model::Sample;
-
-/// The sum of some rows of usage.
-#[derive(Default, FromRow, Serialize)]
-pub struct Spending {
-    kwh: f64,
-    estimated_kwh: f64,
-    priced_kwh: f64,
-    cost: f64,
-}
 
 /// What the samples of some time show.
 #[derive(FromRow)]
@@ -37,6 +27,31 @@ struct UsageColumns {
     co2_kg: f64,
     kwh_without_price: f64,
     kwh_without_carbon: f64,
+    used_from: Option<i64>,
+    used_until: Option<i64>,
+}
+
+impl From<UsageColumns> for UsageRow {
+    fn from(row: UsageColumns) -> Self {
+        let [from, until] = [row.used_from, row.used_until].map(|at| at.map(Instant::from_millis));
+        Self {
+            period: Instant::from_millis(row.period),
+            account: match row.job {
+                IDLE => Account::Idle,
+                job => Account::Job(JobId(job as u64)),
+            },
+            during: from.zip(until),
+            usage: Usage {
+                measured_kwh: row.measured_kwh,
+                estimated_kwh: row.estimated_kwh,
+                gpu_seconds: row.gpu_seconds,
+                cost: row.cost,
+                co2_kg: row.co2_kg,
+                kwh_without_price: row.kwh_without_price,
+                kwh_without_carbon: row.kwh_without_carbon,
+            },
+        }
+    }
 }
 
 #[derive(FromRow)]
@@ -53,14 +68,6 @@ struct SampleRow {
     is_simulated: bool,
 }
 
-macro_rules! select_spending {
-    () => {
-        "SELECT total(measured_kwh + estimated_kwh) AS kwh, total(estimated_kwh) AS estimated_kwh,
-             total(measured_kwh + estimated_kwh - kwh_without_price) AS priced_kwh,
-             total(cost) AS cost "
-    };
-}
-
 impl Store {
     /// The rows whose period starts in `from..until`.
     pub async fn usage(&self, from: Instant, until: Instant) -> Result<Vec<UsageRow>, StoreError> {
@@ -74,53 +81,43 @@ impl Store {
             .bind(job)
             .bind(until.millis())
         };
-        let rows = self.fetch_pages(page).await?.into_iter().map(|row| UsageRow {
-            period: Instant::from_millis(row.period),
-            account: if row.job == IDLE {
-                Account::Idle
-            } else {
-                Account::Job(JobId(row.job as u64))
-            },
-            usage: Usage {
-                measured_kwh: row.measured_kwh,
-                estimated_kwh: row.estimated_kwh,
-                gpu_seconds: row.gpu_seconds,
-                cost: row.cost,
-                co2_kg: row.co2_kg,
-                kwh_without_price: row.kwh_without_price,
-                kwh_without_carbon: row.kwh_without_carbon,
-            },
-        });
-        Ok(rows.collect())
+        Ok(self.fetch_pages(page).await?.into_iter().map(UsageRow::from).collect())
     }
 
-    /// Of all devices, idle ones too.
-    pub async fn spending_since(&self, from: Instant) -> Result<Spending, StoreError> {
-        let sums = query_as(concat!(select_spending!(), "FROM usage WHERE period >= ?"));
-        Ok(self.fetch(sums.bind(from.floor(PERIOD).millis())).await?.pop().unwrap_or_default())
+    /// Of all devices, idle ones too. Rows that are priced alike are added up, whoever they are of.
+    pub async fn usage_since(&self, from: Instant) -> Result<Vec<UsageRow>, StoreError> {
+        let sums = query_as(
+            "SELECT period, job, used_from, used_until, total(measured_kwh) AS measured_kwh,
+                 total(estimated_kwh) AS estimated_kwh, total(gpu_seconds) AS gpu_seconds,
+                 total(cost) AS cost, total(co2_kg) AS co2_kg,
+                 total(kwh_without_price) AS kwh_without_price,
+                 total(kwh_without_carbon) AS kwh_without_carbon
+             FROM usage WHERE period >= ? GROUP BY period, used_from, used_until",
+        );
+        let sums = self.fetch::<UsageColumns>(sums.bind(from.floor(PERIOD).millis())).await?;
+        Ok(sums.into_iter().map(UsageRow::from).collect())
     }
 
-    pub async fn spending_of(
+    pub async fn usage_of(
         &self,
         job: JobId,
         submitted: Instant,
         ended: Instant,
-    ) -> Result<Spending, StoreError> {
+    ) -> Result<Vec<UsageRow>, StoreError> {
         // The key begins with the period, so hopping from one to the next skips other jobs' rows.
-        let sums = query_as(concat!(
+        let rows = query_as(
             "WITH RECURSIVE periods(start) AS (
                  SELECT min(period) FROM usage WHERE period >= ?1
                  UNION ALL
                  SELECT (SELECT min(period) FROM usage WHERE period > start)
                  FROM periods WHERE start <= ?2
-             ) ",
-            select_spending!(),
-            "FROM periods CROSS JOIN usage ON period = start AND job = ?3"
-        ));
+             )
+             SELECT usage.* FROM periods CROSS JOIN usage ON period = start AND job = ?3",
+        );
         // The first release kept old usage by the day.
         let from = submitted.floor(Span::from_hours(24));
-        let sums = sums.bind(from.millis()).bind(ended.millis()).bind(sql_id(job));
-        Ok(self.fetch(sums).await?.pop().unwrap_or_default())
+        let rows = rows.bind(from.millis()).bind(ended.millis()).bind(sql_id(job));
+        Ok(self.fetch::<UsageColumns>(rows).await?.into_iter().map(UsageRow::from).collect())
     }
 
     /// Oldest first.
@@ -180,9 +177,11 @@ impl Store {
 }
 
 pub(super) async fn add_usage(row: UsageRow, db: &mut SqliteConnection) -> Result<(), StoreError> {
-    let UsageRow { period, account, usage } = row;
+    let UsageRow { period, account, during, usage } = row;
     query(
-        "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
+        "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
+             used_from = min(used_from, excluded.used_from),
+             used_until = max(used_until, excluded.used_until),
              measured_kwh = measured_kwh + excluded.measured_kwh,
              estimated_kwh = estimated_kwh + excluded.estimated_kwh,
              gpu_seconds = gpu_seconds + excluded.gpu_seconds,
@@ -200,6 +199,8 @@ pub(super) async fn add_usage(row: UsageRow, db: &mut SqliteConnection) -> Resul
     .bind(usage.co2_kg)
     .bind(usage.kwh_without_price)
     .bind(usage.kwh_without_carbon)
+    .bind(during.map(|(from, _)| from.millis()))
+    .bind(during.map(|(_, until)| until.millis()))
     .execute(db)
     .await?;
     Ok(())

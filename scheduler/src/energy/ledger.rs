@@ -7,7 +7,7 @@ use std::ops::AddAssign;
 use super::{Settings, Signals};
 use crate::{Gpus, Instant, JobId, Signal, Span, Watts};
 
-/// The length of a row. Every time zone's day is a whole number of these.
+/// The longest that a row lasts. Every time zone's day is a whole number of these.
 pub const PERIOD: Span = Span::from_mins(15);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -34,6 +34,18 @@ impl Usage {
     pub fn kwh(&self) -> f64 {
         self.measured_kwh + self.estimated_kwh
     }
+
+    /// The same energy, with the cost and CO2 that it has at these `rates`.
+    pub fn priced(self, rates: Rates) -> Self {
+        let (Rates { cost, co2_kg }, kwh) = (rates, self.kwh());
+        Self {
+            cost: kwh * cost.per_kwh,
+            co2_kg: kwh * co2_kg.per_kwh,
+            kwh_without_price: kwh * cost.unknown,
+            kwh_without_carbon: kwh * co2_kg.unknown,
+            ..self
+        }
+    }
 }
 
 impl AddAssign for Usage {
@@ -56,11 +68,14 @@ impl Sum for Usage {
     }
 }
 
-/// One account's usage in the [`PERIOD`] that starts at `period`.
+/// One account's usage in one slot: a [`PERIOD`], or the part of one in which no signal changes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct UsageRow {
+    /// The start of the slot.
     pub period: Instant,
     pub account: Account,
+    /// From when until when the energy was used, so that it can be priced again.
+    pub during: Option<(Instant, Instant)>,
     pub usage: Usage,
 }
 
@@ -83,7 +98,7 @@ pub struct Sample<'a> {
 /// Usage that has yet to be stored. Rows for the same period and account are to be added.
 #[derive(Clone, Debug, Default)]
 pub struct Ledger {
-    rows: BTreeMap<(Instant, Account), Usage>,
+    rows: BTreeMap<(Instant, Account), UsageRow>,
 }
 
 impl Ledger {
@@ -99,22 +114,21 @@ impl Ledger {
         let loads = loads(samples);
         let mut start = from;
         while start < until {
-            let period = start.floor(PERIOD);
-            let end = (period + PERIOD).min(until);
-            let length = end - start;
-            let cost = integral(signals.price.as_ref(), start, end, |v| settings.cost_per_kwh(v));
-            let co2 = integral(signals.carbon.as_ref(), start, end, |v| settings.kg_per_kwh(v));
+            let (period, slot_end) = slot(start, signals);
+            let end = slot_end.min(until);
+            let (length, rates) = (end - start, Rates::over(start, end, signals, settings));
             for (&account, load) in &loads {
-                let kw = load.measured_kw + load.estimated_kw;
-                *self.rows.entry((period, account)).or_default() += Usage {
+                let usage = Usage {
                     measured_kwh: load.measured_kw * length.hours(),
                     estimated_kwh: load.estimated_kw * length.hours(),
                     gpu_seconds: load.gpus.as_f64() * length.secs(),
-                    cost: kw * cost.per_kw,
-                    co2_kg: kw * co2.per_kw,
-                    kwh_without_price: kw * cost.unknown.hours(),
-                    kwh_without_carbon: kw * co2.unknown.hours(),
+                    ..Usage::default()
                 };
+                let empty = UsageRow { period, account, during: None, usage: Usage::default() };
+                let row = self.rows.entry((period, account)).or_insert(empty);
+                let (first, last) = row.during.unwrap_or((start, end));
+                row.during = Some((first.min(start), last.max(end)));
+                row.usage += usage.priced(rates);
             }
             start = end;
         }
@@ -122,9 +136,17 @@ impl Ledger {
 
     /// Takes all rows out, in order of time.
     pub fn drain(&mut self) -> Vec<UsageRow> {
-        let rows = std::mem::take(&mut self.rows).into_iter();
-        rows.map(|((period, account), usage)| UsageRow { period, account, usage }).collect()
+        std::mem::take(&mut self.rows).into_values().collect()
     }
+}
+
+/// The start and end of the slot that `at` is in.
+fn slot(at: Instant, signals: &Signals) -> (Instant, Instant) {
+    let (start, end) = (at.floor(PERIOD), at.floor(PERIOD) + PERIOD);
+    let intervals = signals.price.iter().chain(&signals.carbon).flat_map(|s| s.within(start, end));
+    intervals.flat_map(|it| [it.start, it.end]).fold((start, end), |(start, end), edge| {
+        if edge <= at { (start.max(edge), end) } else { (start, end.min(edge)) }
+    })
 }
 
 #[derive(Default)]
@@ -161,23 +183,35 @@ fn loads<'a>(samples: impl IntoIterator<Item = Sample<'a>>) -> BTreeMap<Account,
     loads
 }
 
-/// What a steady kW amounts to over a time, and for how much of it the signal has no value.
-struct Integral {
-    per_kw: f64,
-    unknown: Span,
+/// What a kWh amounts to if it is used evenly over some time.
+#[derive(Clone, Copy, Debug)]
+pub struct Rates {
+    cost: Rate,
+    co2_kg: Rate,
 }
 
-fn integral(
-    signal: Option<&Signal>,
-    from: Instant,
-    until: Instant,
-    per_kwh: impl Fn(f64) -> f64,
-) -> Integral {
-    let mut integral = Integral { per_kw: 0.0, unknown: until - from };
-    for interval in signal.into_iter().flat_map(|signal| signal.within(from, until)) {
-        let length = interval.end - interval.start;
-        integral.per_kw += per_kwh(interval.value) * length.hours();
-        integral.unknown = integral.unknown - length;
+#[derive(Clone, Copy, Debug)]
+struct Rate {
+    per_kwh: f64,
+    /// The share of the time for which the signal has no value, and which `per_kwh` leaves out.
+    unknown: f64,
+}
+
+impl Rates {
+    pub fn over(from: Instant, until: Instant, signals: &Signals, settings: &Settings) -> Self {
+        let until = until.max(from + Span::from_millis(1));
+        let rate = |signal: &Option<Signal>, per_kwh: fn(&Settings, f64) -> f64| {
+            let share = |length: Span| length.secs() / (until - from).secs();
+            let (mut sum, mut unknown) = (0.0, until - from);
+            for interval in signal.iter().flat_map(|signal| signal.within(from, until)) {
+                sum += per_kwh(settings, interval.value) * share(interval.end - interval.start);
+                unknown = unknown - (interval.end - interval.start);
+            }
+            Rate { per_kwh: sum, unknown: share(unknown) }
+        };
+        Self {
+            cost: rate(&signals.price, Settings::cost_per_kwh),
+            co2_kg: rate(&signals.carbon, Settings::kg_per_kwh),
+        }
     }
-    integral
 }

@@ -13,7 +13,7 @@ mod signals;
 mod tests;
 
 pub use estimate::{SignalForecast, Status};
-pub use ledger::{Account, Draw, Ledger, PERIOD, Sample, Usage, UsageRow};
+pub use ledger::{Account, Draw, Ledger, PERIOD, Rates, Sample, Usage, UsageRow};
 pub use outlook::Outlook;
 pub use recurrence::{Recurrence, RecurrenceError};
 pub use restriction::{Limit, Restriction, RestrictionError, limits};

@@ -1,7 +1,10 @@
 //! What has happened: events, usage and the sizes that jobs have had.
 
+use std::collections::BTreeMap;
+
 use ebbtide_proto::v1;
-use ebbtide_scheduler::energy::{Account, UsageRow};
+use ebbtide_scheduler::Instant;
+use ebbtide_scheduler::energy::{Account, PERIOD, Usage, UsageRow};
 
 use super::lease::lease;
 use super::{job_state, timestamp};
@@ -33,7 +36,18 @@ pub fn segment(Segment { job, start, end, gpu_type, size, gpus }: Segment) -> v1
     v1::Stretch { job: job.0, start, end, gpu_type, size, gpus }
 }
 
-pub fn usage(UsageRow { period, account, usage }: UsageRow) -> v1::Usage {
+/// One row for each account and quarter of an hour, from rows in order of time.
+pub fn usage(rows: &[UsageRow]) -> Vec<v1::Usage> {
+    let quarters = rows.chunk_by(|a, b| a.period.floor(PERIOD) == b.period.floor(PERIOD));
+    let sums = quarters.flat_map(|rows| {
+        let mut sums = BTreeMap::<Account, Usage>::new();
+        rows.iter().for_each(|row| *sums.entry(row.account).or_default() += row.usage);
+        sums.into_iter().map(|(account, sum)| quarter(rows[0].period.floor(PERIOD), account, sum))
+    });
+    sums.collect()
+}
+
+fn quarter(period: Instant, account: Account, usage: Usage) -> v1::Usage {
     v1::Usage {
         start: timestamp(period),
         job: if let Account::Job(job) = account { Some(job.0) } else { None },

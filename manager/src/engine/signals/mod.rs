@@ -1,15 +1,17 @@
 //! The signals in force: accepted files, laid over the tariff, and perhaps replayed.
 
 mod layers;
+mod pricing;
 
 use ebbtide_scheduler::cluster::Event;
-use ebbtide_scheduler::energy::Signals;
+use ebbtide_scheduler::energy::{Signals, UsageRow};
 use ebbtide_scheduler::{Instant, Signal, SignalError, SignalKind, Span};
 use ebbtide_signals::{Reading, Replay, Series};
 use layers::Layers;
+pub use pricing::Pricing;
 
 use super::{Core, Error};
-use crate::config::{self, Config};
+use crate::config;
 use crate::model::EventKind;
 use crate::store::{Document, FileRecord, SeriesRecord, Store, StoreError, Write};
 
@@ -43,6 +45,23 @@ impl SignalFeed {
     /// Oldest first.
     pub fn files(&self) -> &[FileRecord] {
         &self.files
+    }
+
+    pub fn pricing(&self, core: &Core) -> Pricing {
+        Pricing {
+            accepted: self.layers.accepted().clone(),
+            config: core.config(),
+            replay_began: self.replay.as_ref().map(|(_, began)| *began),
+        }
+    }
+
+    /// Has a row say when its energy was used by the signals' own time, which outlasts a replay.
+    pub(super) fn dated(&self, core: &Core, mut row: UsageRow) -> UsageRow {
+        if let Some((replay, (_, began))) = core.config().signals.replay.zip(self.replay.as_ref()) {
+            let original = |at| replay.original(at, *began);
+            row.during = row.during.map(|(from, until)| (original(from), original(until)));
+        }
+        row
     }
 
     pub fn layers(&self) -> &Layers {
@@ -252,20 +271,6 @@ impl SignalFeed {
         core.set_trouble("tariff", trouble);
         core.notify(Event::Signals(signals));
     }
-}
-
-/// The signals that were in force at `now`, when the store was last written.
-pub async fn stored_signals(
-    store: &Store,
-    config: Option<&Config>,
-    now: Instant,
-) -> Result<Signals, StoreError> {
-    let accepted = Layers::load(store).await?.accepted().clone();
-    let replay: Option<(String, Instant)> = store.document(Document::Replay).await?;
-    Ok(match config {
-        Some(config) => in_force(accepted, &config.signals, now, replay.map(|(_, began)| began)).0,
-        None => accepted,
-    })
 }
 
 /// What people are told of a doubt.

@@ -2,7 +2,9 @@ use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
 use super::*;
-use crate::energy::{Account, Draw, Ledger, PERIOD, Sample, Settings, Signals, Usage, UsageRow};
+use crate::energy::{
+    Account, Draw, Ledger, PERIOD, Rates, Sample, Settings, Signals, Usage, UsageRow,
+};
 use crate::{Gpus, JobId, Watts};
 
 fn sum(rows: &[UsageRow], account: Account) -> Usage {
@@ -79,4 +81,32 @@ fn jobs_and_idle_add_up_to_what_the_devices_drew_however_often_the_ledger_is_rep
 fn a_clock_that_steps_back_books_nothing() {
     let sample = Sample { gpus: Gpus::ONE, draw: Draw::Measured(Watts(100.0)), jobs: &[] };
     assert_eq!(book(-1, &[sample], &Signals::default(), &Settings::default()), []);
+}
+
+#[test]
+fn energy_is_kept_apart_for_each_price_within_a_quarter_of_an_hour() {
+    let minute = |minutes| hour(0) + Span::from_mins(minutes);
+    let prices = |values: [f64; 3]| {
+        let interval = |(step, value): (i64, f64)| crate::Interval {
+            start: minute(5 * step),
+            end: minute(5 * step + 5),
+            value,
+        };
+        let intervals = (0..).zip(values).map(interval).collect();
+        let price = crate::Signal::new(crate::SignalUnit::PerMwh("EUR".into()), intervals).ok();
+        Signals { price, carbon: None }
+    };
+    let (mut ledger, settings) = (Ledger::default(), Settings::default());
+    for (from, until, watts) in [(2, 5, 20_000.0), (5, 20, 60_000.0)] {
+        let sample = Sample { gpus: Gpus::ONE, draw: Draw::Measured(Watts(watts)), jobs: &[] };
+        ledger.record(minute(from), minute(until), [sample], &prices([1.0; 3]), &settings);
+    }
+    let corrected = prices([100.0, 200.0, 400.0]);
+    let repriced = ledger.drain().into_iter().map(|row| {
+        let (from, until) = row.during.unwrap();
+        row.usage.priced(Rates::over(from, until, &corrected, &settings))
+    });
+    let total: Usage = repriced.sum();
+    assert_close(total.cost, 1.0 * 0.1 + 5.0 * 0.2 + 5.0 * 0.4);
+    assert_close(total.kwh_without_price, 5.0);
 }
