@@ -7,6 +7,7 @@ mod comparison;
 mod page;
 mod projects;
 mod record;
+mod restrictions;
 mod summary;
 mod table;
 #[cfg(test)]
@@ -26,6 +27,7 @@ pub use comparison::{Comparison, Side};
 pub use page::page;
 pub use projects::ProjectLine;
 pub use record::{Held, JobRecord, JobState, Record};
+pub use restrictions::{LimitUnit, RestrictionLine};
 pub use summary::Headline;
 pub use table::{Table, as_text};
 
@@ -44,6 +46,7 @@ pub struct Report {
     pub jobs: Vec<JobLine>,
     pub projects: Vec<ProjectLine>,
     pub periods: Vec<PeriodLine>,
+    pub restrictions: Vec<RestrictionLine>,
     /// What the figures do and do not cover.
     pub notes: Vec<String>,
     #[serde(skip)]
@@ -138,6 +141,7 @@ impl Report {
             jobs,
             projects: projects::lines(&record, &accounts),
             periods,
+            restrictions: record.restrictions.clone(),
             notes: Vec::new(),
             record,
             grain,

@@ -7,7 +7,7 @@ use ebbtide_scheduler::energy::{Account, Usage, UsageRow};
 use ebbtide_scheduler::{Instant, JobId, Signal};
 use serde::Serialize;
 
-use crate::Deadlines;
+use crate::{Deadlines, RestrictionLine};
 
 /// What happened in `from..until`.
 #[derive(Clone, Debug, Default)]
@@ -22,6 +22,7 @@ pub struct Record {
     pub usage: Vec<UsageRow>,
     pub jobs: Vec<JobRecord>,
     pub held: Vec<Held>,
+    pub restrictions: Vec<RestrictionLine>,
     /// As `usage` was charged: with fees and PUE.
     pub price: Option<Signal>,
     pub carbon: Option<Signal>,

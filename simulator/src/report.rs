@@ -73,6 +73,7 @@ fn record(scenario: &Scenario, outcome: &Outcome, until: Instant) -> Record {
         usage: usage(scenario, outcome, until, &signals),
         jobs,
         held,
+        restrictions: Vec::new(),
         price: signals.price,
         carbon: signals.carbon,
     }

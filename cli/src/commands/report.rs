@@ -5,7 +5,9 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use ebbtide_proto::v1::{self, GetUsageRequest};
-use ebbtide_report::{Grain, Held, JobRecord, JobState, Record, Report};
+use ebbtide_report::{
+    Grain, Held, JobRecord, JobState, LimitUnit, Record, Report, RestrictionLine,
+};
 use ebbtide_scheduler::energy::{Account, PERIOD, Usage, UsageRow};
 use ebbtide_scheduler::{Instant, Interval, JobId, Signal, SignalUnit, Span};
 use itertools::Itertools;
@@ -116,7 +118,8 @@ fn text(report: &Report, rows: ebbtide_report::Table) -> String {
     for headline in report.headlines() {
         facts.add(headline.label, format!("{} ({})", headline.value, headline.detail));
     }
-    let tables = [rows].into_iter().chain(report.comparison_table());
+    let tables =
+        [rows].into_iter().chain(report.comparison_table()).chain(report.restriction_table());
     let tables = tables.map(|rows| Table::from(rows).to_string()).join("\n\n");
     let notes = report.notes.iter().map(|note| format!("- {note}")).join("\n");
     format!("{}\n\n{facts}\n\n{tables}\n\n{notes}", report.title())
@@ -152,6 +155,7 @@ async fn fetch(
         usage,
         jobs,
         held: held.collect(),
+        restrictions: used.restrictions.iter().filter_map(restriction_line).collect(),
         price: signal(SignalUnit::PerMwh(used.currency.clone()), &used.price),
         carbon: signal(SignalUnit::GramsPerKwh, &used.carbon),
         currency: Some(used.currency).filter(|currency| !currency.is_empty()),
@@ -192,6 +196,29 @@ fn job_record(job: &v1::Job) -> Option<JobRecord> {
         eligible: from_wire(job.eligible_at.or(job.submitted_at)?),
         ended: job.ended_at.filter(|_| job::has_ended(job)).map(from_wire),
         deadline: job.deadline.map(from_wire),
+    })
+}
+
+fn restriction_line(record: &v1::Compliance) -> Option<RestrictionLine> {
+    let restriction = record.restriction.as_ref()?;
+    let (limit, unit) = match restriction.limit? {
+        v1::restriction::Limit::Gpus(gpus) => (gpus.into(), LimitUnit::Gpus),
+        v1::restriction::Limit::Watts(watts) => (watts, LimitUnit::Watts),
+    };
+    let time = |at| from_wire(at).floor(Span::from_secs(1)).timestamp();
+    Some(RestrictionLine {
+        id: restriction.id,
+        file: output::given(&restriction.file).map(Into::into),
+        unit,
+        limit,
+        start: time(record.start?),
+        end: time(record.end?),
+        seconds: record.seconds,
+        seconds_observed: record.seconds_observed,
+        seconds_above: record.seconds_above,
+        peak: record.peak,
+        mean: record.mean,
+        estimated: record.estimated,
     })
 }
 

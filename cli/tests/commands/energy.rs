@@ -200,3 +200,22 @@ fn a_late_file_prices_the_past_and_a_withdrawn_one_leaves_no_trace() {
     instance.down();
     assert_eq!(assert_priced_at(&instance, 80.0), right_alone);
 }
+
+#[test]
+fn the_report_shows_each_limit_with_its_source_against_the_draw() {
+    let instance = with_prices(&[80; 4]);
+    instance.write("state/signals/grid.toml", "[[restrictions]]\npower = '500W'\n");
+    eventually("it is read", || instance.ok("restrict list").contains("grid.toml").then_some(()));
+    instance.ok("restrict --gpus 1 --until lifted");
+    instance.ok(&format!("wait {}", instance.submit("", "sleep 1")));
+    instance.ok("restrict lift 2");
+
+    let report = instance.json("report");
+    let figures = |at: usize| {
+        ["file", "unit", "limit", "peak", "seconds_above"]
+            .map(|it| report["restrictions"][at][it].to_string())
+    };
+    assert_eq!(figures(0), ["\"grid.toml\"", "\"watts\"", "500.0", "350.0", "0.0"]);
+    assert_eq!(figures(1), ["null", "\"gpus\"", "1.0", "1.0", "0.0"]);
+    assert!(instance.ok("report").contains("350 W (estimate)"));
+}

@@ -8,6 +8,7 @@ use tonic::Status;
 
 use super::{Services, wire};
 use crate::engine::{Error, State, held_back, off_the_loop};
+use crate::model::clock;
 use crate::store::FileRecord;
 
 impl Services {
@@ -56,7 +57,7 @@ impl Services {
             |state, ()| (wire::live_jobs(state), state.signals.pricing(&state.core)),
         );
         let (live, pricing) = live.await?;
-        self.history().usage(request, live, &pricing).await
+        self.history().usage(request, live, &pricing, clock::now()).await
     }
 }
 

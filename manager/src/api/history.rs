@@ -8,6 +8,7 @@ use ebbtide_scheduler::{Instant, JobId, SignalKind, Span};
 use itertools::Itertools;
 use tonic::Status;
 
+use super::compliance::compliance;
 use super::wire;
 use crate::engine::Pricing;
 use crate::model::clock;
@@ -94,6 +95,7 @@ impl History<'_> {
         request: v1::GetUsageRequest,
         mut live: Vec<v1::Job>,
         pricing: &Pricing,
+        now: Instant,
     ) -> Result<v1::GetUsageResponse, Status> {
         let from = request.from.map_or(Instant::DAWN, |from| wire::instant(from).floor(PERIOD));
         let until = request.until.map_or(Instant::NEVER, wire::instant);
@@ -104,9 +106,9 @@ impl History<'_> {
         let quarters_end = (until - Span::from_millis(1)).floor(PERIOD) + PERIOD;
         let mut usage = self.store.usage(from, quarters_end).await?;
         pricing.price(&mut usage);
-        let first = usage.first().map_or_else(clock::now, |row| row.period.floor(PERIOD));
+        let first = usage.first().map_or(now, |row| row.period.floor(PERIOD));
         // Run in another order, the same jobs could have ended later.
-        let last = until.min(clock::now()) + pricing.config().day() * 7.0;
+        let last = until.min(now) + pricing.config().day() * 7.0;
         let signals = pricing.signals(first, last);
         let charges = |kind| wire::charges(&signals, pricing.budget(), kind, first, last);
         live.retain(|job| job.submitted_at.is_none_or(|at| wire::instant(at) < until));
@@ -121,6 +123,7 @@ impl History<'_> {
             stretches: segments.into_iter().map(wire::segment).collect(),
             price: charges(SignalKind::Price),
             carbon: charges(SignalKind::Carbon),
+            restrictions: compliance(self.store, first, until.min(now)).await?,
             first_seen: extent
                 .as_ref()
                 .and_then(|it| wire::timestamp(Instant::from_millis(it.first_at))),

@@ -3,6 +3,7 @@
 pub mod access;
 mod agents;
 mod changes;
+mod compliance;
 mod control;
 mod dashboard;
 mod energy;

@@ -69,7 +69,7 @@ impl StoredState {
             let config = self.folder.kept_config().unwrap_or_default();
             let pricing = Pricing::stored(&self.snapshot.store, config).await?;
             let live = self.live_jobs().await?;
-            let usage = self.history().usage(request, live, &pricing).await?;
+            let usage = self.history().usage(request, live, &pricing, self.stored_at()).await?;
             Ok(v1::GetUsageResponse { stretches: self.closed(usage.stretches), ..usage })
         })
         .await

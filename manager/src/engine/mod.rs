@@ -21,4 +21,4 @@ pub use event_loop::{EventLoop, Fatal, Handle, Outlet, off_the_loop};
 pub use jobs::earliest_promise;
 pub use restrictions::MAX_RESTRICTIONS;
 pub use signals::{Pricing, held_back};
-pub use state::State;
+pub use state::{State, USAGE_SAVE_INTERVAL};

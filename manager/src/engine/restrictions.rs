@@ -60,15 +60,33 @@ impl Restrictions {
         Ok(())
     }
 
-    /// Makes `restrictions` the only ones from `file`.
-    pub fn set_from_file(&mut self, core: &mut Core, file: &str, restrictions: Vec<Restriction>) {
-        let is_from_it = |entry: &RestrictionEntry| entry.file.as_deref() == Some(file);
-        let old = self.entries.iter().filter(|entry| is_from_it(entry));
-        if old.map(|entry| &entry.restriction).eq(&restrictions) {
+    /// Whether a file has fewer `restrictions` that are not over than it had.
+    pub fn would_lose_some(&self, now: Instant, file: &str, restrictions: &[Restriction]) -> bool {
+        let had = self.current(now).filter(|entry| entry.file.as_deref() == Some(file)).count();
+        restrictions.iter().filter(|restriction| !restriction.is_over(now)).count() < had
+    }
+
+    /// Makes the `added` restrictions the only ones from `file`. Those that it had already keep their ids.
+    pub fn set_from_file(&mut self, core: &mut Core, file: &str, mut added: Vec<Restriction>) {
+        added.retain(|restriction| !restriction.is_over(core.now));
+        let mut lifted = Vec::new();
+        for entry in self.current(core.now).filter(|entry| entry.file.as_deref() == Some(file)) {
+            match added.iter().position(|restriction| *restriction == entry.restriction) {
+                Some(index) => drop(added.remove(index)),
+                None => lifted.push(entry.clone()),
+            }
+        }
+        if added.is_empty() && lifted.is_empty() {
             return;
         }
-        self.remove(core, |entry| is_from_it(entry));
-        for restriction in restrictions {
+        for RestrictionEntry { id, restriction, .. } in lifted {
+            self.remove(core, |entry| entry.id == id);
+            let message = format!("a restriction from {file} was lifted: {restriction}");
+            core.announce(EventKind::RestrictionLifted, message);
+        }
+        for restriction in added {
+            let message = format!("a new restriction from {file}: {restriction}");
+            core.announce(EventKind::RestrictionAdded, message);
             self.insert(core, restriction, Some(file.into()));
         }
         self.take_change(core);
@@ -97,6 +115,8 @@ impl Restrictions {
         let now = core.now;
         self.remove(core, |entry| entry.restriction.is_over(now));
         self.apply(core);
+        // The record of the draw then has a sample from the start of a new limit.
+        core.save_usage();
     }
 
     fn apply(&self, core: &mut Core) {

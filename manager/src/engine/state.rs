@@ -17,7 +17,7 @@ use crate::config::Config;
 use crate::model::{self, Sample, clock};
 use crate::store::{Store, StoreError, Write};
 
-const USAGE_SAVE_INTERVAL: Span = Span::from_secs(30);
+pub const USAGE_SAVE_INTERVAL: Span = Span::from_secs(30);
 /// While sizes change, the draw is sampled this often.
 const BUSY_SAMPLE_INTERVAL: Span = Span::from_secs(5);
 const TARIFF_INTERVAL: Span = Span::from_hours(6);
@@ -175,7 +175,9 @@ impl State {
             core.write(Write::Usage(self.signals.dated(core, row)));
         }
         self.leases.save(core);
-        if saves_all {
+        // Under a limit, the record shows to the moment when the draw fell.
+        let limits = core.cluster.limits();
+        if saves_all || limits.gpus.at(core.now).is_some() || limits.power.at(core.now).is_some() {
             self.sample_at = core.now;
         }
     }

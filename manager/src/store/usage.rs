@@ -121,10 +121,16 @@ impl Store {
     }
 
     /// Oldest first.
-    pub async fn samples_since(&self, from: Instant) -> Result<Vec<Sample>, StoreError> {
+    pub async fn samples_since(&self, after: Instant) -> Result<Vec<Sample>, StoreError> {
+        self.samples(after + Span::from_millis(1), Instant::NEVER).await
+    }
+
+    /// Those in `from..until`, oldest first.
+    pub async fn samples(&self, from: Instant, until: Instant) -> Result<Vec<Sample>, StoreError> {
         let page = |last: Option<&SampleRow>| {
-            query_as("SELECT * FROM samples WHERE at > ? ORDER BY at LIMIT 1000")
-                .bind(last.map_or(from.millis(), |last| last.at))
+            query_as("SELECT * FROM samples WHERE at >= ? AND at < ? ORDER BY at LIMIT 1000")
+                .bind(last.map_or(from.millis(), |last| last.at + 1))
+                .bind(until.millis())
         };
         let samples = self.fetch_pages(page).await?.into_iter().map(|row| Sample {
             at: Instant::from_millis(row.at),

@@ -19,7 +19,7 @@ const POLLS_UNTIL_GONE: u32 = 5;
 
 enum Content {
     Signals(Reading),
-    Restrictions(Vec<Restriction>),
+    Restrictions { restrictions: Vec<Restriction>, ends_in_mid_line: bool },
 }
 
 pub async fn watch(context: Context, handle: Handle) {
@@ -142,10 +142,13 @@ fn understand(file: File, options: &Options) -> Result<Content, String> {
         let line = text.bytes().take(start).filter(|&byte| byte == b'\n').count() + 1;
         format!("line {line}: {}", error.message())
     });
-    Some(parsed?.into_restrictions())
-        .filter(|restrictions| restrictions.len() <= MAX_RESTRICTIONS)
-        .map(Content::Restrictions)
-        .ok_or_else(|| format!("it holds over {MAX_RESTRICTIONS} restrictions; use `every`"))
+    let restrictions = parsed?.into_restrictions().map_err(|error| error.to_string())?;
+    if restrictions.len() > MAX_RESTRICTIONS {
+        return Err(format!("it holds over {MAX_RESTRICTIONS} restrictions; use `every`"));
+    }
+    // `restrictions = []` is whole as it stands.
+    let ends_in_mid_line = !text.ends_with('\n') && !restrictions.is_empty();
+    Ok(Content::Restrictions { restrictions, ends_in_mid_line })
 }
 
 /// A refused file leaves in force whatever was, also its own earlier restrictions.
@@ -156,7 +159,14 @@ fn apply(state: &mut State, mut record: FileRecord, content: Result<Content, Str
             Ok(_) => return,
             Err(error) => record.refusal = Some(error.to_string()),
         },
-        Ok(Content::Restrictions(restrictions)) => {
+        Ok(Content::Restrictions { restrictions, ends_in_mid_line: true })
+            if state.restrictions.would_lose_some(core.now, &record.name, &restrictions) =>
+        {
+            let refusal = "it ends in mid-line and lacks restrictions that it had, so it may be \
+                           cut short; if they are to be lifted, end its last line";
+            record.refusal = Some(refusal.into());
+        }
+        Ok(Content::Restrictions { restrictions, .. }) => {
             state.restrictions.set_from_file(core, &record.name, restrictions);
             record.provider = "restrictions".into();
         }

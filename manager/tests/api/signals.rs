@@ -278,3 +278,31 @@ async fn a_file_of_another_zone_is_refused_unless_it_is_confirmed() {
     manager.send("theirs.csv", &of("FR"), true).await.unwrap();
     manager.send("more.csv", &of("FR"), false).await.unwrap();
 }
+
+#[tokio::test]
+async fn a_restriction_file_that_is_emptied_or_cut_short_lifts_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut manager = Manager::start(folder.path(), "").await;
+    let whole =
+        "# Limits\n[[restrictions]]\ngpus = 2\n# For the grid\n[[restrictions]]\ngpus = 1\n";
+    let saved_by_windows = format!("\u{feff}{}", whole.replace('\n', "\r\n"));
+    let utf16: Vec<u8> = saved_by_windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    fs::write(folder.path().join("signals/limits.toml"), utf16).unwrap();
+    assert_eq!(manager.refusal_of("limits.toml").await, "");
+    let both = manager.restrictions().await;
+    assert_eq!(both.len(), 2);
+
+    let cut = |before| &whole[..whole.find(before).unwrap()];
+    for (text, cause) in
+        [("", "no restriction"), (cut("grid"), "cut short"), (cut("its"), "no restriction")]
+    {
+        manager.drop_file("limits.toml", text);
+        eventually(async || manager.refusal_of("limits.toml").await.contains(cause).then_some(()))
+            .await;
+        assert_eq!(manager.restrictions().await, both);
+    }
+    manager.drop_file("limits.toml", cut("# For"));
+    eventually(async || (manager.restrictions().await == both[..1]).then_some(())).await;
+    manager.drop_file("limits.toml", "restrictions = []");
+    eventually(async || manager.restrictions().await.is_empty().then_some(())).await;
+}

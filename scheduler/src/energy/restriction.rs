@@ -51,6 +51,8 @@ pub enum RestrictionError {
     NotOneLimit,
     #[error("`{0}` is not a time with its offset; write it like 2026-01-15T17:00:00+01:00")]
     Time(String),
+    #[error("it holds no restriction; to lift all of them, delete it or write `restrictions = []`")]
+    NoneInFile,
 }
 
 /// Reads `800W`, `20kW` or `1.5 MW`. A bare number is refused, and so is `mW`.
@@ -99,7 +101,7 @@ impl Restriction {
     }
 
     /// When it holds from `now` on. Only a recurrence is cut off at `horizon`.
-    fn windows(&self, now: Instant, horizon: Instant) -> Vec<(Instant, Instant)> {
+    pub fn windows(&self, now: Instant, horizon: Instant) -> Vec<(Instant, Instant)> {
         let from = self.from.unwrap_or(now).max(now);
         let until = self.until.unwrap_or(Instant::NEVER);
         match &self.every {

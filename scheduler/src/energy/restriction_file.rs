@@ -15,15 +15,17 @@ use crate::{Instant, WrittenTime};
 /// gpus = 8
 /// every = "mon-fri 17:00-20:00 Europe/Berlin"
 /// ```
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct RestrictionFile {
-    restrictions: Vec<Valid>,
+    restrictions: Option<Vec<Valid>>,
 }
 
 impl RestrictionFile {
-    pub fn into_restrictions(self) -> Vec<Restriction> {
-        self.restrictions.into_iter().map(|valid| valid.0).collect()
+    /// A file that says nothing may have been emptied by accident, so it must lift nothing.
+    pub fn into_restrictions(self) -> Result<Vec<Restriction>, RestrictionError> {
+        let restrictions = self.restrictions.ok_or(RestrictionError::NoneInFile)?;
+        Ok(restrictions.into_iter().map(|valid| valid.0).collect())
     }
 }
 

@@ -6,7 +6,7 @@ const WEEK: Span = Span::from_hours(7 * 24);
 
 fn read(text: &str) -> Result<Vec<Restriction>, String> {
     let file = toml::from_str::<RestrictionFile>(text).map_err(|error| error.to_string())?;
-    Ok(file.into_restrictions())
+    file.into_restrictions().map_err(|error| error.to_string())
 }
 
 fn windows(recurrence: &str, from: &str, until: &str) -> Vec<String> {
