@@ -16,8 +16,12 @@ from harness.waiting import wait_for
 # These follow from the time of asking or from the plan, which is not stored.
 NOT_STORED = {"active", "expected_finish", "planned", "stale", "value_now"}
 NOT_STORED_UNTIL_A_JOB_ENDS = {"promise", "promise_doubt", "reason"}
-# None means what the old default did, unless a newer argument is given. test_alone.py shows that.
-NEW_DEFAULTS = {"ebbtide.torch.Job.batches": {"epochs=1": "epochs=None"}}
+NEW_DEFAULTS = {
+    # None means what the old default did, unless a newer kind of argument is given.
+    "ebbtide.torch.Job.batches": {"epochs=1": "epochs=None", "shuffle=True": "shuffle=None"},
+    # None means 1, unless a launcher or a batch file names a size.
+    "ebbtide.Client.submit": {"gpus=1": "gpus=None"},
+}
 
 
 @pytest.fixture(params=sorted(frozen.FOLDER.glob("*/")), ids=lambda folder: folder.name)
@@ -148,8 +152,12 @@ def test_the_python_package_takes_the_same_arguments(release, local):
     for name, parameters in release.read("interface")["python"].items():
         if name not in made_for_them:
             parameters = [NEW_DEFAULTS.get(name, {}).get(each, each) for each in parameters]
-            assert [each for each in now[name] if each in parameters] == parameters, name
-            added = set(now[name]) - set(parameters)
+            # One that was required may have got a default.
+            today = [
+                bare if (bare := it.partition("=")[0]) in parameters else it for it in now[name]
+            ]
+            assert [each for each in today if each in parameters] == parameters, name
+            added = set(today) - set(parameters)
             assert all("=" in each or "*" in each for each in added), name
 
 
