@@ -47,10 +47,17 @@ impl LeaseTracker {
 
     fn offered(&self, pool: &PoolState, leases: &[&Lease]) -> LeasePool {
         let config = &pool.config;
-        // A larger or longer lease may wait for reasons that the next one would not have.
-        let is_typical = |lease: &&&Lease| {
-            lease.nodes == 1 && matches!(lease.obstacle(), Some(Obstacle::Turn | Obstacle::Limit))
-        };
+        let mut earliest_start = Instant::default();
+        let in_order = leases.iter().map(|&it| {
+            // A larger or longer lease may wait for reasons that the next one would not have.
+            if it.nodes > 1 || !matches!(it.obstacle(), Some(Obstacle::Turn | Obstacle::Limit)) {
+                return lease(it, it.due);
+            }
+            // One that Slurm has no estimate for waits behind those that were submitted before it.
+            earliest_start = earliest_start.max(it.due);
+            lease(it, if it.expected_start().is_some() { it.due } else { earliest_start })
+        });
+        let leases = in_order.collect();
         let is_blocked = self.blockage_of(pool).is_some() || self.is_failing(pool);
         LeasePool {
             name: config.name.clone(),
@@ -68,14 +75,9 @@ impl LeaseTracker {
             },
             linger: config.linger,
             paused_until: if is_blocked { Instant::NEVER } else { pool.back_off.until },
-            earliest_start: leases
-                .iter()
-                .filter(is_typical)
-                .map(|it| it.due)
-                .max()
-                .unwrap_or_default(),
+            earliest_start,
             fault: self.fault_of(pool).or_else(|| self.outage.clone()),
-            leases: leases.iter().map(|&it| lease(it)).collect(),
+            leases,
         }
     }
 
@@ -95,8 +97,8 @@ impl LeaseTracker {
     }
 }
 
-fn lease(lease: &Lease) -> cluster::Lease {
-    let Lease { due, time_min, .. } = *lease;
+fn lease(lease: &Lease, due: Instant) -> cluster::Lease {
+    let time_min = lease.time_min;
     cluster::Lease {
         allocation: lease.id.to_string(),
         job: lease.job,

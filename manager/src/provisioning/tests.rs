@@ -238,3 +238,16 @@ fn a_pool_that_is_refused_twice_is_left_out_of_plans_until_a_retry_works() {
     assert!(pool(&tracker).paused_until <= later);
     assert_eq!(tracker.retries(later, |_| true), []);
 }
+
+#[test]
+fn a_lease_without_an_estimate_is_due_no_sooner_than_those_ahead_of_it() {
+    let (mut tracker, late) = (tracker(), T0 + Span::from_hours(5));
+    let start = Some(SystemTime::UNIX_EPOCH + Duration::from(late - Instant::EPOCH));
+    tracker.reconcile(T0, &[QueuedJob { start, ..pending(7, "us-p", "Priority") }]);
+    tracker.submitted(Lease { id: 8, ..ask(&tracker, T0, &[need("p", 1)]).remove(0) });
+    let is_late = |stage| matches!(stage, LeaseStage::Awaited { due, .. } if due >= late);
+    assert_eq!(
+        pool(&tracker).leases.into_iter().map(|it| is_late(it.stage)).collect_vec(),
+        [true; 2]
+    );
+}
