@@ -4,7 +4,7 @@ CREATE TABLE signal_files (
     record TEXT NOT NULL -- FileRecord
 ) STRICT;
 
--- One series of one file. The signals in force are these, laid over each other in order.
+-- One series of one file. The signals in force are these, laid over each other in the order of reading.
 CREATE TABLE signal_values (
     id       INTEGER PRIMARY KEY,
     file     TEXT NOT NULL,
@@ -18,7 +18,7 @@ CREATE TABLE restrictions (
     id          INTEGER PRIMARY KEY AUTOINCREMENT,
     restriction TEXT NOT NULL, -- Restriction
     file        TEXT,
-    added_at    INTEGER, -- The first release did not record it
+    added_at    INTEGER, -- For those of the first release, the time of the upgrade
     removed_at  INTEGER  -- When it was lifted, or found to be over
 ) STRICT;
 
@@ -30,15 +30,16 @@ WHERE name = 'signal_files';
 
 -- The first release merged all files, so their values cannot be told apart.
 INSERT INTO signal_values (file, read_at, signal)
-SELECT 'earlier files', (SELECT coalesce(max(record ->> 'read_at'), 0) FROM signal_files), kind.value
+SELECT iif(kind.key = 'price', 'earlier prices', 'earlier carbon'),
+    (SELECT coalesce(max(record ->> 'read_at'), 0) FROM signal_files), kind.value
 FROM documents, json_each(content) AS kind
 WHERE name = 'signals' AND kind.value NOT NULL;
 
 INSERT INTO sqlite_sequence
 SELECT 'restrictions', content ->> 'last_id' FROM documents WHERE name = 'restrictions';
 
-INSERT INTO restrictions (id, restriction, file)
-SELECT entry.value ->> 'id', entry.value -> 'restriction', entry.value ->> 'file'
+INSERT INTO restrictions (id, restriction, file, added_at)
+SELECT entry.value ->> 'id', entry.value -> 'restriction', entry.value ->> 'file', unixepoch() * 1000
 FROM documents, json_each(content, '$.entries') AS entry
 WHERE name = 'restrictions';
 

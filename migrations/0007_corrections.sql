@@ -12,3 +12,6 @@ ALTER TABLE signal_values ADD COLUMN doubt TEXT;
 -- columns after it count only where these are null. A row now also ends wherever a signal changes.
 ALTER TABLE usage ADD COLUMN used_from INTEGER;
 ALTER TABLE usage ADD COLUMN used_until INTEGER;
+
+-- The first release's page sent this lasting token to whoever had its port.
+DELETE FROM tokens WHERE name = 'dashboard' AND role = '"viewer"';

@@ -50,7 +50,8 @@ fn add_window(
         let is_first = before.is_some_and(|it| it.at < start && it.epoch == sample.epoch);
         let next = samples.get(index + 1);
         let until = match next.filter(|next| next.epoch == sample.epoch) {
-            Some(next) => next.at,
+            // A longer gap means that the manager was frozen.
+            Some(next) => next.at.min(sample.at + USAGE_SAVE_INTERVAL * 2.0),
             None => next.map_or(end, |next| next.at).min(sample.at + USAGE_SAVE_INTERVAL),
         };
         let length: Span = until - if is_first { start } else { sample.at };

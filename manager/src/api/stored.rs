@@ -66,7 +66,16 @@ impl StoredState {
         request: v1::GetUsageRequest,
     ) -> Result<v1::GetUsageResponse, Status> {
         self.confirmed(async {
-            let config = self.folder.kept_config().unwrap_or_default();
+            let file = StateDir::new(self.folder.path()).config_in_force();
+            // The first release kept none.
+            let config =
+                self.folder.kept_config().or_else(|| (!file.exists()).then(Default::default));
+            let config = config.ok_or_else(|| {
+                Status::failed_precondition(format!(
+                    "cannot read the fees and the tariff from {}; start a manager to write it anew",
+                    file.display()
+                ))
+            })?;
             let pricing = Pricing::stored(&self.snapshot.store, config).await?;
             let live = self.live_jobs().await?;
             let usage = self.history().usage(request, live, &pricing, self.stored_at()).await?;

@@ -60,10 +60,18 @@ impl Restrictions {
         Ok(())
     }
 
-    /// Whether a file has fewer `restrictions` that are not over than it had.
-    pub fn would_lose_some(&self, now: Instant, file: &str, restrictions: &[Restriction]) -> bool {
-        let had = self.current(now).filter(|entry| entry.file.as_deref() == Some(file)).count();
-        restrictions.iter().filter(|restriction| !restriction.is_over(now)).count() < had
+    /// Whether a file has fewer `restrictions` that are not over than it had. If `strictly`, one
+    /// that has changed counts as lost too.
+    pub fn would_lose_some(
+        &self,
+        now: Instant,
+        file: &str,
+        restrictions: &[Restriction],
+        strictly: bool,
+    ) -> bool {
+        let had = || self.current(now).filter(|entry| entry.file.as_deref() == Some(file));
+        restrictions.iter().filter(|restriction| !restriction.is_over(now)).count() < had().count()
+            || strictly && had().any(|entry| !restrictions.contains(&entry.restriction))
     }
 
     /// Makes the `added` restrictions the only ones from `file`. Those that it had already keep their ids.

@@ -19,6 +19,9 @@ pub struct FileRecord {
     pub modified: Option<Instant>,
     /// Of the contents of such a file.
     pub digest: Option<Digest>,
+    /// Of the options with which it was read, and of the values that this gave.
+    pub options: Option<Digest>,
+    pub values: Option<Digest>,
     pub refusal: Option<String>,
     pub provider: String,
     pub warnings: Vec<String>,
@@ -45,7 +48,7 @@ impl FileRecord {
     }
 }
 
-/// One series of one file, or the part of it that one doubt is about. Those with a higher id lie on top.
+/// One series of one file, or the part of it that one doubt is about. Later ones lie on top.
 #[derive(Clone, Debug)]
 pub struct FileValues {
     pub id: i64,
@@ -80,7 +83,7 @@ impl Store {
 
     /// Oldest first.
     pub async fn signal_values(&self) -> Result<Vec<FileValues>, StoreError> {
-        let rows = query_as("SELECT * FROM signal_values ORDER BY id");
+        let rows = query_as("SELECT * FROM signal_values ORDER BY read_at, id");
         let values = |ValuesRow { id, file, modified, read_at, zone, doubt, signal }| {
             let (modified, read_at) =
                 (modified.map(Instant::from_millis), Instant::from_millis(read_at));

@@ -9,7 +9,7 @@ use ebbtide_signals::{Options, Reading};
 
 use super::folder::{File, Folder};
 use crate::engine::{Context, Error, Handle, MAX_RESTRICTIONS, State, off_the_loop};
-use crate::model::digest;
+use crate::model::{Digest, digest};
 use crate::store::FileRecord;
 
 /// Network file systems send no events.
@@ -19,19 +19,16 @@ const POLLS_UNTIL_GONE: u32 = 5;
 
 enum Content {
     Signals(Reading),
-    Restrictions { restrictions: Vec<Restriction>, ends_in_mid_line: bool },
+    Restrictions { restrictions: Vec<Restriction>, ends_in_mid_line: bool, ends_in_a_comment: bool },
 }
 
 pub async fn watch(context: Context, handle: Handle) {
     let (mut configs, mut retries) = (context.configs.subscribe(), context.retry_files.subscribe());
-    let mut last_options = context.config().signals.options();
     loop {
         let (path, options) = (context.signal_folder(), context.config().signals.options());
-        // A corrected time zone or unit changes what an accepted file means.
-        let reread = std::mem::replace(&mut last_options, options.clone()) != options;
         tokio::select! {
             // The store has failed, so whatever was read since the last commit must be read again.
-            Err(error) = follow(&path, &options, reread, &handle) => {
+            Err(error) = follow(&path, &options, &handle) => {
                 tracing::warn!("reading {} anew: {error}", path.display());
                 tokio::time::sleep(POLL_INTERVAL).await;
             }
@@ -42,12 +39,7 @@ pub async fn watch(context: Context, handle: Handle) {
     }
 }
 
-async fn follow(
-    path: &Path,
-    options: &Options,
-    reread: bool,
-    handle: &Handle,
-) -> Result<(), Error> {
+async fn follow(path: &Path, options: &Options, handle: &Handle) -> Result<(), Error> {
     let mut known =
         handle.ask(|state| state.signals.folder_files().cloned().collect::<Vec<_>>()).await?;
     let (mut folder, mut last_trouble, mut is_first) = (Folder::new(path), None, true);
@@ -71,14 +63,15 @@ async fn follow(
             }
             let mut fresh = Vec::new();
             for file in changes.settled {
-                // Read again after a restart, an old file would override what came after it.
-                let reread =
-                    reread && known.iter().any(|old| old.name == file.name && !old.withdrawn);
                 let earlier = known.extract_if(.., |old| old.name == file.name).next();
-                let is_same =
-                    |old: FileRecord| old.modified == Some(file.modified) && old.refusal.is_none();
-                if reread || !earlier.is_some_and(is_same) {
-                    fresh.push((file, reread));
+                // A corrected time zone or unit changes what an accepted file means.
+                let is_same = |old: FileRecord| {
+                    old.modified == Some(file.modified)
+                        && old.refusal.is_none()
+                        && old.options == fingerprint(options)
+                };
+                if !earlier.is_some_and(is_same) {
+                    fresh.push(file);
                 }
             }
             if !fresh.is_empty() {
@@ -102,22 +95,31 @@ async fn follow(
     }
 }
 
-/// Takes the files in one commit. The flag is whether one is to be read again though it is known.
-async fn take(files: Vec<(File, bool)>, options: Options, handle: &Handle) -> Result<(), Error> {
-    let read = move |(file, reread): (File, bool)| {
+/// Takes the files in one commit.
+async fn take(files: Vec<File>, options: Options, handle: &Handle) -> Result<(), Error> {
+    let read = move |file: File| {
         let mut record = FileRecord::new(file.name.clone(), Some(file.modified));
-        record.digest = file.bytes.as_ref().ok().map(digest);
-        (record, understand(file, &options), reread)
-    };
-    let files: Vec<_> = off_the_loop(|| files.into_iter().map(read).collect()).await?;
-    let take = |state: &mut State| {
-        for (record, content, reread) in files {
-            if reread || !state.signals.recognise(&mut state.core, &record) {
-                apply(state, record, content);
-            }
+        (record.digest, record.options) =
+            (file.bytes.as_ref().ok().map(digest), fingerprint(&options));
+        let content = understand(file, &options);
+        if let Ok(Content::Signals(reading)) = &content {
+            record.values =
+                fingerprint(&reading.series.iter().map(|it| &it.signal).collect::<Vec<_>>());
         }
+        (record, content)
+    };
+    let mut files: Vec<_> = off_the_loop(|| files.into_iter().map(read).collect()).await?;
+    let take = move |state: &mut State| {
+        // All old readings go first, since the new ones may be in another currency.
+        files.retain_mut(|(record, _)| !state.signals.recognise(&mut state.core, record));
+        files.into_iter().for_each(|(record, content)| apply(state, record, content));
     };
     handle.apply(take).await
+}
+
+/// If a later release prints it otherwise, a file is only read again in its place.
+fn fingerprint(value: &impl std::fmt::Debug) -> Option<Digest> {
+    Some(digest(&format!("{value:?}")))
 }
 
 fn understand(file: File, options: &Options) -> Result<Content, String> {
@@ -148,7 +150,9 @@ fn understand(file: File, options: &Options) -> Result<Content, String> {
     }
     // `restrictions = []` is whole as it stands.
     let ends_in_mid_line = !text.ends_with('\n') && !restrictions.is_empty();
-    Ok(Content::Restrictions { restrictions, ends_in_mid_line })
+    let ends_in_a_comment =
+        text.lines().last().is_some_and(|line| line.trim_start().starts_with('#'));
+    Ok(Content::Restrictions { restrictions, ends_in_mid_line, ends_in_a_comment })
 }
 
 /// A refused file leaves in force whatever was, also its own earlier restrictions.
@@ -159,8 +163,13 @@ fn apply(state: &mut State, mut record: FileRecord, content: Result<Content, Str
             Ok(_) => return,
             Err(error) => record.refusal = Some(error.to_string()),
         },
-        Ok(Content::Restrictions { restrictions, ends_in_mid_line: true })
-            if state.restrictions.would_lose_some(core.now, &record.name, &restrictions) =>
+        Ok(Content::Restrictions { restrictions, ends_in_mid_line: true, ends_in_a_comment })
+            if state.restrictions.would_lose_some(
+                core.now,
+                &record.name,
+                &restrictions,
+                ends_in_a_comment,
+            ) =>
         {
             let refusal = "it ends in mid-line and lacks restrictions that it had, so it may be \
                            cut short; if they are to be lifted, end its last line";

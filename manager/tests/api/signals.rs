@@ -142,8 +142,8 @@ where
 async fn a_file_that_is_fetched_again_and_again_keeps_its_last_two_versions_and_all_its_hours() {
     let folder = tempfile::tempdir().unwrap();
     let mut manager = Manager::start(folder.path(), "").await;
-    for first in [0, 1, 1, 1, 1] {
-        let rows = (first..first + 2).map(|hour| format!("2026-01-01T0{hour}:00Z,5{first}\n"));
+    for (first, price) in [(0, 50), (1, 51), (1, 52), (1, 53), (1, 54), (1, 54)] {
+        let rows = (first..first + 2).map(|hour| format!("2026-01-01T0{hour}:00Z,{price}\n"));
         let content = format!("time,price (EUR/MWh)\n{}", rows.collect::<String>()).into();
         let file =
             v1::AddSignalRequest { name: "latest.csv".into(), content, ..Default::default() };
@@ -305,4 +305,37 @@ async fn a_restriction_file_that_is_emptied_or_cut_short_lifts_nothing() {
     eventually(async || (manager.restrictions().await == both[..1]).then_some(())).await;
     manager.drop_file("limits.toml", "restrictions = []");
     eventually(async || manager.restrictions().await.is_empty().then_some(())).await;
+}
+
+#[tokio::test]
+async fn corrected_options_replace_a_files_values_in_their_place() {
+    let folder = tempfile::tempdir().unwrap();
+    let config = |zone| format!("[signals]\ntimezone = \"{zone}\"");
+    let mut manager = Manager::start(folder.path(), &config("UTC")).await;
+    let table = |rows: &str| format!("time,price (EUR/MWh)\n{rows}");
+    manager.drop_file("local.csv", &table("2026-01-01 01:00,90\n2026-01-01 02:00,91\n"));
+    manager.refusal_of("local.csv").await;
+    let content = table("2026-01-01T00:00Z,80\n2026-01-01T00:30Z,81\n").into();
+    let fix = v1::AddSignalRequest { name: "fix.csv".into(), content, ..Default::default() };
+    manager.admin.add_signal(fix).await.unwrap();
+    manager.stop().await;
+
+    let mut manager = Manager::start(folder.path(), &config("Europe/Berlin")).await;
+    manager.drop_file("later.csv", "not a table\n");
+    manager.refusal_of("later.csv").await;
+    let sources = manager.signals().await.sources.into_iter();
+    let hours = sources.map(|it| (it.file, it.end.unwrap().seconds % 86_400 / 3600));
+    assert_eq!(hours.collect::<Vec<_>>(), [("fix.csv".into(), 1), ("local.csv".into(), 2)]);
+}
+
+#[tokio::test]
+async fn a_file_that_is_cut_inside_a_comment_lifts_nothing_though_it_has_as_many_limits() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut manager = Manager::start(folder.path(), "").await;
+    manager.drop_file("limits.toml", "[[restrictions]]\ngpus = 1\n");
+    manager.refusal_of("limits.toml").await;
+    manager.drop_file("limits.toml", "[[restrictions]]\ngpus = 9\n# and the");
+    eventually(async || Some(manager.refusal_of("limits.toml").await).filter(|r| !r.is_empty()))
+        .await;
+    assert_eq!(manager.restrictions().await[0].limit, Some(v1::restriction::Limit::Gpus(1)));
 }

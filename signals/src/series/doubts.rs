@@ -102,7 +102,7 @@ fn implausible(intervals: &[Interval], conversion: &Conversion) -> Vec<Interval>
     let Some(&largest) = sizes.last() else { return Vec::new() };
     // On a day of surplus, a market clears around zero in whole cents.
     let is_surplus = is_price
-        && intervals.iter().any(|interval| interval.value <= 0.0)
+        && 4 * intervals.iter().filter(|interval| interval.value <= 0.0).count() >= intervals.len()
         && sizes.iter().all(|size| (size * 100.0 - (size * 100.0).round()).abs() < 1e-6);
     if sizes[(sizes.len() - 1) / 2] > cap || (largest < floor && !is_surplus) {
         return intervals.into();

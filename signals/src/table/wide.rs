@@ -1,7 +1,5 @@
 //! Tables with a row for each day and a column for each hour.
 
-use std::ops::Range;
-
 use itertools::Itertools;
 
 use super::clock::is_bookkeeping;
@@ -58,7 +56,7 @@ pub fn unpivot(grid: Grid) -> Result<Grid, ReadError> {
     // The corner may state the unit, as a title would.
     long.push(header.line, [names.clone().join(" ").as_str()])?;
     long.push(header.line, names.chain(date.map(|_| "date")).chain([name, "values"]))?;
-    let times = columns.map(|column| (column, time_in(header.cell(column)))).collect_vec();
+    let times = columns.iter().map(|&column| (column, time_in(header.cell(column)))).collect_vec();
     for row in data.iter().filter(|row| !row.cells().eq(header.cells())) {
         if (header.width()..row.width()).any(|column| !row.cell(column).is_empty()) {
             return Err(Cause::ExtraCells.at(row.line));
@@ -76,16 +74,19 @@ fn is_number(cell: &str) -> bool {
 }
 
 /// The columns of a header that are times of day, and a name for one column that would hold them.
-fn time_columns(row: Row) -> Option<(Range<usize>, &'static str)> {
+fn time_columns(row: Row) -> Option<(Vec<usize>, &'static str)> {
     let headings = row.cells().map(heading).collect_vec();
     let first = headings.iter().position(Option::is_some)?;
     let kind = headings[first]?;
-    let columns = first..first + headings[first..].iter().take_while(|h| h.is_some()).count();
+    let run = first..first + headings[first..].iter().take_while(|h| h.is_some()).count();
+    // A column of means may stand among them.
+    let is_time = |column: &usize| run.contains(column) || headings[*column] == Some(kind);
+    let columns = (0..headings.len()).filter(is_time).collect_vec();
     let mut others = row.cells().enumerate().filter(|(column, _)| !columns.contains(column));
     if columns.len() < MIN_COLUMNS || others.any(|(_, cell)| is_number(cell) || is_date(cell)) {
         return None;
     }
-    let numbers = columns.clone().filter_map(|column| numbered::count(time_in(row.cell(column))));
+    let numbers = columns.iter().filter_map(|&column| numbered::count(time_in(row.cell(column))));
     let numbers = numbers.collect_vec();
     let counts_up = numbers.first().is_some_and(|&first| first <= 1)
         && numbers.iter().tuple_windows().all(|(&a, &b)| matches!(b.checked_sub(a), Some(0 | 1)));

@@ -67,6 +67,12 @@ fn real_spikes_negative_prices_and_days_of_surplus_pass() {
 }
 
 #[test]
+fn one_hour_at_zero_does_not_excuse_prices_by_the_kwh() {
+    let table = hourly("EUR/MWh", &["0.12", "0.00", "0.08", "0.24", "0.19", "0.11"]);
+    assert!(!accepted(table, "").series[0].doubts.is_empty());
+}
+
+#[test]
 fn hours_of_zeros_are_doubted_only_at_the_end() {
     let tail = hourly("EUR/MWh", &["50", "0", "0", "0", "0"]);
     assert_doubts(&tail, "zero from 2026-01-13T01:00:00Z to the end", &[50.0]);

@@ -69,6 +69,7 @@ fn periods_of_unclear_length_are_refused_until_the_user_says() {
 fn hours_may_be_columns_or_be_divided_by_another_column() {
     let tables = [
         "day,00:00,00:30,01:00,01:30,mean|2026-01-13,11,12,13,14,12.5",
+        "date,00:00,00:30,mean,01:00,01:30|2026-01-13,11,12,11.5,13,14",
         "date,hour,minute,price|2026-01-13,0,0,11|2026-01-13,0,30,12|2026-01-13,1,0,13|2026-01-13,1,30,14",
         "date,hour ending,interval,price|2026-01-13,1,1,11|2026-01-13,1,2,12|2026-01-13,2,1,13|2026-01-13,2,2,14",
     ];

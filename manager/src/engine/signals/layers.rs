@@ -70,7 +70,11 @@ impl Layers {
         self.values.iter().filter(move |it| it.doubt.is_none() && it.signal.kind() == kind)
     }
 
-    /// Puts the trusted values on top, and holds back the others.
+    pub(super) fn last_read_at(&self) -> Instant {
+        self.values.last().map_or(Instant::DAWN, |values| values.read_at)
+    }
+
+    /// Lays the trusted values over those that were read before, and holds back the others.
     pub(super) fn add(
         &mut self,
         core: &mut Core,
@@ -80,29 +84,41 @@ impl Layers {
         let trusted = series.trusted();
         if trusted.coverage().is_some() {
             self.accepted.add(&trusted)?;
-            self.trim_old_versions(core, &file.name, trusted.kind());
+            let last = self.in_force(trusted.kind()).rfind(|old| old.file == file.name);
+            // A file that is sent again unchanged must not push out the version before it.
+            match last.filter(|last| last.signal == trusted).map(|last| last.id) {
+                Some(id) => self.cut(core, |old| old.id == id, |old| emptied(&old.signal)),
+                None => self.trim_old_versions(core, &file.name, trusted.kind()),
+            }
         }
         // No one need judge a doubt that the file's next version, or a sound value, has overtaken.
         let is_moot = |old: &FileValues| old.doubt.is_some() && old.signal.kind() == trusted.kind();
-        self.cut(core, is_moot, |old| match old.file == file.name {
-            true => emptied(&old.signal),
-            false => old.signal.without(&trusted),
+        let start = |signal: &Signal| signal.coverage().map(|(start, _)| start);
+        self.cut(core, is_moot, |old| {
+            match old.file == file.name && start(&series.signal) <= start(&old.signal) {
+                true => emptied(&old.signal),
+                false => old.signal.without(&trusted),
+            }
         });
         let doubted = series.doubts.iter().map(|it| (it.values(&series.signal), Some(&it.reason)));
         for (signal, doubt) in [(trusted, None)].into_iter().chain(doubted) {
             if signal.coverage().is_some() {
                 let values = FileValues {
-                    id: self.values.last().map_or(1, |last| last.id + 1),
+                    id: 1 + self.values.iter().map(|values| values.id).max().unwrap_or(0),
                     file: file.name.clone(),
                     modified: file.modified,
-                    read_at: core.now,
+                    read_at: file.read_at,
                     zone: series.zone.clone(),
                     doubt: doubt.cloned(),
                     signal,
                 };
                 core.write(Write::SignalValues(values.clone()));
-                self.values.push(values);
+                let place = self.values.partition_point(|old| old.read_at <= file.read_at);
+                self.values.insert(place, values);
             }
+        }
+        if file.read_at < self.last_read_at() {
+            self.accepted = merged(&self.values)?;
         }
         Ok(())
     }

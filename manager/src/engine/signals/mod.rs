@@ -69,11 +69,11 @@ impl SignalFeed {
     }
 
     /// Takes all of the file's series or none. Unless it is `confirmed`, doubted values are held
-    /// back and another zone is refused.
+    /// back and another zone is refused. A file that has its `read_at` keeps its place among the others.
     pub fn add(
         &mut self,
         core: &mut Core,
-        file: FileRecord,
+        mut file: FileRecord,
         mut reading: Reading,
         confirmed: bool,
     ) -> Result<FileRecord, Error> {
@@ -85,6 +85,10 @@ impl SignalFeed {
             if !confirmed {
                 self.check_zone(core, series)?;
             }
+        }
+        if file.read_at == Instant::default() {
+            // A clock that is set back must not put it under an earlier file.
+            file.read_at = core.now.max(self.layers.last_read_at());
         }
         let Reading { series, warnings, .. } = &mut reading;
         for series in series.iter_mut() {
@@ -167,20 +171,33 @@ impl SignalFeed {
         Ok(())
     }
 
-    /// If the file is one whose signals were taken before, touched or renamed since, notes that and
-    /// returns true. Taken again, it would undo whatever has corrected it.
-    pub fn recognise(&mut self, core: &mut Core, file: &FileRecord) -> bool {
-        let earlier = self.folder_files().find(|old| {
-            let is_alike =
-                old.digest.is_some() && old.digest == file.digest && !old.series.is_empty();
-            is_alike && (old.name == file.name || old.modified == file.modified)
+    /// Returns whether the file is one whose signals were taken before, and at most touched or renamed
+    /// since. Taken again, it would undo whatever has corrected it.
+    ///
+    /// If other options now give other values, the old ones are withdrawn, and the file is given
+    /// their `read_at` to be added in their place.
+    pub fn recognise(&mut self, core: &mut Core, file: &mut FileRecord) -> bool {
+        let earlier = self.folder_files().filter(|old| !old.series.is_empty()).find(|old| {
+            let same = [old.name == file.name, old.modified == file.modified];
+            match old.digest {
+                Some(_) => old.digest == file.digest && same.contains(&true),
+                // The first release kept none.
+                None => same == [true; 2],
+            }
         });
         let Some(earlier) = earlier.cloned() else { return false };
         self.layers.rename(core, &earlier, &file.name);
-        self.list_file(
-            core,
-            FileRecord { name: file.name.clone(), modified: file.modified, ..earlier },
-        );
+        let differs =
+            earlier.values.as_ref().zip(file.values.as_ref()).is_some_and(|(a, b)| a != b);
+        if differs
+            && !earlier.withdrawn
+            && self.layers.withdraw(core, &file.name, earlier.read_at).is_ok()
+        {
+            (file.read_at, self.has_changed) = (earlier.read_at, true);
+            return false;
+        }
+        let FileRecord { name, modified, digest, options, .. } = file.clone();
+        self.list_file(core, FileRecord { name, modified, digest, options, ..earlier });
         true
     }
 
@@ -194,7 +211,9 @@ impl SignalFeed {
                 format!("{} was read as {}", file.name, file.provider),
             ),
         }
-        file.read_at = core.now;
+        if file.series.is_empty() {
+            file.read_at = core.now;
+        }
         self.list_file(core, file.clone());
         file
     }
