@@ -42,8 +42,27 @@ pub fn apply(
     if let Some((fault, tool)) = editors_fault(&script.text) {
         return Err(Refusal(format!("{name} has {fault}; convert it with {tool}")));
     }
-    let options =
+    let mut options =
         JobOptions::read(&script.text).map_err(|error| Refusal(format!("{name}: {error}")))?;
+    let mut dependency = None;
+    options.ignored.retain(|written| {
+        match written.split_once(['=', ' ']).unwrap_or((written, "")) {
+            ("--hold" | "-H", _) => spec.hold = true,
+            ("--dependency" | "-d", _) => dependency = Some(written.clone()),
+            ("--export", list) if list.contains('=') => {
+                let values = list.split(',').filter_map(|entry| entry.split_once('='));
+                command.environment.extend(values.map(|(name, value)| (name.into(), value.into())));
+            }
+            _ => return true,
+        }
+        false
+    });
+    if let Some(written) = dependency.filter(|_| spec.after.is_empty()) {
+        return Err(Refusal(format!(
+            "`#SBATCH {written}` in {name} is about Slurm's jobs; name Ebbtide's with --after, or \
+             take the line out"
+        )));
+    }
     if !options.ignored.is_empty() {
         notes.push(format!("ignored in {name}: {}", options.ignored.join(", ")));
     }

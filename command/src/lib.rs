@@ -10,6 +10,7 @@ mod launchers;
 mod placeholders;
 mod script;
 mod setup;
+mod slips;
 mod snapshot;
 mod words;
 
@@ -63,6 +64,7 @@ pub fn prepare(mut spec: JobSpec) -> Result<Prepared, Refusal> {
     let mut known = vec![Placeholder::SIZE, Placeholder::RESTART_COUNT];
     known.extend((!spec.array.is_empty()).then_some(Placeholder::INDEX));
     placeholders::check(&command.argv, &known)?;
+    slips::check(&spec, &command.argv, &survey.commands, &mut notes)?;
     if batch.is_none() {
         launchers::take_size(&survey, &mut spec, &mut notes);
     }

@@ -152,6 +152,8 @@ class Client:
         """
         if isinstance(command, str) or isinstance(gpu_types, str):
             raise TypeError('command and gpu_types are lists, such as ["python", "train.py"]')
+        if gpus == 0:
+            gpus, gpu_share = 1, 0
         if isinstance(gpus, int):
             gpus = (gpus, gpus)
         if gpus is not None and (isinstance(gpus, str) or len(gpus) != 2):

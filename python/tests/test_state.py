@@ -118,13 +118,13 @@ def best_so_far(job, pause):
 
 def best_copy(job, pause):
     model, optimizer = set_up(job)
-    best_model, best_path, bad_epochs = None, None, 0
+    best_model, best_path, bad_epochs, max_acc = None, None, 0, 0
     for x in steps(job, pause):
         descend(optimizer, model(x))
-        bad_epochs += 1
+        bad_epochs, max_acc = bad_epochs + 1, max(max_acc, 1 / (1 + job.step))
         if job.step <= 2:
             best_model, best_path = copy.deepcopy(model.module).eval(), Path(str(job.step))
-    return best_model.state_dict(), best_model.training, int(best_path.name), bad_epochs
+    return best_model.state_dict(), best_model.training, int(best_path.name), bad_epochs, max_acc
 
 
 def tracked_variables(job, pause):

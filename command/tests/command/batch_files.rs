@@ -166,3 +166,22 @@ fn one_that_would_act_on_an_empty_variable_of_slurms_is_refused() {
         with_file("-c 1", body).prepare(None, "job");
     }
 }
+
+#[test]
+fn lines_that_change_what_runs_or_when_are_not_ignored() {
+    let rig = with_file("--export=ALL,LR=0.3 --hold", "echo $LR");
+    let prepared = rig.prepare(None, "job");
+    assert_eq!((prepared.spec.hold, rig.lines(&prepared, &[1], 0)), (true, vec!["0.3".into()]));
+    assert!(with_file("-d afterok:1", "").refusal(None, "job").contains("--after"));
+    assert!(rig.refusal(None, "sbatch job").contains("`ebbtide submit job`"));
+}
+
+#[test]
+fn an_index_that_would_not_be_filled_in_and_a_choice_of_gpus_are_named() {
+    let rig = Rig::new();
+    let array = JobSpec { array: "0-3".into(), ..rig.spec(None, "echo --out={index:03d}") };
+    assert!(prepare(array).err().unwrap().to_string().contains("takes no format"));
+    assert!(rig.prepare(None, "echo {index}").notes[0].contains("there is no --array"));
+    let notes = rig.prepare(None, "env CUDA_VISIBLE_DEVICES=0,1 true").notes;
+    assert!(notes[0].contains("other jobs' GPUs"));
+}

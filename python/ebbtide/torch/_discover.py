@@ -25,7 +25,8 @@ from ebbtide.torch._tracked import Stateful, Tracked
 
 # A number may as well belong to the process, like a timer. These names leave no doubt.
 _LASTING = re.compile(
-    r"best|patience|improv|bad_(epoch|eval)"
+    r"best|patience|improv|bad_(epoch|eval)|^(lowest|highest|top|wait)$"
+    r"|^(min|max|lowest|highest|top)_.*(loss|acc|score|metric|err|ppl|f1|auc)"
     r"|^((global|train|cur|current)_)?(step|iter|iteration)(_num)?$",
     re.IGNORECASE,
 )

@@ -147,6 +147,10 @@ fn check_program(program: &str) -> Result<(), WrongCall> {
         format!("`{program}` is not on the PATH; write ./{program}")
     } else if here.is_file() {
         format!("`{program}` is not executable; put its interpreter before it, or use `chmod +x`")
+    } else if program.contains('=') && !program.contains(' ') {
+        format!(
+            "`{program}` is no program; set it before `ebbtide submit`, which passes your environment on"
+        )
     } else if program.contains(' ') {
         format!("there is no program `{program}`; drop the quotes, or put `sh -c` before them")
     } else {
