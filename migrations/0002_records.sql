@@ -29,6 +29,7 @@ UPDATE jobs SET record = json_remove(
     json_set(
         record,
         '$.spec.demand.one_node', json('false'),
+        '$.memory', json('{"worked": [], "shortage": null}'),
         '$.max_ranks', record -> 'most_ranks',
         '$.workload.phases', record -> '$.workload.legs',
         '$.workload.segment', record -> '$.workload.stretch',

@@ -87,6 +87,20 @@ def test_workers_killed_at_any_moment_send_the_others_back_to_a_checkpoint(run):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("resize", ["in-place", "restart"])
+def test_a_job_that_runs_out_of_memory_goes_back_to_a_size_that_worked(run, resize):
+    options = ["--gpus=3", f"--resize={resize}", "--retries=0", "--stop-grace=5m"]
+    run.id = run.cluster.submit(*options, "--", *run.prefix, "sh", "-c", f"{SCRIPT} fits_from=3")
+    run.await_size(3, steps=12)
+    run.cluster.ebbtide("resize", run.id, "--gpus=1..2")
+    wait_for("the error", lambda: "OutOfMemoryError" in run.cluster.logs(run.id))
+    job = run.finish()
+    assert (job["failures"], job["min_size"], job["max_size"]) == (0, 3, 3)
+    assert "ran out of GPU memory at size 2" in run.cluster.ebbtide("explain", run.id).stdout
+    assert_undisturbed(run)
+
+
+@pytest.mark.full
 @pytest.mark.slurm
 def test_the_gpt_on_an_endless_stream_is_resized_and_loses_a_worker_on_slurm(site):
     site.sbatch("--gpus-per-node=2", nodes=2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import sys
 import threading
 from collections.abc import Mapping
 
@@ -78,6 +79,10 @@ class Reporter:
     def close(self) -> None:
         """Makes one last attempt at what is unsent."""
         atexit.unregister(self.close)
+        # The interpreter sets this when an exception ends the script.
+        if type(getattr(sys, "last_value", None)).__name__ == "OutOfMemoryError":
+            with self._lock:
+                self._facts.out_of_memory = self._unsent = True
         self._closing = True
         self._due.set()
         self._thread.join(_EXIT_TIMEOUT_S)

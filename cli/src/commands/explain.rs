@@ -67,6 +67,7 @@ fn facts(job: &Job) -> Facts {
     facts.add("Command", job.argv.iter().map(|word| output::quoted(word)).join(" "));
     facts.add("Sizes", format!("{}, {resizing}", job::sizes(job)));
     facts.add("After", job.after.iter().join(", "));
+    facts.add("Narrowed", &job.narrowed);
     facts.add("Nodes", job.nodes.join(", "));
     facts.add("Progress", joined([job::progress(job), steps]));
     facts.add_some("Submitted", job.submitted_at.map(job::moment));

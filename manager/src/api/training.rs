@@ -31,8 +31,12 @@ impl Training for Services {
 
     async fn report(&self, request: Request<ReportRequest>) -> Reply<ReportResponse> {
         let (job, report) = require_job(request)?;
-        let progress = Event::Progress(wire::training_report(job, report)?.into());
-        self.handle.change(|state| state.core.handle(progress)).await?;
+        let event = if report.out_of_memory {
+            Event::OutOfMemory(wire::worker_id(job, report.worker)?)
+        } else {
+            Event::Progress(wire::training_report(job, report)?.into())
+        };
+        self.handle.change(|state| state.core.handle(event)).await?;
         Ok(Response::new(ReportResponse {}))
     }
 

@@ -1,10 +1,11 @@
 //! A job: what was asked for, where it is in its life, and its workers.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use ebbtide_scheduler::cluster::{
-    Failures, Generation, Job, JobSpec, Lifecycle, Member, Outcome, Position, Promise, Run, Worker,
-    WorkerGroup, WorkerId, WorkerState,
+    Failures, Generation, Job, JobSpec, Lifecycle, Member, MemoryFit, Outcome, Position, Promise,
+    Run, Shortage, Worker, WorkerGroup, WorkerId, WorkerState,
 };
 use ebbtide_scheduler::planning::{Allotment, Arrival};
 use ebbtide_scheduler::profile::{Declared, Workload};
@@ -35,6 +36,7 @@ record! {
         group: WorkerGroup,
         max_ranks: Option<u32>,
         never_joined: bool,
+        memory: MemoryFit,
     }
     transient { transient }
 }
@@ -101,6 +103,12 @@ record! {
         Cancelled,
     }
 }
+
+record! {
+    struct MemoryFitRecord for MemoryFit { worked: BTreeSet<u32>, shortage: Option<Shortage> }
+}
+
+record! { struct ShortageRecord for Shortage { size: u32, fits: u32 } }
 
 record! { enum PromiseRecord for Promise { Pending, Made, Broken, NotMade } }
 

@@ -104,6 +104,7 @@ async fn a_job_of_the_first_release_keeps_every_field_in_each_state() {
         old.as_object_mut().unwrap().extend(difference.as_object().unwrap().clone());
         expected["lifecycle"] = lifecycles[index].clone();
         expected["spec"]["demand"]["one_node"] = json!(false);
+        expected["memory"] = json!({"worked": [], "shortage": null});
         expected["started"] = old["started"].clone();
         let later = [
             ("/spec/urgent", json!(false)),

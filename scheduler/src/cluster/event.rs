@@ -62,6 +62,8 @@ pub enum Event {
         generation: u64,
         timeout: Span,
     },
+    /// A worker has run out of GPU memory, and is about to exit.
+    OutOfMemory(WorkerId),
     /// The answer to [`Effects::search`].
     Planned(Plan),
     /// The manager is about to exit.

@@ -28,7 +28,7 @@ use std::sync::Arc;
 pub use event::{
     Amendment, Closing, Effects, Event, Refusal, SizeChange, Submission, TrainingReport,
 };
-pub use jobs::{group::*, job::*, precedence::Blocker, worker::*};
+pub use jobs::{group::*, job::*, memory::*, precedence::Blocker, worker::*};
 pub use nodes::node::*;
 pub use planner::admission::Admission;
 pub use provisioner::{LeaseMove, LeaseNeed, supply::*};
@@ -146,6 +146,10 @@ impl Cluster {
                 let change = self.jobs.of_worker(worker)?.regroup(now, worker, generation, timeout);
                 self.follow(now, worker.job, change);
                 self.wake(now);
+            }
+            Event::OutOfMemory(worker) => {
+                let change = self.jobs.of_worker(worker)?.run_out_of_memory(now, worker.serial);
+                self.follow(now, worker.job, change);
             }
             Event::Planned(plan) => {
                 let snapshot = self.refresh(now);

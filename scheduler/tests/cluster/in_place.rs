@@ -2,7 +2,7 @@
 
 use ebbtide_scheduler::cluster::{Event, Exit, JobState, Why, WorkerId};
 use ebbtide_scheduler::energy::Limit;
-use ebbtide_scheduler::{Resize, Span};
+use ebbtide_scheduler::{JobId, Resize, Span};
 
 use crate::rig::{Rig, crash, job};
 
@@ -125,4 +125,35 @@ fn no_generation_has_more_members_than_the_batch_has_samples() {
         rig.send(Event::Join { worker: WorkerId { job: id, serial }, max_ranks: Some(3) });
     }
     assert_eq!(rig.members(id), [1, 2, 3]);
+}
+
+fn run_out_of_memory(rig: &mut Rig, id: JobId) {
+    for serial in rig.members(id) {
+        rig.send(Event::OutOfMemory(WorkerId { job: id, serial }));
+    }
+    rig.exit_all(id, &crash());
+}
+
+#[test]
+fn a_job_that_runs_out_of_memory_goes_back_to_the_smallest_size_that_worked() {
+    let mut rig = Rig::new(&[4]);
+    let id = rig.train_through(&["4", "3", "1"]);
+    run_out_of_memory(&mut rig, id);
+    rig.wait(Span::from_secs(30));
+    rig.join_all(id);
+    assert_eq!((rig.size(id), rig.job(id).failures()), (3, 0));
+    assert_eq!(rig.job(id).spec.sizes, "3".parse().unwrap());
+
+    rig.progress(id, 1, false);
+    rig.resize(id, "2");
+    run_out_of_memory(&mut rig, id);
+    assert_eq!((rig.job(id).spec.sizes.min(), rig.job(id).failures()), (3, 1));
+}
+
+#[test]
+fn running_out_of_memory_is_a_failure_where_no_larger_size_has_worked() {
+    let mut rig = Rig::new(&[4]);
+    let id = rig.train("2");
+    run_out_of_memory(&mut rig, id);
+    assert_eq!((rig.job(id).spec.sizes.min(), rig.job(id).failures()), (2, 1));
 }

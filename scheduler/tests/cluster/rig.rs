@@ -190,6 +190,25 @@ impl Rig {
         })));
     }
 
+    /// Trains at each size in turn, for long enough to time a step at all but the last.
+    pub fn train_through(&mut self, sizes: &[&str]) -> JobId {
+        let id = self.train(sizes[0]);
+        for sizes in &sizes[1..] {
+            let generation = self.job(id).generation().clone();
+            self.send(Event::Progress(Box::new(TrainingReport {
+                worker: WorkerId { job: id, serial: generation.members[0] },
+                generation: generation.number,
+                progress: Progress { step: 1, step_s: Some(1.0), ..Progress::default() },
+                pause: None,
+                max_ranks: None,
+                finished: false,
+            })));
+            self.resize(id, sizes);
+            self.progress(id, 1, false);
+        }
+        id
+    }
+
     pub fn resize(&mut self, job: JobId, sizes: &str) {
         self.send(Event::Resize { job, sizes: sizes.parse().unwrap() });
     }

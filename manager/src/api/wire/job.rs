@@ -86,6 +86,7 @@ pub fn promise_of(core: &Core, job: &Job) -> (v1::Promise, Option<Doubt>) {
 /// All but what only the live cluster knows: the share of a GPU that its memory is, the plan and the reason for it.
 pub fn job(job: &Job, program: &Program, folder: &StateFolder, now: Instant) -> v1::Job {
     let (working, outcome) = (job.working(), job.ended().map(|(_, outcome)| outcome));
+    let narrowed = job.memory.shortage.filter(|shortage| shortage.fits <= job.spec.sizes.min());
     let at_work = job.workers().iter().filter(|worker| working.is_some() && !worker.must_stop());
     v1::Job {
         id: job.id.0,
@@ -99,6 +100,7 @@ pub fn job(job: &Job, program: &Program, folder: &StateFolder, now: Instant) -> 
         gpu_type: working.map(|working| working.gpu_type.to_string()).unwrap_or_default(),
         nodes: at_work.map(|worker| worker.node.to_string()).sorted().dedup().collect(),
         sizes: Some(v1::Sizes { min: job.spec.sizes.min(), max: job.spec.sizes.max() }),
+        narrowed: narrowed.map(|shortage| shortage.to_string()).unwrap_or_default(),
         resize: resize_mode(job.spec.resize).into(),
         argv: program.argv.clone(),
         priority: job.spec.priority,

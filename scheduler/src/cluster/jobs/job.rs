@@ -3,6 +3,7 @@
 use std::mem;
 use std::sync::Arc;
 
+use super::memory::MemoryFit;
 use super::precedence::{Blocker, Precedence};
 use crate::cluster::{Generation, Nodes, Settings, Worker, WorkerGroup};
 use crate::planning::{Allotment, Arrival, Forecast};
@@ -166,6 +167,7 @@ pub struct Job {
     pub max_ranks: Option<u32>,
     /// It was to resize in place, but has had its time to join.
     pub never_joined: bool,
+    pub memory: MemoryFit,
     pub transient: Transient,
 }
 
@@ -216,6 +218,7 @@ impl Job {
             group: WorkerGroup::default(),
             max_ranks: None,
             never_joined: false,
+            memory: MemoryFit::default(),
             transient: Transient { progress_saved_at: now, ..Transient::default() },
         }
     }

@@ -2,6 +2,7 @@
 
 pub mod group;
 pub mod job;
+pub mod memory;
 pub mod precedence;
 mod training;
 pub mod worker;

@@ -209,6 +209,9 @@ impl Job {
             (self.failures.furthest_step, self.failures.in_a_row) = (progress.step, 0);
         }
         // Steps at the old size say nothing about the speed of the new one.
-        is_current && self.steady_run().is_some() && self.workload.report(now, progress)
+        let Some(run) = self.steady_run().filter(|_| is_current) else { return false };
+        let worked = progress.step_s.map(|_| run.working.size);
+        self.memory.worked.extend(worked);
+        self.workload.report(now, progress)
     }
 }
