@@ -88,7 +88,7 @@ def middle(pauses: list[float]) -> float:
 
 
 def wait_for(what: str, holds: Callable[[], object]) -> None:
-    deadline = time.monotonic() + 150
+    deadline = time.monotonic() + float(os.environ.get("EBBTIDE_TEST_TIMEOUT_S", 150))
     while not holds():
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited in vain for {what}")

@@ -59,13 +59,17 @@ def trained():
         (TRAINER, {"data": "stream", "batch": 10, "max_steps": 12}),
     ],
 )
-def test_a_training_that_is_stopped_at_every_step_ends_as_one_that_is_not(train, options, start):
+def test_a_training_that_is_stopped_at_every_step_ends_as_one_that_is_not(
+    train, options, start, monkeypatch
+):
     expected, steps = start(train, "whole", **options), trained()
     stops = 0
     while (result := start(train, stop_at=range(99), **options)) is None:
         stops += 1
     assert stops == len(steps) - 1
     torch.testing.assert_close(result, expected, rtol=0, atol=0)
+    # A job that is paused after the training runs it once more.
+    monkeypatch.setattr(_owner.Owner, "_is_ours", lambda *_: True)
     torch.testing.assert_close(start(train, **options), expected, rtol=0, atol=0)
     assert trained() == steps
 
