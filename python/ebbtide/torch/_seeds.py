@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import random
 import struct
@@ -14,6 +15,8 @@ import torch
 from ebbtide.torch import _script
 
 GENERATOR_TYPES = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+# Its 624 words, and the position in them.
+_TWISTER_BYTES = 625 * 4
 
 
 class Generator:
@@ -48,6 +51,11 @@ class Generator:
 
     def mark(self) -> object:
         """Changes with each draw."""
+        if self._generator is np.random:
+            bits = np.random.mtrand._rand._bit_generator
+            if type(bits) is np.random.MT19937:
+                # `get_state` copies it word by word, and this runs twice for each batch.
+                return ctypes.string_at(bits.ctypes.state_address, _TWISTER_BYTES)
         state = self.state_dict()
         if isinstance(state, torch.Tensor):
             return state.numpy().tobytes()
