@@ -7,6 +7,9 @@ use std::ops::{Add, AddAssign, Sub};
 /// A smaller excess over the ceiling must be smaller by this share to justify a change by itself.
 const MIN_EXCESS_GAIN: f64 = 0.03;
 
+/// With no weight at all, a job would save money by never running.
+const MIN_TARDINESS_WEIGHT: f64 = 1e-9;
+
 /// Compared lexicographically: each field ranks strictly above those after it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
 pub struct Cost {
@@ -120,7 +123,9 @@ impl DeadlineClass {
             Self::Promise => Cost { late: seconds, ..none },
             Self::AtOnce(urgency) => Cost { late: urgency * seconds, ..none },
             Self::Deadline(None) => Cost { tardy: weight * seconds, ..none },
-            Self::Deadline(Some(factor)) => Cost { delay: factor * weight * seconds, ..none },
+            Self::Deadline(Some(factor)) => {
+                Cost { delay: factor.max(MIN_TARDINESS_WEIGHT) * weight * seconds, ..none }
+            }
             Self::Slowdown => Cost { delay: weight * seconds, ..none },
             Self::None => none,
         }

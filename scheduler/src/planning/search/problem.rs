@@ -9,7 +9,7 @@ use super::cost::DeadlineClass;
 use super::job::SearchJob;
 use super::price_model::PriceModel;
 use super::timeline::{Timeline, UpTo};
-use super::work::{IndexedSegment, length_of};
+use super::work::{ConfigProfile, IndexedSegment, length_of};
 use crate::planning::{Settings, Snapshot};
 use crate::{Gpus, Instant, Span};
 
@@ -141,7 +141,12 @@ fn after_all(jobs: &[SearchJob], last_change: Instant) -> Instant {
     let start = jobs.iter().map(|job| job.release).chain(dues).fold(last_change, Instant::max);
     let stages = jobs.iter().flat_map(|job| &job.work.stages);
     let slowest = stages.filter_map(|stage| {
-        stage.profiles.iter().map(|profile| profile.restart + length_of(stage.steps, profile)).max()
+        // With the switching cost, or else never to run could cost less than to start.
+        let charged = |profile: &ConfigProfile| {
+            let switching = Span::from_secs_f64(profile.switching_cost_s);
+            switching + profile.restart + length_of(stage.steps, profile)
+        };
+        stage.profiles.iter().map(charged).max()
     });
     slowest.fold(start, |end, length| end + length)
 }

@@ -1,11 +1,12 @@
 //! Live estimates are noisy, starts come late and jobs overrun.
 
+use itertools::iproduct;
 use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 
 use super::fixtures::{at, cluster, malleable, rate, rigid};
 use crate::Span;
-use crate::planning::{Snapshot, Task};
+use crate::planning::{CostSearch, Settings, Snapshot, Task};
 
 /// Runs three jobs to their end while each estimate is redrawn every second, up to `noise` off.
 /// Returns how often any job's size changed.
@@ -75,4 +76,17 @@ fn a_job_that_overruns_carries_on_and_the_next_one_waits() {
 fn a_late_start_moves_the_end() {
     let snapshot = Snapshot { now: at(2.0), ..cluster(1, [rigid(1, 10.0, 1)]).planned() };
     assert_eq!(snapshot.repaired().segments(1), [(2.0, 12.0, 1)]);
+}
+
+#[test]
+fn work_that_can_run_runs_however_long_its_start_takes() {
+    let settings = Settings { tardiness_weight: Some(0.0), ..Settings::default() };
+    for (restart_s, deadline) in iproduct!([0.0, 12.0, 1e4], [None, Some(at(1.0)), Some(at(1e6))]) {
+        for rate in [None, rate(10.0, &[50.0])] {
+            let task = Task { deadline, ..malleable(1, 5.0, &[3]).restarting_in(restart_s) };
+            let mut snapshot = Snapshot { rate, ..cluster(3, [task]) };
+            snapshot.replan(&CostSearch::new(settings.clone()));
+            assert!(snapshot.finish(1).is_some(), "{snapshot:?}");
+        }
+    }
 }
