@@ -197,7 +197,7 @@ impl Cluster {
     /// All that happens because time has passed, then planning, then starts and stops.
     fn tick(&mut self, now: Instant) {
         self.watch_nodes(now);
-        for (id, change) in self.jobs.watch(now, self.planner.plan()) {
+        for (id, change) in self.jobs.watch(now, self.planner.plan(), &self.nodes) {
             self.follow(now, id, change);
         }
         self.end_orphans(now);

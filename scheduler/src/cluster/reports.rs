@@ -17,6 +17,7 @@ impl Cluster {
         let is_as_known =
             same_agent && node.state == NodeState::Up && node.inventory == report.inventory;
         let launched = node.launched.clone();
+        let heard_until = self.nodes.heard_until(now, node);
         if node.is_taken_over(&report) {
             self.evict(now, &name);
         } else if same_agent && node.inventory.devices.len() == report.inventory.devices.len() {
@@ -24,7 +25,7 @@ impl Cluster {
         }
         for worker in &report.workers {
             if let Some(exit) = &worker.exit {
-                self.take_exit(now, &name, worker.id, exit);
+                self.take_exit(now, &name, worker.id, exit, heard_until);
             }
         }
         let grace = self.settings.liveness.map(|liveness| liveness.grace).unwrap_or_default();
@@ -49,7 +50,7 @@ impl Cluster {
             self.meter(at.min(now), &report);
             for worker in &report.workers {
                 let exit = worker.exit.as_ref().unwrap_or(&Exit::Interrupted);
-                self.take_exit(now, &report.name, worker.id, exit);
+                self.take_exit(now, &report.name, worker.id, exit, at);
             }
             self.lose_node(now, &report.name);
         }
@@ -85,10 +86,19 @@ impl Cluster {
         Ok(())
     }
 
-    fn take_exit(&mut self, now: Instant, node: &NodeName, id: WorkerId, exit: &Exit) {
+    /// The worker is known to have run until `ran_until`.
+    fn take_exit(
+        &mut self,
+        now: Instant,
+        node: &NodeName,
+        id: WorkerId,
+        exit: &Exit,
+        ran_until: Instant,
+    ) {
         let Some(job) = self.jobs.get_mut(id.job) else { return };
-        if job.group.get(id.serial).is_none_or(|worker| worker.node != *node) {
-            return;
+        let Some(worker) = job.group.get(id.serial).filter(|it| it.node == *node) else { return };
+        if worker.is_wanted() && *exit != Exit::Success {
+            job.workload.discount(ran_until, now);
         }
         let mut change = job.take_exit(now, id.serial, exit, self.planner.plan().finish(id.job));
         if self.dispatcher.retry_unplaced() {
@@ -104,8 +114,11 @@ impl Cluster {
 
     /// Writes off all of a node's workers.
     fn evict(&mut self, now: Instant, name: &NodeName) {
+        // Without liveness, as in a simulation, a loss is known at once.
+        let node = self.nodes.get(name).filter(|_| self.settings.liveness.is_some());
+        let ran_until = node.map_or(now, |node| node.read_at);
         for id in self.workers_on(name) {
-            self.take_exit(now, name, id, &Exit::Interrupted);
+            self.take_exit(now, name, id, &Exit::Interrupted, ran_until);
         }
     }
 

@@ -119,6 +119,18 @@ impl Workload {
         }
     }
 
+    /// Nothing is known to have run between `known` and `now`, so that time is no progress.
+    pub fn discount(&mut self, known: Instant, now: Instant) {
+        let known = known.max(self.step_at).min(now);
+        let step = self.steps_done(known);
+        let Some(segment) = self.segment.as_mut().filter(|_| known < now) else { return };
+        let worked_s = (known - segment.working_from).secs().max(0.0);
+        self.worked_s += worked_s / prior_slowdown(segment.allotment.size, 1);
+        (segment.working_from, segment.reports) = (segment.working_from.max(now), 0);
+        (self.step, self.step_at) = (step, now);
+        self.note_finish();
+    }
+
     /// The job was stopped and has no checkpoint to resume from.
     pub fn start_over(&mut self) {
         (self.step, self.worked_s, self.segment) = (0.0, 0.0, None);

@@ -119,3 +119,30 @@ fn a_rigid_job_avoids_a_node_that_would_end_under_it() {
         assert_ne!(rig.worker(id, 1).node.as_str(), ending);
     }
 }
+
+#[test]
+fn an_outage_is_no_progress_but_a_managers_absence_alone_is() {
+    let done_after = |hours: i64, agent_survives: bool| {
+        let mut rig = Rig::new(&[1]);
+        let id = rig.submit(job("1", Resize::Restart));
+        rig.now = rig.now + Span::from_hours(5);
+        rig.report(&"n1".into(), None);
+        rig.now = rig.now + Span::from_hours(hours);
+        rig.restart_manager();
+        rig.agents.values_mut().for_each(|agent| agent.incarnation += u64::from(!agent_survives));
+        rig.wait(Span::from_secs(1));
+        (rig.job(id).workload.fraction_done(rig.now).unwrap() * 12.5).round()
+    };
+    assert_eq!([done_after(3, true), done_after(3, false), done_after(30, false)], [8.0, 5.0, 5.0]);
+}
+
+#[test]
+fn a_lost_nodes_silence_is_no_progress() {
+    let mut rig = Rig::new(&[1]);
+    let id = rig.submit(job("1", Resize::Restart));
+    rig.wait(Span::from_secs(10));
+    let before = rig.job(id).workload.steps_done(rig.now);
+    rig.unplugged.insert("n1".into());
+    rig.wait(Span::from_mins(3));
+    assert_eq!((rig.size(id), rig.job(id).workload.steps_done(rig.now)), (0, before));
+}

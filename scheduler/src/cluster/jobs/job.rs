@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::memory::MemoryFit;
 use super::precedence::{Blocker, Precedence};
-use crate::cluster::{Generation, Nodes, Settings, Worker, WorkerGroup};
+use crate::cluster::{Generation, Node, NodeState, Nodes, Settings, Worker, WorkerGroup};
 use crate::planning::{Allotment, Arrival, Forecast};
 use crate::profile::{Declared, Profile, Workload};
 use crate::{Demand, Instant, JobId, Resize, Sizes, Span, Watts};
@@ -324,6 +324,12 @@ impl Job {
     /// Whether it has a worker on a silent node, and so must be left as it is for now.
     pub(in crate::cluster) fn is_stranded(&self, nodes: &Nodes) -> bool {
         self.group.wanted().any(|worker| nodes.is_silent(&worker.node))
+    }
+
+    /// One of its nodes that is silent, or has yet to report to this manager.
+    pub(in crate::cluster) fn unheard_node<'a>(&self, nodes: &'a Nodes) -> Option<&'a Node> {
+        let own = self.group.wanted().filter_map(|worker| nodes.get(&worker.node));
+        own.filter(|node| node.state != NodeState::Up).min_by_key(|node| node.read_at)
     }
 
     pub(in crate::cluster) fn forecast(&self, nodes: &Nodes, settings: &Settings) -> Arc<Forecast> {

@@ -246,9 +246,9 @@ impl Jobs {
     }
 
     /// Acts on the timeouts that have come.
-    pub fn watch(&mut self, now: Instant, plan: &Plan) -> Vec<(JobId, Change)> {
+    pub fn watch(&mut self, now: Instant, plan: &Plan, nodes: &Nodes) -> Vec<(JobId, Change)> {
         let started = self.jobs.values_mut().filter(|job| !job.workers().is_empty());
-        let changes = started.map(|job| (job.id, job.watch(now, plan.finish(job.id))));
+        let changes = started.map(|job| (job.id, job.watch(now, plan.finish(job.id), nodes)));
         changes.filter(|(_, change)| change.staleness != Staleness::Fresh).collect()
     }
 

@@ -154,7 +154,7 @@ impl Job {
     }
 
     /// Acts on the timeouts that have come. `finish` is the planned one.
-    pub(super) fn watch(&mut self, now: Instant, finish: Option<Instant>) -> Change {
+    pub(super) fn watch(&mut self, now: Instant, finish: Option<Instant>, nodes: &Nodes) -> Change {
         let mut is_lasting = self.group.stop_stragglers(now, self.spec.stop_grace);
         let unresponsive = self.group.take_unresponsive(now);
         if let Some(first) = unresponsive.first() {
@@ -166,7 +166,9 @@ impl Job {
             (self.never_joined, is_lasting) = (true, true);
         }
         let has_passed = |end: Option<Instant>| end.is_some_and(|end| end + ON_TIME <= now);
-        if is_lasting || has_passed(self.workload.overruns_at()) && self.workload.extend(now) {
+        let overruns =
+            has_passed(self.workload.overruns_at()) && self.unheard_node(nodes).is_none();
+        if is_lasting || overruns && self.workload.extend(now) {
             self.transient.forecast = None;
             return Change::new(is_lasting, true);
         }

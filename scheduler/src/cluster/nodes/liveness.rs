@@ -39,6 +39,12 @@ impl Nodes {
         contact.into_iter().chain(ending).fold(Instant::NEVER, Instant::min)
     }
 
+    /// Until when the node's workers are known to have run: now, unless it is out of touch.
+    pub fn heard_until(&self, now: Instant, node: &Node) -> Instant {
+        let is_overdue = self.silent_at(node).is_some_and(|silent_at| silent_at < now);
+        if node.state == NodeState::Up && !is_overdue { now } else { node.read_at.min(now) }
+    }
+
     pub fn silent_at(&self, node: &Node) -> Option<Instant> {
         Some(node.last_heard + self.liveness?.silence)
     }

@@ -40,7 +40,7 @@ impl View<'_> {
         let (outlook, last_deadline) =
             (energy.outlook_at(now, nodes, settings), jobs.last_deadline().max(deadline));
         let planned = all.filter(|(job, precedence)| precedence.is_planned(job));
-        let has_silent = nodes.any_is(NodeState::Silent);
+        let has_unheard = nodes.iter().any(|node| node.state != NodeState::Up);
         let mut snapshot = Snapshot {
             now,
             gpu_groups: self.provisioner.gpu_groups(self),
@@ -49,7 +49,7 @@ impl View<'_> {
             rate: outlook.rate.clone(),
             rate_known_until: outlook.rate_known_until,
             tasks: planned
-                .map(|(job, precedence)| self.task(job, precedence, has_silent))
+                .map(|(job, precedence)| self.task(job, precedence, has_unheard))
                 .collect(),
             arrivals: jobs.arrivals().clone(),
             plan: self.plan.clone(),
@@ -62,11 +62,11 @@ impl View<'_> {
         job.forecast(self.nodes, self.settings)
     }
 
-    fn task(self, job: &Job, precedence: Precedence, has_silent: bool) -> Task {
+    fn task(self, job: &Job, precedence: Precedence, has_unheard: bool) -> Task {
         let Self { now, nodes, .. } = self;
         let mut not_before =
             self.dispatcher.unplaced(job.id).map_or(now, |it| it.retry_at.max(now));
-        if has_silent && job.run().is_none() && job.group.is_winding_down() {
+        if has_unheard && job.run().is_none() && job.group.is_winding_down() {
             let used = job.workers().iter().filter_map(|worker| nodes.get(&worker.node));
             let silent = used.filter(|node| node.state == NodeState::Silent);
             not_before = silent.filter_map(|it| nodes.lost_at(it)).fold(not_before, Instant::max);
@@ -98,15 +98,35 @@ impl View<'_> {
             rigid: job.spec.resize == Resize::Never
                 || job.never_joined
                 || job.is_pinned()
-                || has_silent && job.is_stranded(nodes),
+                || has_unheard && job.is_stranded(nodes),
             forecast,
-            steps_done: job.workload.steps_done(now),
+            steps_done: job.workload.steps_done(if has_unheard {
+                self.ran_until(job)
+            } else {
+                now
+            }),
             not_before: precedence.window_start(job).map_or(not_before, |it| it.max(not_before)),
             slack: promised.or(own).map_or(Span::ZERO, |(_, slack)| slack),
             running: job.allotment().cloned().map(|allotment| Running {
                 allotment,
                 working_from: job.workload.working_from().unwrap_or(now),
             }),
+        }
+    }
+
+    /// Until when a job is credited with progress.
+    fn ran_until(self, job: &Job) -> Instant {
+        let (Some(node), Some(liveness)) = (job.unheard_node(self.nodes), self.settings.liveness)
+        else {
+            return self.now;
+        };
+        match node.state {
+            NodeState::Silent => node.read_at,
+            // Its agent has most likely run on, and has until it counts as silent to say so.
+            _ => job
+                .workload
+                .overruns_at()
+                .map_or(self.now, |end| self.now.min(end - liveness.silence)),
         }
     }
 
