@@ -7,7 +7,7 @@ use ebbtide_scheduler::cluster::{
     Failures, Generation, Job, JobSpec, Lifecycle, Member, MemoryFit, Outcome, Position, Promise,
     Run, Shortage, Worker, WorkerGroup, WorkerId, WorkerState,
 };
-use ebbtide_scheduler::planning::{Allotment, Arrival};
+use ebbtide_scheduler::planning::{Allotment, Arrival, Reservation, Segment};
 use ebbtide_scheduler::profile::{Declared, Workload};
 use ebbtide_scheduler::{
     Cpus, Demand, DeviceId, GpuNeed, GpuType, Gpus, Instant, JobId, Mib, NodeName, Resize, Sizes,
@@ -28,6 +28,7 @@ record! {
         started: Option<Instant>,
         lifecycle: Lifecycle,
         promise: Option<Promise>,
+        reserved: Vec<Reservation>,
         workload: Workload,
         step: Option<u64>,
         total_steps: Option<u64>,
@@ -113,6 +114,10 @@ record! { struct ShortageRecord for Shortage { size: u32, fits: u32 } }
 record! { enum PromiseRecord for Promise { Pending, Made, Broken, NotMade } }
 
 record! { struct AllotmentRecord for Allotment { gpu_type: GpuType, size: u32 } }
+
+record! { struct ReservationRecord for Reservation { segment: Segment } }
+
+record! { struct SegmentRecord for Segment { start: Instant, end: Instant, allotment: Allotment } }
 
 record! { struct ArrivalRecord for Arrival { at: Instant, gpu_hours: f64, window: Option<Span> } }
 

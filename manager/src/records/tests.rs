@@ -113,6 +113,7 @@ async fn a_job_of_the_first_release_keeps_every_field_in_each_state() {
             ("/array", Value::Null),
             ("/eligible", old["submitted"].clone()),
             ("/ready_by", Value::Null),
+            ("/reserved", json!([])),
         ];
         later.into_iter().for_each(|(at, value)| *expected.pointer_mut(at).unwrap() = value);
         let insert = "INSERT INTO jobs (submitted_at, program, record) VALUES (0, '{}', ?)";

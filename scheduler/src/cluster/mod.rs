@@ -76,7 +76,7 @@ struct View<'a> {
     provisioner: &'a Provisioner,
 }
 
-/// What a driver has stored. The plan is not among it: it is searched for anew.
+/// What a driver has stored. Of the plan, that is [`Job::reserved`].
 #[derive(Clone, Debug, Default)]
 pub struct Saved {
     pub jobs: Vec<Job>,
@@ -93,10 +93,10 @@ impl Cluster {
         let provisioner = Provisioner::default();
         provisioner.take_stock(&mut nodes, &settings);
         Self {
+            planner: Planner::new(policy, &jobs),
             jobs,
             nodes,
             energy: Energy::default(),
-            planner: Planner::new(policy),
             dispatcher: Dispatcher::new(settings.placement),
             provisioner,
             settings,

@@ -12,7 +12,7 @@ mod snapshot;
 mod tests;
 
 pub use check::{Violation, broken_promises, check};
-pub use plan::{Plan, Segment};
+pub use plan::{Plan, Reservation, Segment};
 pub use policy::{EarliestFinish, Policy};
 pub use reason::{Obstacle, Reason};
 pub use search::{CostSearch, JobGroup, SearchStats, budget, reason, soonest_windows};

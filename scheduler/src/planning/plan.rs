@@ -14,6 +14,12 @@ pub struct Segment {
     pub allotment: Allotment,
 }
 
+/// One segment of the plan that keeps a promise.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reservation {
+    pub segment: Segment,
+}
+
 /// Each job's segments, in order. A job's last segment ends when its work is done; a job that
 /// cannot be finished with the capacity in sight may have segments that do only part of it.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -63,6 +69,27 @@ impl Plan {
     /// Gives `job` segments that do all of its work.
     pub fn set(&mut self, job: JobId, segments: Vec<Segment>) {
         self.jobs.insert(job, PlannedJob { segments, finishes: true });
+    }
+
+    /// What a new manager needs to restore the job's part of this plan.
+    pub fn reservations(&self, job: JobId) -> Vec<Reservation> {
+        self.segments(job).iter().map(|segment| Reservation { segment: segment.clone() }).collect()
+    }
+
+    /// Whether those would still be `kept`. How far the running segment has come, and when exactly
+    /// the last one ends, follow from the job's progress.
+    pub fn has_reservations(&self, job: JobId, kept: &[Reservation], now: Instant) -> bool {
+        let segments = self.segments(job);
+        let is_kept = |(index, (new, old)): (usize, (&Segment, &Reservation))| {
+            new.allotment == old.segment.allotment
+                && new.start.max(now) == old.segment.start.max(now)
+                && (new.end == old.segment.end || index + 1 == kept.len())
+        };
+        segments.len() == kept.len() && segments.iter().zip(kept).enumerate().all(is_kept)
+    }
+
+    pub fn restore(&mut self, job: JobId, kept: &[Reservation]) {
+        self.set(job, kept.iter().map(|it| it.segment.clone()).collect());
     }
 
     /// Gives `job` segments that leave some of its work undone.

@@ -3,7 +3,10 @@
 use ebbtide_scheduler::cluster::{Admission, Event, JobSpec, Promise, Refusal};
 use ebbtide_scheduler::energy::Limit;
 use ebbtide_scheduler::planning::EarliestFinish;
+use ebbtide_scheduler::profile::Declared;
 use ebbtide_scheduler::{Demand, JobId, Resize, Span};
+use rand::rngs::ChaCha8Rng;
+use rand::{RngExt, SeedableRng};
 
 use crate::rig::{Rig, job};
 
@@ -85,4 +88,29 @@ fn a_job_for_one_node_waits_for_a_whole_one_and_is_refused_if_none_is_large_enou
     assert_eq!(rig.size(id), 0);
     rig.add_node(2);
     assert_eq!(rig.size(id), 2);
+}
+
+#[test]
+fn a_restart_changes_no_promise_on_a_fully_booked_cluster() {
+    for seed in 0..3 {
+        let (mut rig, mut random) = (Rig::new(&[8]), ChaCha8Rng::seed_from_u64(seed));
+        rig.set_prices(&[80.0, 110.0, 120.0, 90.0, 50.0, 40.0, 60.0]);
+        for _ in 0..50 {
+            let size = [1, 1, 2, 4, 8][random.random_range(0..5)];
+            let length = Span::from_mins(random.random_range(10..240));
+            let spec = match random.random() {
+                true => job(&format!("1..{size}"), Resize::Restart),
+                false => job(&size.to_string(), Resize::Never),
+            };
+            let declared = Declared::Duration { length, size: spec.sizes.min() };
+            let deadline = Some(rig.now + Span::from_mins(random.random_range(240..1200)));
+            rig.try_submit(JobSpec { declared, deadline, ..spec }).unwrap();
+            rig.obey_stop_orders();
+        }
+        rig.now = rig.now + Span::from_secs(10);
+        rig.restart_manager();
+        rig.wait(Span::from_secs(1));
+        assert!(rig.cluster.jobs().count() < 50, "the cluster is not full");
+        assert!(rig.cluster.jobs().all(|job| job.promise == Some(Promise::Made)), "seed {seed}");
+    }
 }

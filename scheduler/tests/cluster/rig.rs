@@ -167,6 +167,16 @@ impl Rig {
         self.serials(job).into_iter().for_each(|serial| self.exit(job, serial, exit.clone()));
     }
 
+    /// Ends each worker that has been told to stop.
+    pub fn obey_stop_orders(&mut self) {
+        let stopping = |rig: &Self| {
+            rig.cluster.jobs().flat_map(Job::workers).find(|it| it.must_stop()).map(|it| it.id)
+        };
+        while let Some(WorkerId { job, serial }) = stopping(self) {
+            self.exit(job, serial, Exit::Interrupted);
+        }
+    }
+
     pub fn join_all(&mut self, job: JobId) {
         for serial in self.serials(job) {
             self.send(Event::Join { worker: WorkerId { job, serial }, max_ranks: None });

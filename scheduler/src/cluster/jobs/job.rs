@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::memory::MemoryFit;
 use super::precedence::{Blocker, Precedence};
 use crate::cluster::{Generation, Node, NodeState, Nodes, Settings, Worker, WorkerGroup};
-use crate::planning::{Allotment, Arrival, Forecast};
+use crate::planning::{Allotment, Arrival, Forecast, Reservation};
 use crate::profile::{Declared, Profile, Workload};
 use crate::{Demand, Instant, JobId, Resize, Sizes, Span, Watts};
 
@@ -156,6 +156,8 @@ pub struct Job {
     pub lifecycle: Lifecycle,
     /// `None` without a deadline.
     pub promise: Option<Promise>,
+    /// Its part of the plan in force, if a promise rests on it. No search is sure to find it again.
+    pub reserved: Vec<Reservation>,
     pub workload: Workload,
     /// The last step that the script reported, and its total.
     pub step: Option<u64>,
@@ -208,6 +210,7 @@ impl Job {
             started: None,
             lifecycle: Lifecycle::Queued,
             promise: spec.deadline.map(|_| Promise::Pending),
+            reserved: Vec::new(),
             workload: Workload::new(spec.declared.clone(), profile)
                 .with_watts_per_gpu(spec.watts_per_gpu),
             spec,
@@ -375,6 +378,7 @@ impl Job {
             self.workload.stopped(now);
         }
         self.lifecycle = Lifecycle::Ended { at: now, outcome };
+        self.reserved.clear();
         self.group.stop_all();
     }
 

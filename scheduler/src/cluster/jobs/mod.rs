@@ -211,6 +211,21 @@ impl Jobs {
         }
     }
 
+    /// Has the jobs that promises rest on stored with their parts of `plan`.
+    pub fn reserve(&mut self, now: Instant, plan: &Plan) {
+        for job in self.jobs.values_mut().filter(|job| job.is_live()) {
+            let is_promised = matches!(job.promise, Some(Promise::Made | Promise::Broken));
+            let is_needed = is_promised || job.transient.precedence.due.is_some();
+            let is_kept = is_needed && plan.finish(job.id).is_some();
+            if is_kept && !plan.has_reservations(job.id, &job.reserved, now) {
+                job.reserved = plan.reservations(job.id);
+            } else if is_kept || std::mem::take(&mut job.reserved).is_empty() {
+                continue;
+            }
+            self.effects.jobs.insert(job.id);
+        }
+    }
+
     /// Brings a job's lifecycle up to date, and names what follows in the effects. Returns whether
     /// the job has retired.
     pub fn advance(&mut self, now: Instant, id: JobId, nodes: &Nodes, settings: &Settings) -> bool {

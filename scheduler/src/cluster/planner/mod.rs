@@ -64,8 +64,12 @@ impl Search {
 }
 
 impl Planner {
-    pub fn new(policy: Arc<dyn Policy>) -> Self {
-        let (plan, review_at, retries_declined, rejection, is_unsound, search) = Default::default();
+    pub fn new(policy: Arc<dyn Policy>, jobs: &Jobs) -> Self {
+        let mut plan = Plan::default();
+        let reserved = jobs.live().filter(|job| !job.reserved.is_empty());
+        reserved.for_each(|job| plan.restore(job.id, &job.reserved));
+        let plan = Arc::new(plan);
+        let (review_at, retries_declined, rejection, is_unsound, search) = Default::default();
         let staleness = Staleness::Disturbed;
         Self {
             policy,
@@ -193,6 +197,7 @@ impl Planner {
             };
             jobs.set_promise(task.id, promise);
         }
+        jobs.reserve(snapshot.now, &plan);
         (self.plan, self.is_unsound, self.broken) = (Arc::new(plan), false, broken.len());
     }
 }

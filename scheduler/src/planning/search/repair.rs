@@ -3,6 +3,9 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
+use itertools::Itertools;
+
+use super::admission::LatestFinishes;
 use super::candidate::Candidate;
 use super::cost::DeadlineClass;
 use super::job::SearchJob;
@@ -10,6 +13,7 @@ use super::problem::Problem;
 use super::schedule::{Goal, Schedule};
 use super::timeline::{Need, UpTo};
 use super::work::IndexedSegment;
+use crate::planning::Segment;
 use crate::{Instant, Span};
 
 /// The work that a repair may spend on jobs that already could not be finished. The search does
@@ -21,6 +25,7 @@ impl<'a> Candidate<'a> {
     pub fn repaired(problem: &'a Problem<'a>) -> Self {
         let mut candidate = Self::inherited(problem);
         candidate.fill_in();
+        candidate.shift_promises();
         candidate.restore_promises(|_| true);
         candidate.yield_to_ceiling();
         candidate
@@ -28,7 +33,10 @@ impl<'a> Candidate<'a> {
 
     /// The plan in force, whether it fits or not.
     pub fn as_planned(problem: &'a Problem<'a>) -> Self {
-        Self::of(problem, problem.jobs.iter().map(|job| inherit(problem, job)).collect())
+        Self::of(
+            problem,
+            problem.jobs.iter().map(|job| inherit(problem, job, Span::ZERO)).collect(),
+        )
     }
 
     /// The plan in force without its conflicts. Jobs that it does not know stay unplanned.
@@ -41,6 +49,44 @@ impl<'a> Candidate<'a> {
         candidate.reinsert(evicted);
         candidate.yield_to_ceiling();
         candidate
+    }
+
+    /// Right-shift rescheduling: where moving jobs one by one has cost a promise, all promised jobs
+    /// keep their order and are put off by the time that the plan is behind.
+    fn shift_promises(&mut self) {
+        let (problem, plan) = (self.problem, &self.problem.snapshot.plan);
+        let was_kept =
+            |job: &SearchJob| plan.finish(job.task.id).is_some_and(|end| end <= job.deadline());
+        if !problem
+            .open_jobs()
+            .any(|it| self.schedule(it).cost.broken > 0.0 && was_kept(&problem.jobs[it]))
+        {
+            return;
+        }
+        let promised = |delay| {
+            let schedules = problem.jobs.iter().map(|job| match job.deadline_class {
+                DeadlineClass::Promise => inherit(problem, job, delay),
+                _ => Schedule::along(problem, job, []),
+            });
+            Self::of(problem, schedules.collect())
+        };
+        let (planned, mut delays) = (Self::as_planned(problem), [Span::ZERO; 3]);
+        for (job, schedule) in problem.jobs.iter().zip(planned.schedules()) {
+            let current = plan.segments(job.task.id).iter().rfind(|it| it.start <= problem.now);
+            let unstarted = current.filter(|it| it.end > problem.now && job.task.running.is_none());
+            delays[1] = unstarted.map_or(delays[1], |it| delays[1].max(job.release - it.start));
+            let ends = schedule.finish.zip(plan.finish(job.task.id));
+            delays[2] = ends.map_or(delays[2], |(end, planned)| delays[2].max(end - planned));
+        }
+        for delay in delays.into_iter().sorted().dedup() {
+            let mut shifted = promised(delay);
+            let evicted = shifted.evict(UpTo::Limits, |_| true);
+            shifted.reinsert(evicted);
+            if shifted.cost().broken < self.cost().broken {
+                let latest = LatestFinishes::of(&shifted);
+                *self = shifted.restored(self, &latest);
+            }
+        }
     }
 
     /// Reschedules the jobs that are not planned to finish, or have slipped past when they are due.
@@ -193,15 +239,21 @@ impl<'a> Candidate<'a> {
     }
 }
 
-/// What is still ahead of the job's planned segments, lengthened if its work has grown.
-fn inherit(problem: &Problem, job: &SearchJob) -> Schedule {
-    let (now, plan) = (problem.now, &problem.snapshot.plan);
+/// What is still ahead of the job's planned segments, put off by `delay`, and lengthened if its work
+/// has grown.
+fn inherit(problem: &Problem, job: &SearchJob, delay: Span) -> Schedule {
+    let (now, plan) = (job.origin.at, &problem.snapshot.plan);
+    let held = job.task.running.as_ref().map(|running| &running.allotment);
+    let has_begun = |it: &Segment| it.start <= now && Some(&it.allotment) == held;
+    let all = plan.segments(job.task.id);
+    let ahead = &all[all.iter().rposition(has_begun).unwrap_or(0)..];
     let mut segments: Vec<IndexedSegment> = Vec::new();
-    for planned in plan.segments(job.task.id).iter().filter(|planned| planned.end > job.origin.at) {
+    for planned in ahead.iter().filter(|planned| planned.end + delay > now) {
         let Some(config) = job.work.config_of(&planned.allotment) else { continue };
         let free_from = segments.last().map_or(now, |last| last.end);
+        let start = if has_begun(planned) { now } else { planned.start + delay };
         let mut segment =
-            IndexedSegment { start: planned.start.max(free_from), end: planned.end, config };
+            IndexedSegment { start: start.max(free_from), end: planned.end + delay, config };
         if !job.carries_on(&segment) {
             segment.start = segment.start.max(job.release);
         }
