@@ -97,7 +97,7 @@ fn busy_cluster(signal: Signal) -> Snapshot {
                 .filter(|configuration| configuration.allotment == segment.allotment);
             task.steps_done = held.map(|configuration| 30.0 / configuration.step_s).sum();
             let (allotment, working_from) = (segment.allotment.clone(), Instant::from_secs(30));
-            task.running = Some(Running { allotment, working_from });
+            task.running = Some(Running::new(allotment, working_from));
             if task.id.0.is_multiple_of(50) {
                 configurations.iter_mut().for_each(|configuration| configuration.step_s *= 1.03);
             }

@@ -36,6 +36,8 @@ pub struct Round<'a> {
     pub plan: &'a Plan,
     pub is_restricted: bool,
     pub closing: Option<Closing>,
+    /// Jobs that must not start, whatever the plan says.
+    pub withheld: &'a [JobId],
 }
 
 impl Dispatcher {
@@ -139,7 +141,7 @@ impl Round<'_> {
     fn target<'a>(&'a self, job: &'a Job) -> Option<&'a Allotment> {
         if self.closing.is_some() {
             job.allotment().filter(|_| self.outlasts_manager(job))
-        } else if job.blocker().is_some() {
+        } else if job.blocker().is_some() || self.withheld.contains(&job.id) {
             None
         } else if self.plan.finish(job.id).is_some_and(|finish| finish <= self.now) {
             job.allotment()

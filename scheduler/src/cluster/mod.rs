@@ -44,6 +44,7 @@ use dispatcher::{Dispatcher, Round};
 use energy::Energy;
 use jobs::Jobs;
 use nodes::Nodes;
+use planner::deferrals::Deferrals;
 use planner::{Planner, Staleness};
 use provisioner::Provisioner;
 
@@ -56,6 +57,7 @@ pub struct Cluster {
     nodes: Nodes,
     energy: Energy,
     planner: Planner,
+    deferrals: Deferrals,
     dispatcher: Dispatcher,
     provisioner: Provisioner,
     closing: Option<Closing>,
@@ -72,6 +74,7 @@ struct View<'a> {
     nodes: &'a Nodes,
     energy: &'a Energy,
     plan: &'a Arc<Plan>,
+    deferrals: &'a Deferrals,
     dispatcher: &'a Dispatcher,
     provisioner: &'a Provisioner,
 }
@@ -97,6 +100,7 @@ impl Cluster {
             jobs,
             nodes,
             energy: Energy::default(),
+            deferrals: Deferrals::default(),
             dispatcher: Dispatcher::new(settings.placement),
             provisioner,
             settings,
@@ -198,7 +202,13 @@ impl Cluster {
     fn tick(&mut self, now: Instant) {
         self.watch_nodes(now);
         for (id, change) in self.jobs.watch(now, self.planner.plan(), &self.nodes) {
+            let has_turned =
+                |job: &Job| job.never_joined && job.is_open_ended() && job.run().is_some();
+            let is_suspect = change.is_lasting && self.jobs.get(id).is_some_and(has_turned);
             self.follow(now, id, change);
+            if is_suspect {
+                self.stop_if_in_the_way(now, id);
+            }
         }
         self.end_orphans(now);
         let mut is_stale = false;
@@ -213,10 +223,11 @@ impl Cluster {
         }
         let awaits_search = self.planner.end_tick(now);
         self.wake_at = Instant::NEVER;
+        let withheld = self.defer_open_ended(now);
         // Until the agents of the last manager are back, only a restriction is worth acting on.
         let awaits_nodes = self.nodes.any_is(NodeState::Awaited) && !self.energy.is_restricted(now);
         if self.closing.is_some() || !awaits_nodes && !awaits_search {
-            self.dispatch(now);
+            self.dispatch(now, &withheld);
             // They are stored together with the end of the job that they waited for.
             self.end_orphans(now);
         }
@@ -239,12 +250,22 @@ impl Cluster {
         }
     }
 
-    fn dispatch(&mut self, now: Instant) {
+    fn dispatch(&mut self, now: Instant, withheld: &[JobId]) {
         let unplanned = self.planner.is_unsound().then(|| self.refresh(now));
         let Self { settings, jobs, nodes, provisioner, .. } = self;
         let (plan, is_restricted) = (self.planner.plan(), self.energy.is_restricted(now));
         let closing = self.closing;
-        let round = Round { now, settings, jobs, nodes, provisioner, plan, is_restricted, closing };
+        let round = Round {
+            now,
+            settings,
+            jobs,
+            nodes,
+            provisioner,
+            plan,
+            is_restricted,
+            closing,
+            withheld,
+        };
         let (has_preempted, staleness) = self.dispatcher.dispatch(round, unplanned.as_ref());
         self.invalidate(now, staleness);
         if has_preempted {
@@ -253,9 +274,9 @@ impl Cluster {
     }
 
     fn view(&self, now: Instant) -> View<'_> {
-        let Self { settings, jobs, nodes, energy, dispatcher, provisioner, .. } = self;
+        let Self { settings, jobs, nodes, energy, deferrals, dispatcher, provisioner, .. } = self;
         let plan = self.planner.plan();
-        View { now, settings, jobs, nodes, energy, plan, dispatcher, provisioner }
+        View { now, settings, jobs, nodes, energy, plan, deferrals, dispatcher, provisioner }
     }
 
     fn renew_caches(&mut self, now: Instant) {
@@ -283,9 +304,15 @@ impl Cluster {
     /// Draws the consequences of a change to a job.
     fn follow(&mut self, now: Instant, id: JobId, change: jobs::Change) {
         if change.is_lasting {
+            let was_open_ended = self.jobs.get(id).is_some_and(|job| !job.workload.length_known());
+            let had_promise = self.jobs.get(id).is_some_and(|job| job.promise.is_some());
             if self.jobs.advance(now, id, &self.nodes, &self.settings) {
                 self.dispatcher.forget(id);
-                if self.jobs.any_is_blocked() {
+                if was_open_ended {
+                    self.planner.retry_declined();
+                }
+                let frees_room = (was_open_ended || had_promise) && self.deferrals.clear();
+                if frees_room || self.jobs.any_is_blocked() {
                     self.invalidate(now, Staleness::Disturbed);
                 }
             }
@@ -299,6 +326,7 @@ impl Cluster {
         self.provisioner.take_stock(&mut self.nodes, &self.settings);
         self.jobs.forget_forecasts();
         self.dispatcher.retry_unplaced();
+        self.deferrals.clear();
         self.energy.forget_outlook();
         self.planner.retry_declined();
         self.effects.nodes_changed = true;

@@ -1,9 +1,13 @@
 //! When deadlines are judged: as they are given, and again when what they rest on has changed.
 
+use std::cmp::Reverse;
+
 use itertools::Itertools;
 
+use super::jobs::Change;
 use super::jobs::precedence::downstream;
 use super::planner::admission::{Verdict, can_be_judged};
+use super::planner::deferrals::Clearance;
 use super::{Admission, Cluster, Doubt, Job, Promise, Staleness};
 use crate::{Instant, JobId};
 
@@ -80,6 +84,47 @@ impl Cluster {
             self.invalidate(now, Staleness::Disturbed);
         }
         any
+    }
+
+    /// Of the open-ended jobs that the plan starts now, returns those that must not start.
+    pub(super) fn defer_open_ended(&mut self, now: Instant) -> Vec<JobId> {
+        let is_due = |job: &&Job| {
+            job.is_open_ended()
+                && job.workers().is_empty()
+                && self.plan().allotment_at(job.id, now).is_some()
+        };
+        if self.jobs.live().all(|job| job.reserved.is_empty()) {
+            return Vec::new();
+        }
+        let due = self.jobs.live().filter(is_due).sorted_by_key(|job| Reverse(job.spec.priority));
+        let due = due.map(|job| job.id).collect_vec();
+        if due.is_empty() {
+            return due;
+        }
+        let Clearance { plan, withheld, deferral } = self.planner.clear(self.view(now), &due);
+        let first = withheld
+            .first()
+            .and_then(|&id| self.jobs.get(id).zip(self.plan().allotment_at(id, now)));
+        if let Some(((job, allotment), deferral)) = first.zip(deferral) {
+            self.deferrals.add(job.spec.demand.clone(), allotment.clone(), deferral);
+            self.invalidate(now, Staleness::Disturbed);
+        }
+        if let Some((snapshot, plan)) = plan {
+            self.planner.adopt(&snapshot, plan, &mut self.jobs);
+        }
+        withheld
+    }
+
+    /// Stops a job that was to resize in place and has just turned out to be open-ended, if a promise
+    /// counts on its devices.
+    pub(super) fn stop_if_in_the_way(&mut self, now: Instant, id: JobId) {
+        let snapshot = self.refresh(now);
+        if self.planner.plan_keeping_promises(&snapshot).is_err()
+            && let Some(job) = self.jobs.get_mut(id)
+        {
+            job.group.preempt_all(now);
+            self.follow(now, id, Change::new(true, true));
+        }
     }
 
     /// An array's members are judged together.

@@ -132,7 +132,12 @@ impl Cluster {
 
     /// When the plan next starts a job that does not run.
     pub fn expected_start(&self, now: Instant, job: &Job) -> Option<Instant> {
-        self.plan().next_start(job.id, now).filter(|_| job.is_live() && job.run().is_none())
+        let deferral = self.view(now).deferral(job);
+        let from = deferral.map_or(now, |deferral| deferral.until);
+        self.plan()
+            .next_start(job.id, now)
+            .map(|start| start.max(from))
+            .filter(|_| job.is_live() && job.run().is_none())
     }
 
     pub fn expected_finish(&self, job: &Job) -> Option<Instant> {

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::planner::deferrals::Deferral;
 use super::{Blocker, Cluster, Job, Outcome, Promise, Refusal, View};
 use crate::placement;
 use crate::planning::{self, Allotment, Obstacle, Reason};
@@ -13,6 +14,8 @@ pub enum Why {
     Closing,
     Blocked(Blocker),
     NoNodes,
+    /// It is open-ended, and would take what this job's promise needs.
+    YieldsToPromise(JobId),
     Finishing,
     NeverJoined,
     AwaitingJoin,
@@ -61,6 +64,10 @@ impl Doubt {
 }
 
 impl View<'_> {
+    pub(super) fn deferral(self, job: &Job) -> Option<Deferral> {
+        job.is_open_ended().then(|| self.deferrals.apply(self.now, job, self.forecast(job)).1)?
+    }
+
     pub(super) fn own_doubt(self, job: &Job) -> Option<Doubt> {
         let Demand { gpu, cpus, memory, .. } = job.spec.demand;
         if !job.is_live() {
@@ -115,6 +122,8 @@ impl Cluster {
             Why::AwaitingJoin
         } else if let Some(refusal) = unfit(view, job) {
             Why::Unfit(refusal)
+        } else if let Some(deferral) = view.deferral(job) {
+            Why::YieldsToPromise(deferral.promise)
         } else if let Some(unplaced) = self.dispatcher.unplaced(id) {
             let awaiting = |(status, _)| Why::AwaitingLease { status, running };
             lease.map_or_else(|| Why::Unplaced(unplaced.misfit.clone()), awaiting)
@@ -160,6 +169,11 @@ impl fmt::Display for Why {
             Self::Blocked(Blocker::ArrayLimit(limit)) => {
                 write!(f, "it waits for its turn, since its array runs {limit} at a time")
             }
+            Self::YieldsToPromise(job) => write!(
+                f,
+                "it cannot pause and its length is unknown, so it could hold on to what job {job} \
+                 needs for its promise; submit it with --duration or --resize restart"
+            ),
             Self::NoNodes => write!(f, "no node has joined the cluster"),
             Self::Finishing => write!(f, "its training is done, and its workers are finishing"),
             Self::NeverJoined => write!(

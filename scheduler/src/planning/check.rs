@@ -26,6 +26,8 @@ pub enum Violation {
     OverGpuLimit(Instant),
     #[error("the restriction on power is exceeded at {0}")]
     OverPowerLimit(Instant),
+    #[error("a promise counts on the end of a job whose length is unknown")]
+    CountsOnUnknownEnd,
 }
 
 /// Checks all that `plan` holds for the snapshot's tasks from now on.
@@ -48,7 +50,31 @@ pub fn check(snapshot: &Snapshot, plan: &Plan) -> Result<(), Violation> {
             return Err(Violation::RigidBroken(task.id));
         }
     }
-    Ok(())
+    promises_fit_beside_unknown_lengths(snapshot, plan, &replays)
+}
+
+/// The promised jobs must also fit if no running rigid job of unknown length ends when planned.
+fn promises_fit_beside_unknown_lengths(
+    snapshot: &Snapshot,
+    plan: &Plan,
+    replays: &[JobUses],
+) -> Result<(), Violation> {
+    let all = || snapshot.tasks.iter().zip(replays);
+    let overruns = all().filter_map(|(task, replay)| {
+        let end = task.running.as_ref()?.may_last_until?;
+        let last = replay.uses.last().filter(|last| last.carries_on && last.end < end)?;
+        plan.finish(task.id).map(|_| Use { start: last.end, end, ..*last })
+    });
+    let overruns: Vec<_> = overruns.collect();
+    let uses = || all().flat_map(|(task, replay)| replay.uses.iter().map(move |used| (task, used)));
+    let is_pinned = |(task, used): &(&Task, &Use)| task.rigid && used.carries_on;
+    let is_promised = |(task, _): &(&Task, &Use)| task.promised && task.forecast.length_known;
+    let pinned = uses().filter(is_pinned).map(|it| it.1).chain(&overruns);
+    if overruns.is_empty() || within_limits(snapshot, pinned.clone()).is_err() {
+        return Ok(());
+    }
+    let promised = uses().filter(|it| is_promised(it) && !is_pinned(it)).map(|it| it.1);
+    within_limits(snapshot, pinned.chain(promised)).map_err(|_| Violation::CountsOnUnknownEnd)
 }
 
 /// The promised jobs that `plan` does not finish by their deadlines. For a job of unknown length

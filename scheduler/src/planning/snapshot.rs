@@ -81,6 +81,14 @@ pub struct Running {
     pub allotment: Allotment,
     /// When its restart is over. Carrying on with this allotment costs no other.
     pub working_from: Instant,
+    /// For a rigid job of unknown length: no promise may count on its devices before this.
+    pub may_last_until: Option<Instant>,
+}
+
+impl Running {
+    pub fn new(allotment: Allotment, working_from: Instant) -> Self {
+        Self { allotment, working_from, may_last_until: None }
+    }
 }
 
 /// A number of ranks on one type of device.

@@ -59,7 +59,7 @@ impl Workload {
         }
     }
 
-    pub(super) fn length_known(&self) -> bool {
+    pub(crate) fn length_known(&self) -> bool {
         let timed = !self.learned.speeds.timings().is_empty();
         self.declared != Declared::Unknown
             || self.learned.length.is_some()

@@ -1,6 +1,6 @@
 //! Promises, and jobs that are turned away.
 
-use ebbtide_scheduler::cluster::{Admission, Event, JobSpec, Promise, Refusal};
+use ebbtide_scheduler::cluster::{Admission, Event, Exit, JobSpec, Promise, Refusal};
 use ebbtide_scheduler::energy::Limit;
 use ebbtide_scheduler::planning::EarliestFinish;
 use ebbtide_scheduler::profile::Declared;
@@ -113,4 +113,50 @@ fn a_restart_changes_no_promise_on_a_fully_booked_cluster() {
         assert!(rig.cluster.jobs().count() < 50, "the cluster is not full");
         assert!(rig.cluster.jobs().all(|job| job.promise == Some(Promise::Made)), "seed {seed}");
     }
+}
+
+fn open_ended() -> JobSpec {
+    JobSpec { declared: Declared::Unknown, ..job("1", Resize::Never) }
+}
+
+#[test]
+fn a_job_that_may_never_end_takes_only_what_no_promise_needs() {
+    let mut rig = Rig::new(&[2]);
+    rig.set_prices(&[500.0, 500.0, 500.0, 10.0]);
+    let promised = [(); 2].map(|()| rig.submit(due_in(&rig, 30)));
+    assert_eq!(promised.map(|id| rig.size(id)), [0, 0]);
+    rig.submit_array("0-2", open_ended()).unwrap();
+    assert_eq!([4, 5, 6].map(|id| rig.size(JobId(id))), [1, 0, 0]);
+    let why = rig.cluster.why(rig.now, JobId(6)).unwrap().to_string();
+    assert!(why.contains("its length is unknown") && why.contains("--duration"), "{why}");
+
+    let can_pause = rig.submit(JobSpec { resize: Resize::Restart, ..open_ended() });
+    assert_eq!(rig.size(can_pause), 1);
+    while promised.iter().any(|&id| rig.job(id).is_live()) {
+        rig.run_until_a_job_ends(&promised);
+    }
+    assert_eq!(promised.map(|id| rig.job(id).promise), [Some(Promise::Made); 2]);
+}
+
+#[test]
+fn no_promise_counts_on_the_end_of_a_job_of_unknown_length() {
+    let mut rig = Rig::new(&[1]);
+    let plain = rig.submit(open_ended());
+    assert_eq!(rig.try_submit(due_in(&rig, 100)), Ok(Admission::Declined(EarliestFinish(None))));
+    rig.try_submit(JobSpec { run_if_late: true, ..due_in(&rig, 100) }).unwrap();
+    assert_eq!(rig.job(JobId(3)).promise, Some(Promise::NotMade));
+    rig.exit_all(plain, &Exit::Success);
+    assert_eq!(rig.job(JobId(3)).promise, Some(Promise::Made));
+}
+
+#[test]
+fn a_script_that_never_joins_is_stopped_if_a_promise_counted_on_pausing_it() {
+    let mut rig = Rig::new(&[1]);
+    rig.set_prices(&[500.0, 500.0, 500.0, 10.0]);
+    let promised = rig.submit(due_in(&rig, 30));
+    let unchanged = rig.submit(JobSpec { resize: Resize::InPlace, ..open_ended() });
+    assert_eq!(rig.size(unchanged), 1);
+    rig.wait(Span::from_mins(3));
+    rig.obey_stop_orders();
+    assert_eq!((rig.size(unchanged), rig.job(promised).promise), (0, Some(Promise::Made)));
 }

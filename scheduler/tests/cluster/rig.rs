@@ -177,6 +177,24 @@ impl Rig {
         }
     }
 
+    /// Follows the plan, with a report from each node every 10 s, until one of `jobs` is about to
+    /// outrun its forecast. That one then succeeds.
+    pub fn run_until_a_job_ends(&mut self, jobs: &[JobId]) {
+        for _ in 0..100_000 {
+            self.now = self.now + Span::from_secs(9);
+            self.wait(Span::from_secs(1));
+            self.obey_stop_orders();
+            let soon = Some(self.now + Span::from_secs(10));
+            let ends = |id: &&JobId| {
+                self.job(**id).workload.overruns_at().is_some_and(|it| Some(it) <= soon)
+            };
+            if let Some(&id) = jobs.iter().find(ends) {
+                return self.exit_all(id, &Exit::Success);
+            }
+        }
+        panic!("none of {jobs:?} ends");
+    }
+
     pub fn join_all(&mut self, job: JobId) {
         for serial in self.serials(job) {
             self.send(Event::Join { worker: WorkerId { job, serial }, max_ranks: None });

@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use ebbtide_proto::v1::{Job, SubmitRequest, SubmitResponse};
+use ebbtide_proto::v1::{Job, ResizeMode, SubmitRequest, SubmitResponse};
 use options::Options;
 use serde::Serialize;
 use serde_json::json;
@@ -127,7 +127,9 @@ pub fn declined(deadline: Time, earliest: Time) -> anyhow::Error {
     let deadline = deadline.map(job::moment).unwrap_or_default();
     let alternative = match earliest {
         Some(earliest) => format!("The earliest that can be is {}.", job::moment(earliest)),
-        None => "Nor can a later one: there is no capacity in sight for all of the job.".into(),
+        None => "Nor can a later one: there is no capacity in sight for all of the job. What a \
+                 rigid job of unknown length holds is not in sight."
+            .into(),
     };
     anyhow!(
         "declined: the deadline {deadline} cannot be promised.\n{alternative}\nGive a later \
@@ -145,5 +147,10 @@ fn answer(job: &Job, earliest: Time) -> String {
         (_, None) => format!("{} is submitted.", job::title(job)),
         (_, Some(members)) => format!("{} is submitted, with {members}.", job::title(job)),
     };
-    [headline].into_iter().chain(job::outlook(job, earliest)).collect::<Vec<_>>().join("\n")
+    let is_unknown = job.fraction_done.is_none() && !job::has_ended(job);
+    let terms = is_unknown.then(|| match job.resize() {
+        ResizeMode::Never => "Its length is unknown and it cannot pause, so it takes only what no promise needs.".into(),
+        _ => "Its length is unknown, so it is paused if a promise needs its GPUs.".into(),
+    });
+    [headline].into_iter().chain(job::outlook(job, earliest)).chain(terms).collect::<Vec<_>>().join("\n")
 }

@@ -324,6 +324,13 @@ impl Job {
             && (self.spec.resize == Resize::Never || self.never_joined || self.group.finishing)
     }
 
+    /// Whether it cannot pause and nothing says how long it takes, so that it may never end.
+    pub(crate) fn is_open_ended(&self) -> bool {
+        (self.spec.resize == Resize::Never || self.never_joined)
+            && !self.group.finishing
+            && !self.workload.length_known()
+    }
+
     /// Whether it has a worker on a silent node, and so must be left as it is for now.
     pub(in crate::cluster) fn is_stranded(&self, nodes: &Nodes) -> bool {
         self.group.wanted().any(|worker| nodes.is_silent(&worker.node))

@@ -1,6 +1,7 @@
 //! Keeps the plan in force valid, and has it improved off the event loop.
 
 pub mod admission;
+pub mod deferrals;
 mod snapshot;
 mod windows;
 
@@ -177,12 +178,15 @@ impl Planner {
     }
 
     /// Puts `plan` in force if the checker passes it, and says which promises it keeps.
-    fn adopt(&mut self, snapshot: &Snapshot, plan: Plan, jobs: &mut Jobs) {
+    pub fn adopt(&mut self, snapshot: &Snapshot, plan: Plan, jobs: &mut Jobs) {
         self.rejection = check(snapshot, &plan).err();
         if self.rejection.is_some() {
             return;
         }
         let broken = broken(snapshot, &plan, jobs);
+        // Only a promised job is planned clear of these, so another one's finish proves nothing.
+        let mut running = snapshot.tasks.iter().filter_map(|task| task.running.as_ref());
+        let is_proof = running.all(|running| running.may_last_until.is_none());
         for task in &snapshot.tasks {
             let Some(job) = task.deadline.and_then(|_| jobs.get(task.id)) else { continue };
             // The task's deadline may be an earlier one, for the sake of a job that waits for it.
@@ -190,7 +194,9 @@ impl Planner {
             let ends_by = |when| plan.finish(task.id).is_some_and(|end| end <= when);
             let is_broken = broken.binary_search(&task.id).is_ok() && !ends_by(deadline);
             let promise = match job.promise {
-                Some(Promise::NotMade) if ends_by(deadline - task.slack) => Promise::Made,
+                Some(Promise::NotMade) if is_proof && ends_by(deadline - task.slack) => {
+                    Promise::Made
+                }
                 Some(Promise::Made) if is_broken => Promise::Broken,
                 Some(Promise::Broken) if !is_broken => Promise::Made,
                 _ => continue,

@@ -79,6 +79,8 @@ impl View<'_> {
                 forecast.phases.iter().map(|it| Phase { steps: it.steps, configurations: vec![] });
             Arc::new(Forecast { phases: phases.collect(), ..*forecast })
         });
+        let (forecast, deferral) = self.deferrals.apply(now, job, forecast);
+        not_before = not_before.max(deferral.map_or(now, |it| it.until));
         let own = job.spec.deadline.map(|deadline| (deadline, self.slack(job, Some(deadline))));
         let promised = own.filter(|_| job.promise != Some(Promise::NotMade));
         // The slack for a failure is kept once, at the end of the chain.
@@ -110,8 +112,14 @@ impl View<'_> {
             running: job.allotment().cloned().map(|allotment| Running {
                 allotment,
                 working_from: job.workload.working_from().unwrap_or(now),
+                may_last_until: job.is_open_ended().then(|| self.nodes_end(job)),
             }),
         }
+    }
+
+    fn nodes_end(self, job: &Job) -> Instant {
+        let own = job.group.wanted().filter_map(|worker| self.nodes.get(&worker.node));
+        own.map(|node| node.usable_until).fold(Instant::NEVER, Instant::min)
     }
 
     /// Until when a job is credited with progress.

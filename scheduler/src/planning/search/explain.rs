@@ -148,7 +148,7 @@ impl Explainer<'_> {
             .free
             .constraints()
             .iter()
-            .filter(|constraint| constraint.measure.of(need) > constraint.free[0].max(0));
+            .filter(|constraint| constraint.of(need) > constraint.free[0].max(0));
         let obstacles: Vec<_> = short
             .map(|constraint| match constraint.measure {
                 Measure::GpuGroup(_) => Obstacle::OtherJobs,

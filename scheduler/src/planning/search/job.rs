@@ -1,7 +1,10 @@
 //! A task prepared for the search: when it may start, when it should end, and how much that
 //! matters.
 
+use std::ops::Range;
+
 use super::cost::DeadlineClass;
+use super::timeline::Need;
 use super::work::{Cursor, IndexedSegment, RemainingWork};
 use crate::planning::{Settings, Snapshot, Task};
 use crate::{Gpus, Instant, Span};
@@ -72,6 +75,7 @@ impl<'a> SearchJob<'a> {
 
     pub fn promise(&mut self, deadline: Instant, now: Instant) {
         let due = deadline - self.task.slack;
+        self.work.configs.iter_mut().for_each(|config| config.need.is_promised = true);
         self.hold_to(DeadlineClass::Promise, due, self.with_margin(due, now));
     }
 
@@ -134,6 +138,14 @@ impl<'a> SearchJob<'a> {
         self.origin.held = None;
         self.release = self.release.max(end);
         self.fastest_s = self.work.fastest_s(&self.origin);
+    }
+
+    /// What a pinned job of unknown length may take beyond its planned end.
+    pub fn overrun(&self) -> Option<(Range<Instant>, Need)> {
+        let (pinned, running) =
+            self.pinned.filter(|_| !self.is_open()).zip(self.task.running.as_ref())?;
+        let time = pinned.end..running.may_last_until?;
+        (!time.is_empty()).then(|| (time, self.work.need(pinned.config)))
     }
 
     /// Whether the search has anything to decide about it.

@@ -58,6 +58,9 @@ impl<'a> Problem<'a> {
         let mut room = Timeline::of(snapshot);
         let last_change = room.span(room.interval_count() - 1).start;
         pin_rigid_jobs(&mut jobs, &mut room);
+        if jobs.iter().any(|job| job.deadline_class == DeadlineClass::Promise) {
+            room.withhold_from_promises(jobs.iter().filter_map(SearchJob::overrun).collect());
+        }
         let limits = &snapshot.restrictions;
         Self {
             snapshot,

@@ -16,6 +16,7 @@ pub struct Need {
     pub milli_gpus: i64,
     /// Above what the same devices draw when idle.
     pub microwatts: i64,
+    pub is_promised: bool,
 }
 
 impl Need {
@@ -64,11 +65,18 @@ impl Measure {
 pub struct Constraint {
     pub measure: Measure,
     pub is_ceiling: bool,
+    /// It binds and counts only promised jobs.
+    pub is_for_promises: bool,
     /// By interval; negative where the constraint is overbooked.
     pub free: Vec<i64>,
 }
 
 impl Constraint {
+    /// How much of it `need` takes.
+    pub fn of(&self, need: Need) -> i64 {
+        if self.is_for_promises && !need.is_promised { 0 } else { self.measure.of(need) }
+    }
+
     pub fn binds(&self, up_to: UpTo) -> bool {
         !self.is_ceiling || up_to == UpTo::Ceiling
     }
@@ -131,8 +139,27 @@ impl Timeline {
             self.constraints.push(Constraint {
                 measure,
                 is_ceiling,
+                is_for_promises: false,
                 free: self.starts.iter().map(free).collect(),
             });
+        }
+    }
+
+    /// Withholds `bookings` from promised jobs, and leaves them free for the others.
+    pub fn withhold_from_promises(&mut self, bookings: Vec<(Range<Instant>, Need)>) {
+        if bookings.is_empty() {
+            return;
+        }
+        let mut left = self.clone();
+        left.book_all(bookings.iter().cloned());
+        let nothing =
+            |(time, need): (_, Need)| (time, Need { milli_gpus: 0, microwatts: 0, ..need });
+        self.book_all(bookings.into_iter().map(nothing));
+        for (index, mut constraint) in left.constraints.into_iter().enumerate() {
+            if !constraint.is_ceiling && constraint.free != self.constraints[index].free {
+                constraint.free.iter_mut().for_each(|free| *free = (*free).max(0));
+                self.constraints.push(Constraint { is_for_promises: true, ..constraint });
+            }
         }
     }
 
@@ -140,8 +167,13 @@ impl Timeline {
         &self.constraints
     }
 
+    /// Those that get shadow prices.
+    pub fn priced_constraints(&self) -> impl Iterator<Item = &Constraint> {
+        self.constraints.iter().filter(|constraint| !constraint.is_for_promises)
+    }
+
     pub fn has_ceiling(&self) -> bool {
-        self.constraints.last().is_some_and(|constraint| constraint.is_ceiling)
+        self.constraints.iter().any(|constraint| constraint.is_ceiling)
     }
 
     pub fn interval_count(&self) -> usize {
@@ -182,14 +214,13 @@ impl Timeline {
         least: impl Fn(i64) -> i64,
     ) -> Option<Instant> {
         let intervals = self.intervals(time);
-        let short = self
-            .constraints
-            .iter()
-            .filter(|constraint| constraint.binds(up_to))
-            .filter_map(|constraint| {
-                let least = least(Some(constraint.measure.of(need)).filter(|&demand| demand > 0)?);
-                constraint.free[intervals.clone()].iter().position(|&free| free < least)
-            });
+        let short =
+            self.constraints.iter().filter(|constraint| constraint.binds(up_to)).filter_map(
+                |constraint| {
+                    let least = least(Some(constraint.of(need)).filter(|&demand| demand > 0)?);
+                    constraint.free[intervals.clone()].iter().position(|&free| free < least)
+                },
+            );
         short.min().map(|offset| self.starts[intervals.start + offset].max(time.start))
     }
 
@@ -209,7 +240,7 @@ impl Timeline {
     pub fn excess_of(&self, interval: usize, need: Need) -> f64 {
         let ceilings = self.constraints.iter().filter(|constraint| constraint.is_ceiling);
         let excess = |constraint: &Constraint| {
-            let over = constraint.measure.of(need) - constraint.free[interval].max(0);
+            let over = constraint.of(need) - constraint.free[interval].max(0);
             constraint.measure.as_gpus(over.max(0) as f64)
         };
         ceilings.map(excess).sum()
@@ -253,7 +284,7 @@ impl Timeline {
             let free = starts.iter().map(|&start| {
                 old += usize::from(self.starts.get(old + 1) == Some(&start));
                 while let Some((_, sign, need)) = changes.next_if(|change| change.0 == start) {
-                    booked += sign * constraint.measure.of(*need);
+                    booked += sign * constraint.of(*need);
                 }
                 constraint.free[old] + booked
             });
@@ -268,7 +299,7 @@ impl Timeline {
         }
         let (first, end) = (self.split_at(time.start), self.split_at(time.end));
         for constraint in &mut self.constraints {
-            let change = sign * constraint.measure.of(need);
+            let change = sign * constraint.of(need);
             if change != 0 {
                 constraint.free[first..end].iter_mut().for_each(|free| *free += change);
             }

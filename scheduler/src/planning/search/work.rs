@@ -153,6 +153,7 @@ impl<'a> RemainingWork<'a> {
             group,
             milli_gpus: configuration.gpus.milli(),
             microwatts: microwatts(configuration.watts - idle),
+            is_promised: false,
         };
         let config = self.config_of(&configuration.allotment).unwrap_or(self.configs.len());
         match self.configs.get_mut(config) {

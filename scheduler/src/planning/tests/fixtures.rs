@@ -108,7 +108,7 @@ impl Task {
 
     pub(super) fn running_on(self, size: u32) -> Self {
         let allotment = Allotment { gpu_type: "a".into(), size };
-        Self { running: Some(Running { allotment, working_from: Instant::EPOCH }), ..self }
+        Self { running: Some(Running::new(allotment, Instant::EPOCH)), ..self }
     }
 
     /// Runs on `allotment` during `start..end`. Returns whether the work is then done.
@@ -126,10 +126,7 @@ impl Task {
             else {
                 return false;
             };
-            let fresh = Running {
-                allotment: allotment.clone(),
-                working_from: start + configuration.restart,
-            };
+            let fresh = Running::new(allotment.clone(), start + configuration.restart);
             clock = clock.max(self.running.get_or_insert(fresh).working_from);
             let phase_end =
                 clock + Span::from_secs_f64((total - self.steps_done) * configuration.step_s);

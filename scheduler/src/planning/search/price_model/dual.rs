@@ -33,7 +33,7 @@ pub fn update_shadow_prices(
         / configs().map(|config| config.need.gpus()).sum::<f64>().max(1e-3);
     let gpu_cost = price_model.typical * watts_per_gpu;
 
-    let mut balances: Vec<_> = (room.constraints().iter())
+    let mut balances: Vec<_> = (room.priced_constraints())
         .flat_map(|constraint| {
             price_model.starts.windows(2).map(|slot| {
                 let time = slot[0]..slot[1];

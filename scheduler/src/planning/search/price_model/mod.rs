@@ -37,7 +37,7 @@ pub struct PriceModel {
     rates: Vec<f64>,
     /// The mean magnitude of the rates.
     pub typical: f64,
-    /// One for each constraint of the timeline.
+    /// One for each of [`Timeline::priced_constraints`].
     shadow_prices: Vec<ShadowPrices>,
 }
 
@@ -67,7 +67,7 @@ impl PriceModel {
         rates.push(typical);
 
         let earlier = snapshot.plan.warm_start().price_model.as_deref();
-        let shadow_prices = room.constraints().iter().map(|constraint| {
+        let shadow_prices = room.priced_constraints().map(|constraint| {
             let recall = |scope| {
                 let at = |&start| {
                     earlier?.shadow_price_at(

@@ -41,7 +41,7 @@ impl FitCache<'_> {
     fn adjust(&mut self, free: i64, configs: &[JobConfig]) {
         (self.steady, self.configs) = (i64::MIN..i64::MAX, 0);
         for (index, config) in configs.iter().enumerate() {
-            let demand = self.constraint.measure.of(config.need);
+            let demand = self.constraint.of(config.need);
             if demand > 0 && demand > free {
                 self.steady.end = self.steady.end.min(demand);
                 continue;
