@@ -287,7 +287,11 @@ impl Round<'_> {
         self.jobs.advance(now, id, self.nodes, self.settings);
         let starts = self.plan.segments(id).iter().map(|segment| segment.start);
         let due = starts.take_while(|&start| start <= now).last();
-        if due.is_none_or(|due| due + ON_TIME < now) {
+        // Only now that it runs does the planner see that it must not grow again at once.
+        let flaps = self.jobs.get(id).is_some_and(|job| job.transient.flaps > 0);
+        if flaps && self.plan.segments(id).last().is_some_and(|last| last.start > now) {
+            Staleness::Disturbed
+        } else if due.is_none_or(|due| due + ON_TIME < now) {
             Staleness::Slipped
         } else {
             Staleness::Fresh

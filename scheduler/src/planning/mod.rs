@@ -19,4 +19,5 @@ pub use search::{CostSearch, JobGroup, SearchStats, budget, reason, soonest_wind
 pub use settings::{Prunings, Settings};
 pub use snapshot::{
     Allotment, Arrival, Configuration, Forecast, GpuGroup, Limits, Phase, Running, Snapshot, Task,
+    hold_down,
 };

@@ -83,11 +83,23 @@ pub struct Running {
     pub working_from: Instant,
     /// For a rigid job of unknown length: no promise may count on its devices before this.
     pub may_last_until: Option<Instant>,
+    /// When it got this allotment.
+    pub since: Instant,
+    /// How many of its last segments in a row ended too soon to pay for their restarts.
+    pub flaps: u32,
+}
+
+/// The hold-down doubles with each flap, as in BGP's route flap damping, up to this many times.
+const MAX_DOUBLINGS: u32 = 5;
+
+/// For how long a search leaves a job as it is, after so many flaps.
+pub fn hold_down(restart: Span, flaps: u32) -> Span {
+    restart * f64::from(2 << flaps.min(MAX_DOUBLINGS))
 }
 
 impl Running {
     pub fn new(allotment: Allotment, working_from: Instant) -> Self {
-        Self { allotment, working_from, may_last_until: None }
+        Self { allotment, working_from, may_last_until: None, since: Instant::DAWN, flaps: 0 }
     }
 }
 

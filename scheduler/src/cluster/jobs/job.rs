@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::memory::MemoryFit;
 use super::precedence::{Blocker, Precedence};
 use crate::cluster::{Generation, Node, NodeState, Nodes, Settings, Worker, WorkerGroup};
-use crate::planning::{Allotment, Arrival, Forecast, Reservation};
+use crate::planning::{Allotment, Arrival, Forecast, Reservation, hold_down};
 use crate::profile::{Declared, Profile, Workload};
 use crate::{Demand, Instant, JobId, Resize, Sizes, Span, Watts};
 
@@ -179,6 +179,8 @@ pub struct Transient {
     pub(crate) forecast: Option<Arc<Forecast>>,
     /// As of the last plan.
     pub(crate) precedence: Precedence,
+    /// See [`crate::planning::Running::flaps`].
+    pub(crate) flaps: u32,
     pub(crate) progress_saved_at: Instant,
     /// As of the last [`crate::cluster::SizeChange`].
     announced: Option<Allotment>,
@@ -441,6 +443,13 @@ impl Job {
         restart: Span,
     ) -> Option<Run> {
         self.transient.forecast = None;
+        if let Some((since, working_from)) =
+            self.run().map(|run| run.since).zip(self.workload.working_from())
+        {
+            let flaps = self.transient.flaps;
+            let was_brief = now - since < hold_down(working_from - since, flaps + 1);
+            self.transient.flaps = if was_brief { flaps + 1 } else { 0 };
+        }
         let Some(allotment) = allotment else {
             self.workload.stopped(now);
             if self.spec.resize != Resize::Restart && !self.group.has_joined {

@@ -109,8 +109,10 @@ impl View<'_> {
             }),
             not_before: precedence.window_start(job).map_or(not_before, |it| it.max(not_before)),
             slack: promised.or(own).map_or(Span::ZERO, |(_, slack)| slack),
-            running: job.allotment().cloned().map(|allotment| Running {
-                allotment,
+            running: job.run().map(|run| Running {
+                allotment: run.allotment.clone(),
+                since: run.since,
+                flaps: job.transient.flaps,
                 working_from: job.workload.working_from().unwrap_or(now),
                 may_last_until: job.is_open_ended().then(|| self.nodes_end(job)),
             }),

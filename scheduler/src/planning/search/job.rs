@@ -6,8 +6,8 @@ use std::ops::Range;
 use super::cost::DeadlineClass;
 use super::timeline::Need;
 use super::work::{Cursor, IndexedSegment, RemainingWork};
-use crate::planning::{Settings, Snapshot, Task};
-use crate::{Gpus, Instant, Span};
+use crate::planning::{Plan, Settings, Snapshot, Task, hold_down};
+use crate::{Gpus, Instant, Span, Steps};
 
 /// The share of its remaining time by which a job with uncertain speeds is planned to end early, so
 /// that noise in its estimate does not cause a resize.
@@ -17,7 +17,7 @@ const FINISH_MARGIN: f64 = 0.04;
 pub struct SearchJob<'a> {
     pub task: &'a Task,
     pub work: RemainingWork<'a>,
-    /// What a running rigid job holds whatever the plan. It is part of no schedule.
+    /// What a running job that is rigid or held down holds whatever the plan. It is part of no schedule.
     pub pinned: Option<IndexedSegment>,
     /// Where the job stands now, or after its pinned segment.
     pub origin: Cursor,
@@ -32,6 +32,8 @@ pub struct SearchJob<'a> {
     pub due: Instant,
     /// The finish that new schedules aim for; not after it is due.
     pub aim: Instant,
+    /// The configurations that it may take over time, a bit for each, if not all.
+    pub allowed: Option<Steps<u64>>,
 }
 
 impl<'a> SearchJob<'a> {
@@ -60,6 +62,7 @@ impl<'a> SearchJob<'a> {
             deadline_class: DeadlineClass::None,
             due: Instant::NEVER,
             aim: Instant::NEVER,
+            allowed: None,
         };
         match task.deadline {
             Some(deadline) if !task.forecast.length_known => job.run_at_once(deadline, now),
@@ -68,7 +71,10 @@ impl<'a> SearchJob<'a> {
                 let aim = job.with_margin(deadline - task.slack, now);
                 job.hold_to(DeadlineClass::Deadline(settings.tardiness_weight), deadline, aim);
             }
-            None => job.limit_slowdown(snapshot, settings, peaks),
+            None => {
+                job.limit_slowdown(snapshot, settings, peaks);
+                job.allowed = job.damped_growth();
+            }
         }
         job
     }
@@ -128,6 +134,43 @@ impl<'a> SearchJob<'a> {
                 due - (due - now).max(Span::ZERO) * FINISH_MARGIN,
             );
         }
+    }
+
+    /// A job that has flapped takes a faster configuration only once the time lost by doing without
+    /// it equals two restarts, there and back. As in the ski rental problem, that loses at most twice
+    /// the least possible, whenever the next job arrives.
+    fn damped_growth(&self) -> Option<Steps<u64>> {
+        let running = self.task.running.as_ref().filter(|it| it.flaps > 0 && !self.task.rigid)?;
+        let [stage] = &self.work.stages[..] else { return None };
+        let held = stage.profile(self.origin.held?.0)?;
+        let mut allowed = Steps::constant(u64::MAX);
+        for faster in stage.profiles.iter().filter(|it| it.step_s < held.step_s) {
+            let gain = 1.0 - faster.step_s / held.step_s;
+            let from = running.since + faster.restart * (2.0 / gain);
+            allowed.update(self.origin.at, from, |configs| configs & !(1 << faster.config));
+        }
+        allowed.next_change(self.origin.at).map(|_| allowed)
+    }
+
+    pub fn may_take(&self, segment: &IndexedSegment) -> bool {
+        self.allowed.as_ref().is_none_or(|it| it.at(segment.start) >> segment.config & 1 == 1)
+    }
+
+    /// Fixes that a job that has flapped carries on through its hold-down, as far as `plan` has it so.
+    pub fn hold_down(&mut self, plan: &Plan) -> Option<IndexedSegment> {
+        let running = self.task.running.as_ref().filter(|it| it.flaps > 0 && !self.task.rigid)?;
+        let (start, (config, _)) = (self.origin.at, self.origin.held?);
+        let current = plan.segments(self.task.id).iter().find(|it| it.end > start);
+        let current =
+            current.filter(|it| it.start <= start && it.allotment == running.allotment)?;
+        let restart = self.work.stages[0].profile(config)?.restart;
+        let end = current.end.min(running.since + hold_down(restart, running.flaps));
+        let segment = IndexedSegment { start, end, config };
+        (start < end && end < self.work.stage_end(&self.origin, &segment)).then_some(())?;
+        self.work.run(&mut self.origin, segment, |_, _| ());
+        (self.release, self.fastest_s) = (self.release.max(end), self.work.fastest_s(&self.origin));
+        self.pinned = Some(segment);
+        self.pinned
     }
 
     /// Fixes that the job carries on as it is until `end`, or until it can go no further.

@@ -257,7 +257,9 @@ fn inherit(problem: &Problem, job: &SearchJob, delay: Span) -> Schedule {
         if !job.carries_on(&segment) {
             segment.start = segment.start.max(job.release);
         }
-        if segment.start < segment.end {
+        if !job.may_take(&segment) {
+            break;
+        } else if segment.start < segment.end {
             segments.push(segment);
         }
     }

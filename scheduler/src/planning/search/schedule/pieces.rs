@@ -3,10 +3,10 @@
 
 use std::ops::Range;
 
-use crate::Instant;
 use crate::planning::search::problem::Problem;
 use crate::planning::search::timeline::{Constraint, Timeline, UpTo};
 use crate::planning::search::work::{Cursor, JobConfig};
+use crate::{Instant, Steps};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Piece {
@@ -66,6 +66,7 @@ pub struct Pieces<'a> {
     time: Range<Instant>,
     intervals: Range<usize>,
     release: Instant,
+    allowed: Option<&'a Steps<u64>>,
 }
 
 impl<'a> Pieces<'a> {
@@ -86,6 +87,7 @@ impl<'a> Pieces<'a> {
             intervals: timeline.intervals(&time),
             time,
             release,
+            allowed: scheduler.allowed,
         }
     }
 }
@@ -111,8 +113,11 @@ impl Iterator for Pieces<'_> {
         }
         let released = start >= self.release;
         let mut end = self.timeline.span(next - 1).end.min(self.time.end);
-        if !released && self.release < end {
-            end = self.release;
+        configs &= self.allowed.map_or(u64::MAX, |allowed| allowed.at(start));
+        let changes = self.allowed.and_then(|allowed| allowed.next_change(start));
+        let cut = changes.into_iter().chain((!released).then_some(self.release)).min();
+        if let Some(cut) = cut.filter(|&cut| cut < end) {
+            end = cut;
             next = self.timeline.intervals(&(end..Instant::NEVER)).start;
         }
         (self.time.start, self.intervals.start) = (end, next);

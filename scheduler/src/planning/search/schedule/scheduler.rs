@@ -7,7 +7,7 @@ use crate::planning::search::price_model::PriceScope;
 use crate::planning::search::problem::Problem;
 use crate::planning::search::timeline::{Timeline, UpTo};
 use crate::planning::search::work::{Cursor, IndexedSegment, Stage};
-use crate::{Instant, Span};
+use crate::{Instant, Span, Steps};
 
 /// What a schedule is chosen for.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -30,12 +30,14 @@ pub struct JobScheduler<'a> {
     pub(super) timeline: &'a Timeline,
     pub(super) job: &'a SearchJob<'a>,
     pub(super) up_to: UpTo,
+    pub(super) allowed: Option<&'a Steps<u64>>,
 }
 
 impl<'a> JobScheduler<'a> {
     /// `timeline` is what the other jobs leave free.
     pub fn new(problem: &'a Problem<'a>, timeline: &'a Timeline, job: usize) -> Self {
-        Self { problem, timeline, job: &problem.jobs[job], up_to: UpTo::Ceiling }
+        let job = &problem.jobs[job];
+        Self { problem, timeline, job, up_to: UpTo::Ceiling, allowed: job.allowed.as_ref() }
     }
 
     pub fn schedule(&self, goal: Goal) -> Schedule {
