@@ -48,6 +48,7 @@ fn task(id: u64, sizes: &[u32], now: Instant, random: &mut ChaCha8Rng) -> Task {
         promised: false,
         priority: 0,
         urgent: false,
+        demand: Default::default(),
         rigid: sizes.len() == 1,
         forecast: Arc::new(Forecast { phases, length_known: true }),
         steps_done: 0.0,

@@ -7,7 +7,7 @@ use ebbtide_scheduler::cluster::{
     Failures, Generation, Job, JobSpec, Lifecycle, Member, MemoryFit, Outcome, Position, Promise,
     Run, Shortage, Worker, WorkerGroup, WorkerId, WorkerState,
 };
-use ebbtide_scheduler::planning::{Allotment, Arrival, Reservation, Segment};
+use ebbtide_scheduler::planning::{Allotment, Arrival, NodeSlot, Reservation, Segment, Slots};
 use ebbtide_scheduler::profile::{Declared, Workload};
 use ebbtide_scheduler::{
     Cpus, Demand, DeviceId, GpuNeed, GpuType, Gpus, Instant, JobId, Mib, NodeName, Resize, Sizes,
@@ -115,7 +115,9 @@ record! { enum PromiseRecord for Promise { Pending, Made, Broken, NotMade } }
 
 record! { struct AllotmentRecord for Allotment { gpu_type: GpuType, size: u32 } }
 
-record! { struct ReservationRecord for Reservation { segment: Segment } }
+record! { struct ReservationRecord for Reservation { segment: Segment, slots: Option<Slots> } }
+
+record! { struct NodeSlotRecord for NodeSlot { node: NodeName, device: Option<usize> } }
 
 record! { struct SegmentRecord for Segment { start: Instant, end: Instant, allotment: Allotment } }
 

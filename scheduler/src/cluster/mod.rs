@@ -252,6 +252,14 @@ impl Cluster {
 
     fn dispatch(&mut self, now: Instant, withheld: &[JobId]) {
         let unplanned = self.planner.is_unsound().then(|| self.refresh(now));
+        let has_slots_to_take = |job: &Job| {
+            !self.plan().allotment_at(job.id, now).is_none_or(|due| job.allotment() == Some(due))
+        };
+        let needs_slots = self.jobs.live().any(|job| !self.nodes.fits_anywhere(&job.spec))
+            && self.jobs.live().any(has_slots_to_take);
+        let laid_out =
+            needs_slots.then(|| self.view(now).snapshot().0).filter(|it| !it.hosts.is_empty());
+        let laid_out = laid_out.as_ref();
         let Self { settings, jobs, nodes, provisioner, .. } = self;
         let (plan, is_restricted) = (self.planner.plan(), self.energy.is_restricted(now));
         let closing = self.closing;
@@ -265,6 +273,7 @@ impl Cluster {
             is_restricted,
             closing,
             withheld,
+            laid_out,
         };
         let (has_preempted, staleness) = self.dispatcher.dispatch(round, unplanned.as_ref());
         self.invalidate(now, staleness);

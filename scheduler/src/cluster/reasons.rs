@@ -5,8 +5,8 @@ use std::fmt;
 use super::planner::deferrals::Deferral;
 use super::{Blocker, Cluster, Job, Outcome, Promise, Refusal, View};
 use crate::placement;
-use crate::planning::{self, Allotment, Obstacle, Reason};
-use crate::{Cpus, Demand, GpuNeed, Instant, JobId, Mib, Watts};
+use crate::planning::{Allotment, Obstacle, RateUnit, Reason};
+use crate::{Instant, JobId, Watts};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Why {
@@ -33,15 +33,13 @@ pub enum Why {
         status: String,
         running: bool,
     },
-    Planned(Reason),
+    Planned(Reason, RateUnit),
 }
 
 /// Why a promise is provisional, from the least grave to the gravest. Those that name a job are about
 /// one that the promised job waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Doubt {
-    /// The plan does not see how shares, CPUs and RAM lie on the nodes.
-    Packing,
     AwaitsGuessedLength(JobId),
     GuessedLength,
     NodesNotHeld,
@@ -69,7 +67,6 @@ impl View<'_> {
     }
 
     pub(super) fn own_doubt(self, job: &Job) -> Option<Doubt> {
-        let Demand { gpu, cpus, memory, .. } = job.spec.demand;
         if !job.is_live() {
             None
         } else if job.spec.held {
@@ -78,14 +75,11 @@ impl View<'_> {
             Some(Doubt::UnknownLength)
         } else if job.promise == Some(Promise::Pending)
             || self.provisioner.counts_on_expected_capacity(self.plan, job)
+            || !job.reserved.is_empty() && self.plan.lacks_slots(job.id)
         {
             Some(Doubt::NodesNotHeld)
-        } else if job.workload.is_guess() {
-            Some(Doubt::GuessedLength)
         } else {
-            let whole =
-                gpu == GpuNeed::Whole && cpus == Cpus::default() && memory == Mib::default();
-            (!whole).then_some(Doubt::Packing)
+            job.workload.is_guess().then_some(Doubt::GuessedLength)
         }
     }
 }
@@ -132,10 +126,16 @@ impl Cluster {
         } else if is_due && job.run().is_none() && job.group.is_winding_down() {
             Why::WindingDown
         } else {
-            let reason = planning::reason(&view.snapshot().0, id);
+            let (reason, unit) = self.planner.explain(view, &view.snapshot().0, id);
             let lacks_gpus = matches!(
                 reason,
-                Reason::HeldBack { by: Obstacle::OtherJobs, .. }
+                Reason::HeldBack {
+                    by: Obstacle::OtherJobs
+                        | Obstacle::Memory
+                        | Obstacle::Cpus
+                        | Obstacle::Scattered,
+                    ..
+                } | Reason::NoGap { by: Obstacle::OtherJobs | Obstacle::Scattered, .. }
                     | Reason::AwaitingBetterGpus { .. }
                     | Reason::CannotFinish { running: false }
                     | Reason::NoDevices
@@ -144,7 +144,7 @@ impl Cluster {
                 Some((status, is_its_own)) if lacks_gpus || is_its_own && !running => {
                     Why::AwaitingLease { status, running }
                 }
-                _ => Why::Planned(reason),
+                _ => Why::Planned(reason, unit),
             }
         })
     }
@@ -200,7 +200,7 @@ impl fmt::Display for Why {
                 write!(f, "it needs another node from Slurm to grow: {status}")
             }
             Self::AwaitingLease { status, .. } => write!(f, "it needs a node from Slurm: {status}"),
-            Self::Planned(reason) => reason.fmt(f),
+            Self::Planned(reason, unit) => reason.words(unit).fmt(f),
         }
     }
 }
@@ -228,9 +228,7 @@ impl fmt::Display for Doubt {
                 write!(f, "the deadline is unchecked until job {job} is released")
             }
             Self::NodesNotHeld => f.write_str("it counts on nodes that are not held yet"),
-            Self::Packing => {
-                f.write_str("it counts on a share of a GPU, CPUs or RAM being free on one node")
-            }
+            
         }
     }
 }

@@ -6,7 +6,7 @@ use super::jobs::Change;
 use super::planner::admission::arrival;
 use super::{Admission, Amendment, Cluster, Job, Member, Outcome, Promise, Refusal};
 use super::{Staleness, Submission, Why};
-use crate::planning::{self, Snapshot};
+use crate::planning::Snapshot;
 use crate::{Instant, JobId, NodeName, Resize, Sizes};
 
 /// What would become of a submission.
@@ -46,10 +46,11 @@ impl Cluster {
             why: match precedence[0].blocker {
                 Some(blocker) => Why::Blocked(blocker),
                 None if self.nodes.is_unknown() => Why::NoNodes,
-                None => Why::Planned(planning::reason(
-                    &Snapshot { plan: plan.into(), ..snapshot },
-                    ids[0],
-                )),
+                None => {
+                    let snapshot = Snapshot { plan: plan.into(), ..snapshot };
+                    let (reason, unit) = self.planner.explain(view, &snapshot, ids[0]);
+                    Why::Planned(reason, unit)
+                }
             },
             job,
         })

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::estimate::hour_of;
 use super::rules::Rules;
 use super::{ClusterTotals, Objective, Settings, SignalForecast, Signals, Status};
-use crate::planning::Limits;
+use crate::planning::{Limits, RateUnit};
 use crate::{Instant, SignalKind, Span, Steps};
 
 /// When carbon alone counts, any price on it gives the same plan. This one makes rates of the
@@ -18,6 +18,7 @@ pub struct Outlook {
     /// What a MWh at the GPUs costs, carbon included. `None` if there is nothing to plan by.
     pub rate: Option<Arc<Steps<f64>>>,
     pub rate_known_until: Instant,
+    pub rate_unit: RateUnit,
     pub ceiling: Limits,
     pub price: Option<SignalForecast>,
     pub carbon: Option<SignalForecast>,
@@ -59,6 +60,10 @@ impl Outlook {
         Self {
             rate: (!terms.is_empty()).then(|| Arc::new(rate(&terms, settings))),
             rate_known_until: known_until.unwrap_or(now),
+            rate_unit: match terms[..] {
+                [(Term::CarbonAt(per_tonne), _)] => RateUnit::carbon(per_tonne),
+                _ => RateUnit::money(signals.currency().unwrap_or_default()),
+            },
             ceiling,
             price,
             carbon,

@@ -108,6 +108,15 @@ impl Host {
         self.ranks as usize
     }
 
+    /// Whether one more rank fits on this very device.
+    pub fn has_room_on(&self, demand: &Demand, device: Option<usize>) -> bool {
+        let has_room =
+            |index| self.devices.get(index).is_some_and(|it: &Device| it.has_room_for(demand.gpu));
+        self.open
+            && device.is_none_or(has_room)
+            && ranks_within(self.free_cpus(), self.free_memory(), demand) > 0
+    }
+
     /// Records one rank, whether or not it fits: what already runs is a fact.
     pub fn book(&mut self, demand: &Demand, device: Option<usize>) {
         self.ranks += 1;

@@ -1,7 +1,7 @@
 //! Accepts or rejects a plan. It shares no code with the search, so that it can catch its mistakes.
 
-use super::{Allotment, Configuration, Plan, Segment, Snapshot, Task};
-use crate::{GpuType, Gpus, Instant, JobId, Span, Watts};
+use super::{Allotment, Configuration, Plan, Segment, Snapshot, Task, check_hosts};
+use crate::{GpuType, Gpus, Instant, JobId, NodeName, Span, Watts};
 
 /// What rounding to milliseconds may add up to in one job.
 const ROUNDING: Span = Span::from_millis(5);
@@ -28,6 +28,10 @@ pub enum Violation {
     OverPowerLimit(Instant),
     #[error("a promise counts on the end of a job whose length is unknown")]
     CountsOnUnknownEnd,
+    #[error("job {0} is given slots that it cannot use")]
+    UnsuitableSlots(JobId),
+    #[error("more of node {node} is in use at {at} than it has")]
+    NodeOverbooked { node: NodeName, at: Instant },
 }
 
 /// Checks all that `plan` holds for the snapshot's tasks from now on.
@@ -50,6 +54,7 @@ pub fn check(snapshot: &Snapshot, plan: &Plan) -> Result<(), Violation> {
             return Err(Violation::RigidBroken(task.id));
         }
     }
+    check_hosts(snapshot, plan, &[])?;
     promises_fit_beside_unknown_lengths(snapshot, plan, &replays)
 }
 

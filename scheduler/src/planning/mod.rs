@@ -1,7 +1,7 @@
 //! Which job gets how many GPUs of which type, and when.
 
 mod check;
-
+mod check_hosts;
 mod plan;
 mod policy;
 mod reason;
@@ -12,12 +12,13 @@ mod snapshot;
 mod tests;
 
 pub use check::{Violation, broken_promises, check};
-pub use plan::{Plan, Reservation, Segment};
+pub use check_hosts::check_hosts;
+pub use plan::{NodeSlot, Plan, Reservation, Segment, Slots};
 pub use policy::{EarliestFinish, Policy};
-pub use reason::{Obstacle, Reason};
+pub use reason::{Obstacle, RateUnit, Reason};
 pub use search::{CostSearch, JobGroup, SearchStats, budget, reason, soonest_windows};
 pub use settings::{Prunings, Settings};
 pub use snapshot::{
-    Allotment, Arrival, Configuration, Forecast, GpuGroup, Limits, Phase, Running, Snapshot, Task,
-    hold_down,
+    Allotment, Arrival, Configuration, Forecast, GpuGroup, Limits, Phase, PlannedHost, Running,
+    Snapshot, Task, hold_down,
 };

@@ -1,6 +1,6 @@
 //! What the state machine asks of a scheduler.
 
-use super::{Plan, Snapshot};
+use super::{Plan, Reason, Settings, Snapshot, reason};
 use crate::{Instant, JobId};
 
 /// The soonest finish that could be promised instead; `None` if no capacity is in sight.
@@ -20,6 +20,11 @@ pub trait Policy: Send + Sync {
 
     /// Makes the plan in force valid for the snapshot, cheaply: this runs on the event loop.
     fn repair(&self, snapshot: &Snapshot) -> Plan;
+
+    /// Why the snapshot's plan gives `job` what it does now.
+    fn explain(&self, snapshot: &Snapshot, job: JobId) -> Reason {
+        reason(snapshot, &Settings::default(), job)
+    }
 
     /// The full search, which runs off the event loop. The snapshot's plan is valid.
     fn search(&self, snapshot: &Snapshot) -> Plan;

@@ -4,8 +4,8 @@ use std::fmt;
 
 use crate::{Instant, Span};
 
-/// Times are counted from the instant at which the reason was asked for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Times are counted from the instant at which the reason was asked for. Rates are the snapshot's.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Reason {
     /// It runs at its largest size, which is also its fastest.
     Fastest,
@@ -16,11 +16,16 @@ pub enum Reason {
     Rigid,
     /// It has a deadline, and nothing says how long it is.
     UnknownLength,
-    /// It has fewer GPUs than it could use, or none.
+    /// It has fewer GPUs than it could use, or none, until the obstacle is gone.
     HeldBack {
         by: Obstacle,
         running: bool,
         changes_in: Option<Span>,
+    },
+    /// It is rigid, and there is room now, but not for all of its length.
+    NoGap {
+        by: Obstacle,
+        closes_in: Span,
     },
     /// The GPUs that are free would not let it end sooner than those that it waits for.
     AwaitingBetterGpus {
@@ -30,23 +35,38 @@ pub enum Reason {
     NotYetFree {
         starts_in: Span,
     },
-    /// It waits or runs small until power is cheaper.
+    /// It has flapped, and may not grow yet.
+    Damped {
+        grows_in: Span,
+    },
+    /// It waits or runs small. The mean rate is `now` if it ran at once, and `then` as planned.
     DearPower {
         running: bool,
+        now: f64,
+        then: f64,
         cheaper_in: Span,
         estimated: bool,
     },
-    /// Power is no dearer than it will be later.
+    /// The rate does not fall below `now` before the job is due.
     CheapPower {
+        now: f64,
+        due_in: Span,
         estimated: bool,
     },
     /// It could be faster, but is in time at a size that costs less.
     Thrifty {
         estimated: bool,
     },
-    /// It runs although power is dear: for its deadline, or else for the limit on its slowdown.
+    /// It runs although the rate falls to `lowest` before it is due.
     CannotWait {
-        deadline: Option<Instant>,
+        now: f64,
+        lowest: f64,
+        has_deadline: bool,
+        due_in: Span,
+    },
+    /// Nothing is in its way, but the plan's cost is no lower if it starts now.
+    NoGain {
+        starts_in: Span,
     },
     AboveCeiling,
     /// The capacity in sight does not suffice for its work.
@@ -64,10 +84,48 @@ pub enum Obstacle {
     Ceiling,
     Restriction,
     OtherJobs,
+    Memory,
+    Cpus,
+    /// Enough is free in all, but not on the same devices or nodes.
+    Scattered,
 }
 
-impl fmt::Display for Reason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+/// How to show a rate to people.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RateUnit {
+    name: String,
+    per_rate: f64,
+    better: &'static str,
+}
+
+impl RateUnit {
+    pub fn money(currency: &str) -> Self {
+        Self { name: format!("{currency}/MWh"), per_rate: 1.0, better: "cheaper" }
+    }
+
+    /// For a rate that is only carbon, at this price for a tonne.
+    pub fn carbon(per_tonne: f64) -> Self {
+        Self { name: "g/kWh".into(), per_rate: 1000.0 / per_tonne, better: "cleaner" }
+    }
+
+    fn show(&self, rate: f64) -> String {
+        let value = rate * self.per_rate;
+        format!("{value:.*} {}", usize::from(value.abs() < 100.0), self.name)
+    }
+}
+
+impl Default for RateUnit {
+    fn default() -> Self {
+        Self::money("")
+    }
+}
+
+impl Reason {
+    pub fn words(self, unit: &RateUnit) -> impl fmt::Display {
+        fmt::from_fn(move |f| self.write(unit, f))
+    }
+
+    fn write(&self, unit: &RateUnit, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Fastest => f.write_str("no other size would finish sooner"),
             Self::MoreWouldNotHelp => f.write_str("more GPUs would not make it faster"),
@@ -80,15 +138,32 @@ impl fmt::Display for Reason {
             }
             Self::HeldBack { by, running, changes_in } => {
                 let more = if running { "no more GPUs" } else { "no GPUs" };
+                let needs = if running { "would make it faster" } else { "it could use" };
                 match by {
                     Obstacle::Ceiling => write!(f, "the budget leaves {more} for it")?,
                     Obstacle::Restriction => write!(f, "a restriction leaves {more} for it")?,
-                    Obstacle::OtherJobs if running => {
-                        f.write_str("the GPUs that would make it faster are taken")?
+                    Obstacle::OtherJobs => write!(f, "the GPUs that {needs} are taken")?,
+                    Obstacle::Memory => f.write_str("the RAM that it needs is taken")?,
+                    Obstacle::Cpus => f.write_str("the CPUs that it needs are taken")?,
+                    Obstacle::Scattered => {
+                        f.write_str("the free GPU capacity is too scattered for it")?
                     }
-                    Obstacle::OtherJobs => f.write_str("the GPUs that it could use are taken")?,
                 }
                 changes_in.map_or(Ok(()), |span| write!(f, " for another {}", Roughly(span)))
+            }
+            Self::NoGap { by, closes_in } => {
+                let what = match by {
+                    Obstacle::Ceiling => "the budget leaves no GPUs for it",
+                    Obstacle::Restriction => "a restriction leaves no GPUs for it",
+                    Obstacle::OtherJobs | Obstacle::Scattered => "its GPUs are reserved or gone",
+                    Obstacle::Memory => "its RAM is reserved",
+                    Obstacle::Cpus => "its CPUs are reserved",
+                };
+                write!(
+                    f,
+                    "it cannot pause, and would not end before {what} in {}",
+                    Roughly(closes_in)
+                )
             }
             Self::AwaitingBetterGpus { starts_in } => {
                 write!(f, "the GPUs that suit it best are its own in {}", Roughly(starts_in))
@@ -96,28 +171,51 @@ impl fmt::Display for Reason {
             Self::NotYetFree { starts_in } => {
                 write!(f, "its workers cannot be started for another {}", Roughly(starts_in))
             }
-            Self::DearPower { running, cheaper_in, estimated } => {
+            Self::Damped { grows_in } => write!(
+                f,
+                "its last resize did not last, so it does not grow for another {}",
+                Roughly(grows_in)
+            ),
+            Self::DearPower { running, now, then, cheaper_in, estimated } => {
                 let does = if running { "runs small" } else { "waits" };
+                let (now, then, cheaper_in) =
+                    (unit.show(now), unit.show(then), Roughly(cheaper_in));
                 write!(
                     f,
-                    "power is dear now, so it {does} until it is cheaper in {}",
-                    Roughly(cheaper_in)
+                    "it {does} for {} power: {then} in {cheaper_in}, against {now} now",
+                    unit.better
                 )?;
                 caveat(f, estimated)
             }
-            Self::CheapPower { estimated } => {
-                f.write_str("power is cheap now, so it runs as fast as it can")?;
+            Self::CheapPower { now, due_in, estimated } => {
+                let (now, due_in) = (unit.show(now), Roughly(due_in));
+                write!(
+                    f,
+                    "it runs as fast as it can at {now}, since power gets no {} in the next {due_in}",
+                    unit.better
+                )?;
                 caveat(f, estimated)
             }
             Self::Thrifty { estimated } => {
                 f.write_str("it has time, and this size does its work for less than a faster one")?;
                 caveat(f, estimated)
             }
-            Self::CannotWait { deadline: Some(_) } => {
-                f.write_str("power is dear now, but it has to run to keep its deadline")
+            Self::CannotWait { now, lowest, has_deadline, due_in } => {
+                let limit = if has_deadline { "its deadline" } else { "max_slowdown" };
+                write!(
+                    f,
+                    "it runs at {}: the {} hours (down to {}) in the {} that {limit} leaves it are too \
+                     few, taken, or not worth a restart",
+                    unit.show(now),
+                    unit.better,
+                    unit.show(lowest),
+                    Roughly(due_in)
+                )
             }
-            Self::CannotWait { deadline: None } => f.write_str(
-                "power is dear now, but waiting would slow it by more than max_slowdown allows",
+            Self::NoGain { starts_in } => write!(
+                f,
+                "it could start now, but no better plan was found than to start it in {}",
+                Roughly(starts_in)
             ),
             Self::AboveCeiling => f.write_str("the budget is exceeded to keep its deadline"),
             Self::CannotFinish { running: true } => f.write_str(

@@ -2,14 +2,19 @@
 
 use std::sync::Arc;
 
-use super::Plan;
-use crate::{GpuType, Gpus, Instant, JobId, Span, Steps, Watts};
+use super::{Plan, Segment, Slots};
+use crate::placement::Host;
+use crate::{Demand, GpuType, Gpus, Instant, JobId, NodeName, Span, Steps, Watts};
 
 /// The cluster as the planner sees it at one instant.
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot {
     pub now: Instant,
     pub gpu_groups: Vec<GpuGroup>,
+    /// The nodes that are held. Empty while any job fits wherever enough GPUs are free.
+    pub hosts: Arc<[PlannedHost]>,
+    /// From when there may be nodes of a type that are not among `hosts`.
+    pub expected: Vec<(GpuType, Instant)>,
     /// Never exceeded, not even for a deadline.
     pub restrictions: Limits,
     /// The admin's rules: exceeded only to keep a promise, by as little as possible.
@@ -43,6 +48,14 @@ pub struct GpuGroup {
     pub idle: Watts,
 }
 
+#[derive(Clone, Debug, PartialEq)]
+pub struct PlannedHost {
+    pub name: NodeName,
+    /// With nothing booked.
+    pub host: Host,
+    pub until: Instant,
+}
+
 /// Bounds on the whole cluster; `None` is no bound.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Limits {
@@ -65,6 +78,8 @@ pub struct Task {
     pub urgent: bool,
     /// Runs in one segment. Once it runs, only a restriction or lost capacity moves it.
     pub rigid: bool,
+    /// What each rank needs. It matters only where the snapshot has hosts.
+    pub demand: Demand,
     pub forecast: Arc<Forecast>,
     /// Counted from the start of the forecast's first phase.
     pub steps_done: f64,
@@ -87,6 +102,8 @@ pub struct Running {
     pub since: Instant,
     /// How many of its last segments in a row ended too soon to pay for their restarts.
     pub flaps: u32,
+    /// Where its ranks are, if the snapshot has hosts.
+    pub slots: Option<Slots>,
 }
 
 /// The hold-down doubles with each flap, as in BGP's route flap damping, up to this many times.
@@ -98,8 +115,22 @@ pub fn hold_down(restart: Span, flaps: u32) -> Span {
 }
 
 impl Running {
+    /// Whether a planned segment is what runs now. One that is new and has other slots is a move.
+    pub fn has_begun(&self, segment: &Segment, slots: Option<&Slots>, now: Instant) -> bool {
+        let is_move = segment.start > self.since
+            && slots.zip(self.slots.as_ref()).is_some_and(|(a, b)| a != b);
+        segment.start <= now && segment.allotment == self.allotment && !is_move
+    }
+
     pub fn new(allotment: Allotment, working_from: Instant) -> Self {
-        Self { allotment, working_from, may_last_until: None, since: Instant::DAWN, flaps: 0 }
+        Self {
+            allotment,
+            working_from,
+            may_last_until: None,
+            since: Instant::DAWN,
+            flaps: 0,
+            slots: None,
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 mod admission;
 mod faults;
 mod in_place;
+mod layout;
 mod leasing;
 mod mig;
 mod pipelines;

@@ -149,8 +149,16 @@ fn answer(job: &Job, earliest: Time) -> String {
     };
     let is_unknown = job.fraction_done.is_none() && !job::has_ended(job);
     let terms = is_unknown.then(|| match job.resize() {
-        ResizeMode::Never => "Its length is unknown and it cannot pause, so it takes only what no promise needs.".into(),
+        ResizeMode::Never => {
+            "Its length is unknown and it cannot pause, so it takes only what no promise needs."
+                .into()
+        }
         _ => "Its length is unknown, so it is paused if a promise needs its GPUs.".into(),
     });
-    [headline].into_iter().chain(job::outlook(job, earliest)).chain(terms).collect::<Vec<_>>().join("\n")
+    [headline]
+        .into_iter()
+        .chain(job::outlook(job, earliest))
+        .chain(terms)
+        .collect::<Vec<_>>()
+        .join("\n")
 }

@@ -8,13 +8,14 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
+use self::liveness::CLEANUP_TIMEOUT;
 use super::{
     Binding, Device, JobSpec, Jobs, Liveness, NamedSlot, Node, NodeState, Settings, Worker,
 };
 use crate::placement::{self, Host, Request, Slot};
-use crate::planning::Allotment;
+use crate::planning::{Allotment, NodeSlot, PlannedHost, Slots};
 use crate::profile::Offer;
-use crate::{Demand, GpuType, Gpus, Instant, NodeName, Watts};
+use crate::{Cpus, Demand, GpuNeed, GpuType, Gpus, Instant, Mib, NodeName, Watts};
 
 #[derive(Default)]
 pub struct Nodes {
@@ -28,6 +29,8 @@ pub struct Nodes {
     /// It stays set when they are lost, so that their jobs do not move to CPU slots.
     has_held_gpus: bool,
     offers: HashMap<Demand, Arc<[Offer]>>,
+    /// The least CPUs and RAM that any node has for each of its devices.
+    per_device: (Cpus, Mib),
     liveness: Option<Liveness>,
     is_handing_over: bool,
 }
@@ -172,8 +175,52 @@ impl Nodes {
         (self.reserve, self.liveness) = (reserve, settings.liveness);
         self.offers.clear();
         self.nodes.iter_mut().for_each(|node| (node.is_leased, node.usable_until) = tenure(node));
+        let inventories = self.held_or_in_reserve().map(|node| &node.inventory);
+        let shares = inventories.filter(|it| !it.devices.is_empty()).map(|it| {
+            let devices = it.devices.len();
+            (Cpus::from_milli(it.cpus.milli() / devices as i64), Mib(it.memory.0 / devices as u64))
+        });
+        self.per_device = shares.reduce(|a, b| (a.0.min(b.0), a.1.min(b.1))).unwrap_or_default();
         self.has_held_gpus |= self.nodes.iter().any(has_gpus);
         self.has_gpus = self.has_held_gpus || site_has_gpus;
+    }
+
+    /// Whether such ranks fit on any free GPUs, as long as all others are of this kind too.
+    pub fn fits_anywhere(&self, JobSpec { demand, sizes, .. }: &JobSpec) -> bool {
+        let (cpus, memory) = match demand.gpu {
+            GpuNeed::Whole if !demand.one_node || sizes.max() == 1 => self.per_device,
+            GpuNeed::None => <_>::default(),
+            _ => return false,
+        };
+        demand.cpus <= cpus && demand.memory <= memory
+    }
+
+    /// As the planner sees them.
+    pub fn planned_hosts(&self, now: Instant) -> Arc<[PlannedHost]> {
+        let planned = |node: &Node| {
+            let mut host = node.empty_host();
+            host.open = node.is_available();
+            for (index, device) in host.devices.iter_mut().enumerate() {
+                let stays_unclean =
+                    node.unclean_since(index).is_some_and(|it| it + CLEANUP_TIMEOUT <= now);
+                device.usable = !node.inventory.devices[index].faulty && !stays_unclean;
+            }
+            PlannedHost { name: node.name.clone(), host, until: node.usable_until }
+        };
+        self.iter().map(planned).collect()
+    }
+
+    pub fn node_slots(&self, slots: impl IntoIterator<Item = Slot>) -> Slots {
+        let named =
+            |slot: Slot| NodeSlot { node: self.nodes[slot.host].name.clone(), device: slot.device };
+        slots.into_iter().map(named).sorted().collect()
+    }
+
+    /// Those of `slots` whose nodes are still there.
+    pub fn find_slots(&self, slots: &[NodeSlot]) -> Vec<Slot> {
+        let find =
+            |it: &NodeSlot| Some(Slot { host: *self.index.get(&it.node)?, device: it.device });
+        slots.iter().filter_map(find).collect()
     }
 
     /// Whether the device counts as a GPU. CPU slots stand in for them only where there are none.
@@ -236,7 +283,7 @@ impl Nodes {
     /// Where there are GPUs, a job that needs a device gets CPU slots only by naming them.
     fn suitable(&self, demand: &Demand) -> impl Iterator<Item = (&Node, Host)> {
         let any_node =
-            demand.gpu == crate::GpuNeed::None || !demand.gpu_types.is_empty() || !self.has_gpus;
+            demand.gpu == GpuNeed::None || !demand.gpu_types.is_empty() || !self.has_gpus;
         let nodes = self.held_or_in_reserve().filter(move |node| any_node || has_gpus(node));
         nodes.map(|node| (node, node.empty_host()))
     }

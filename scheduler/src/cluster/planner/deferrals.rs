@@ -117,7 +117,8 @@ fn with_started(mut snapshot: Snapshot, jobs: &[JobId]) -> Snapshot {
             let mut configs = task.forecast.phases.iter().flat_map(|phase| &phase.configurations);
             let restart = configs.find(|it| it.allotment == *allotment).map(|it| it.restart);
             let running = Running::new(allotment.clone(), now + restart.unwrap_or_default());
-            Running { may_last_until: Some(Instant::NEVER), ..running }
+            let slots = snapshot.plan.slots_at(task.id, now).map(|(_, slots)| slots.clone());
+            Running { may_last_until: Some(Instant::NEVER), slots, ..running }
         });
     }
     snapshot

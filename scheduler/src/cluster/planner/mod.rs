@@ -8,8 +8,10 @@ mod windows;
 use std::mem;
 use std::sync::Arc;
 
-use super::{Jobs, Promise};
-use crate::planning::{Plan, Policy, Snapshot, Violation, broken_promises, check};
+use super::{Jobs, Promise, View};
+use crate::planning::{
+    Plan, Policy, RateUnit, Reason, Snapshot, Violation, broken_promises, check,
+};
 use crate::{Instant, JobId, Span};
 
 /// How long starts and stops wait for a search, which may well undo what the repair decided.
@@ -87,6 +89,11 @@ impl Planner {
 
     pub fn plan(&self) -> &Arc<Plan> {
         &self.plan
+    }
+
+    pub fn explain(&self, view: View, snapshot: &Snapshot, job: JobId) -> (Reason, RateUnit) {
+        let outlook = view.energy.outlook_at(view.now, view.nodes, view.settings);
+        (self.policy.explain(snapshot, job), outlook.rate_unit.clone())
     }
 
     pub fn rejection(&self) -> Option<&Violation> {

@@ -6,7 +6,7 @@ use crate::cluster::energy::throttle::{Caps, throttle};
 use crate::cluster::jobs::precedence::{self, Precedence, earlier};
 use crate::cluster::{Job, NodeState, Promise, View};
 use crate::planning::{Forecast, Phase, Running, Snapshot, Task};
-use crate::{Instant, Resize, Span};
+use crate::{Demand, Instant, Resize, Span};
 
 /// What a job that does not resize in place is taken to lose in a failure: a checkpoint interval.
 const LOST_WORK: Span = Span::from_mins(10);
@@ -39,17 +39,21 @@ impl View<'_> {
         let Self { now, settings, jobs, nodes, energy, .. } = self;
         let (outlook, last_deadline) =
             (energy.outlook_at(now, nodes, settings), jobs.last_deadline().max(deadline));
-        let planned = all.filter(|(job, precedence)| precedence.is_planned(job));
+        let planned: Vec<_> = all.filter(|(job, precedence)| precedence.is_planned(job)).collect();
+        let has_hosts = !planned.iter().all(|(job, _)| nodes.fits_anywhere(&job.spec));
         let has_unheard = nodes.iter().any(|node| node.state != NodeState::Up);
         let mut snapshot = Snapshot {
             now,
             gpu_groups: self.provisioner.gpu_groups(self),
+            hosts: if has_hosts { nodes.planned_hosts(now) } else { Arc::default() },
+            expected: if has_hosts { self.provisioner.expected_from(self) } else { Vec::new() },
             restrictions: energy.limits_at(now, last_deadline, settings.restriction_lead),
             ceiling: outlook.ceiling.clone(),
             rate: outlook.rate.clone(),
             rate_known_until: outlook.rate_known_until,
             tasks: planned
-                .map(|(job, precedence)| self.task(job, precedence, has_unheard))
+                .into_iter()
+                .map(|(job, precedence)| self.task(job, precedence, has_unheard, has_hosts))
                 .collect(),
             arrivals: jobs.arrivals().clone(),
             plan: self.plan.clone(),
@@ -62,7 +66,13 @@ impl View<'_> {
         job.forecast(self.nodes, self.settings)
     }
 
-    fn task(self, job: &Job, precedence: Precedence, has_unheard: bool) -> Task {
+    pub(super) fn task(
+        self,
+        job: &Job,
+        precedence: Precedence,
+        has_unheard: bool,
+        has_hosts: bool,
+    ) -> Task {
         let Self { now, nodes, .. } = self;
         let mut not_before =
             self.dispatcher.unplaced(job.id).map_or(now, |it| it.retry_at.max(now));
@@ -101,6 +111,7 @@ impl View<'_> {
                 || job.never_joined
                 || job.is_pinned()
                 || has_unheard && job.is_stranded(nodes),
+            demand: if has_hosts { job.spec.demand.clone() } else { Demand::default() },
             forecast,
             steps_done: job.workload.steps_done(if has_unheard {
                 self.ran_until(job)
@@ -113,6 +124,8 @@ impl View<'_> {
                 allotment: run.allotment.clone(),
                 since: run.since,
                 flaps: job.transient.flaps,
+                slots: has_hosts
+                    .then(|| nodes.node_slots(job.group.wanted().flat_map(|it| nodes.slots(it)))),
                 working_from: job.workload.working_from().unwrap_or(now),
                 may_last_until: job.is_open_ended().then(|| self.nodes_end(job)),
             }),

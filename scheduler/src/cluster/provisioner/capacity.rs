@@ -76,6 +76,16 @@ impl Provisioner {
         groups.into_iter().map(|(gpu_type, group)| group.into_group(gpu_type, horizon)).collect()
     }
 
+    /// From when each type may have nodes that are not held now.
+    pub fn expected_from(&self, view: View) -> Vec<(GpuType, Instant)> {
+        let expected = self.expected_capacity(view).into_iter();
+        expected
+            .map(|it| (it.gpu_type.clone(), it.from))
+            .sorted()
+            .dedup_by(|a, b| a.0 == b.0)
+            .collect()
+    }
+
     /// For each type, when the plan first needs more than is held.
     pub fn first_shortfalls(&self, view: View) -> BTreeMap<GpuType, Instant> {
         let expected = self.expected_capacity(view);

@@ -216,3 +216,23 @@ pub fn earliest_promise(problem: &mut Problem, job: usize) -> Option<Instant> {
     }
     feasible.map(|finish| finish + slack)
 }
+
+/// The first deadline from `earliest` on that is still kept once the plan is laid onto nodes.
+pub fn earliest_on_nodes(problem: &mut Problem, job: usize, earliest: Instant) -> Option<Instant> {
+    if problem.snapshot.hosts.is_empty() {
+        return Some(earliest);
+    }
+    let (now, slack, mut deadline) = (problem.now, problem.jobs[job].task.slack, earliest);
+    for _ in 0..HALVINGS {
+        problem.jobs[job].promise(deadline, now);
+        let candidate = Candidate::inherited(problem);
+        let latest = LatestFinishes::of(&candidate).with(job, deadline - slack);
+        let laid = candidate.making_room(job, &latest)?.laid_out(false).candidate;
+        if latest.are_all_met(&laid) {
+            return Some(deadline);
+        }
+        let finish = laid.schedule(job).finish? + slack;
+        deadline = if finish > deadline { finish } else { deadline + (deadline - now) };
+    }
+    None
+}

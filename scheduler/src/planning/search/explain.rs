@@ -1,33 +1,40 @@
 //! Reads reasons and the budget off the plan in force, when somebody asks.
+//!
+//! A reason is a counterfactual: the job is taken out of the plan, and what then keeps it from
+//! starting or growing now is the constraint that binds. So it stays true as the plan is repaired.
 
 use std::ops::Range;
 
 use super::candidate::Candidate;
 use super::job::SearchJob;
+use super::layout::{Hosts, Ranks, ranks};
 use super::problem::Problem;
-use super::schedule::Schedule;
-use super::timeline::{Measure, Need, Timeline};
-use super::work::IndexedSegment;
+use super::schedule::{Goal, JobScheduler, Schedule};
+use super::timeline::{Constraint, Measure, Timeline};
+use super::work::{IndexedSegment, length_of};
 use crate::planning::{Obstacle, Reason, Settings, Snapshot};
-use crate::{Gpus, Instant, JobId, Steps};
+use crate::{Cpus, Demand, Gpus, Instant, JobId, Mib, Span, Steps};
 
-/// Power counts as dear when it is above the rate that it is compared with by this share.
+/// One rate counts as lower than another if it is so by this share.
 const NOTICEABLE: f64 = 0.02;
 
 /// Why the snapshot's plan gives `job` what it does now.
-pub fn reason(snapshot: &Snapshot, job: JobId) -> Reason {
+pub fn reason(snapshot: &Snapshot, settings: &Settings, job: JobId) -> Reason {
     let Some(index) = snapshot.tasks.iter().position(|task| task.id == job) else {
         return Reason::NoDevices;
     };
-    let settings = Settings::default();
-    let problem = Problem::new(snapshot, &settings);
+    let problem = Problem::new(snapshot, settings);
     let mut candidate = Candidate::as_planned(&problem);
     let schedule = candidate.take(index);
-    let explainer =
-        Explainer { snapshot, job: &problem.jobs[index], schedule, free: candidate.timeline };
-    match explainer.job.pinned.or(explainer.schedule.segments.first().copied()) {
+    let (job, hosts) = (&problem.jobs[index], hosts_without(snapshot, job));
+    let explainer = Explainer { snapshot, job, schedule, free: &candidate.timeline, hosts };
+    match job.pinned.or(explainer.schedule.segments.first().copied()) {
         Some(segment) if segment.start <= snapshot.now => explainer.why_it_runs(segment),
-        next => explainer.why_it_waits(next),
+        next => {
+            let soonest =
+                JobScheduler::new(&problem, explainer.free, index).schedule(Goal::Soonest);
+            explainer.why_it_waits(next, &soonest)
+        }
     }
 }
 
@@ -51,45 +58,72 @@ pub fn budget(snapshot: &Snapshot) -> Steps<Gpus> {
     budget
 }
 
+fn hosts_without(snapshot: &Snapshot, job: JobId) -> Option<Hosts<'_>> {
+    let (plan, mut hosts) = (&snapshot.plan, Hosts::new(snapshot));
+    snapshot.hosts.first()?;
+    for task in snapshot.tasks.iter().filter(|task| task.id != job) {
+        for (segment, planned) in plan.segments(task.id).iter().zip(plan.slots(task.id)) {
+            let running =
+                task.running.as_ref().filter(|it| it.has_begun(segment, planned, snapshot.now));
+            let slots = running.map_or(planned, |it| it.slots.as_ref()).map(|it| hosts.find(it));
+            hosts.book(&(segment.start..segment.end), &task.demand, &slots.unwrap_or_default());
+        }
+    }
+    Some(hosts)
+}
+
 struct Explainer<'a> {
     snapshot: &'a Snapshot,
     job: &'a SearchJob<'a>,
     schedule: Schedule,
     /// What the other jobs leave.
-    free: Timeline,
+    free: &'a Timeline,
+    hosts: Option<Hosts<'a>>,
 }
 
 impl Explainer<'_> {
-    fn why_it_waits(&self, next: Option<IndexedSegment>) -> Reason {
+    fn why_it_waits(&self, next: Option<IndexedSegment>, soonest: &Schedule) -> Reason {
         let (job, now) = (self.job, self.snapshot.now);
-        let profiles = &job.work.stages[0].profiles;
+        let configs: Vec<_> = job.work.stages[0].profiles.iter().map(|it| it.config).collect();
+        let Some(obstacle) = configs.iter().map(|&config| self.obstacle(config, now)).min() else {
+            return Reason::NoDevices;
+        };
         let starts_in = next.map(|segment| segment.start - now);
-        let obstacle =
-            profiles.iter().map(|profile| self.obstacle(job.work.need(profile.config))).min();
-        let is_dear =
-            self.is_dearer_now_than(self.schedule.segments.iter().map(IndexedSegment::time));
-        match (obstacle, starts_in) {
-            (None, _) => Reason::NoDevices,
-            (Some(Some(by)), _) if by != Obstacle::OtherJobs || !is_dear => {
-                Reason::HeldBack { by, running: false, changes_in: starts_in }
+        let rates = self.mean_rate(&soonest.segments).zip(self.mean_rate(&self.schedule.segments));
+        let could_start_sooner =
+            soonest.segments.first().zip(next).is_some_and(|(a, b)| a.start < b.start);
+        let saves = rates.filter(|&(sooner, then)| could_start_sooner && is_lower(then, sooner));
+        let gap = job.task.rigid.then(|| self.gap()).flatten();
+        match (obstacle, starts_in, saves) {
+            (Some(by), ..) => {
+                Reason::HeldBack { by, running: false, changes_in: self.lifts_in(by, &configs) }
             }
-            (_, None) => Reason::CannotFinish { running: false },
-            (_, Some(starts_in)) if now + starts_in <= job.release => {
+            (_, None, _) => Reason::CannotFinish { running: false },
+            (_, Some(starts_in), _) if now + starts_in <= job.release => {
                 Reason::NotYetFree { starts_in }
             }
-            (_, Some(cheaper_in)) if is_dear => Reason::DearPower {
+            _ if let Some((closes, by)) = gap => Reason::NoGap { by, closes_in: closes - now },
+            (_, Some(cheaper_in), Some((now, then))) => Reason::DearPower {
                 running: false,
+                now,
+                then,
                 cheaper_in,
                 estimated: self.rests_on_estimate(),
             },
-            (_, Some(starts_in)) => Reason::AwaitingBetterGpus { starts_in },
+            (_, Some(starts_in), _)
+                if !could_start_sooner
+                    || next.is_some_and(|it| self.obstacle(it.config, now).is_some()) =>
+            {
+                Reason::AwaitingBetterGpus { starts_in }
+            }
+            (_, Some(starts_in), _) => Reason::NoGain { starts_in },
         }
     }
 
     fn why_it_runs(&self, segment: IndexedSegment) -> Reason {
         let (job, now) = (self.job, self.snapshot.now);
         let (task, stage, need) = (job.task, &job.work.stages[0], job.work.need(segment.config));
-        if job.pinned.is_none() && self.obstacle(need) == Some(Obstacle::Ceiling) {
+        if job.pinned.is_none() && self.obstacle(segment.config, now) == Some(Obstacle::Ceiling) {
             return Reason::AboveCeiling;
         } else if task.deadline.is_some() && !task.forecast.length_known {
             return Reason::UnknownLength;
@@ -97,21 +131,23 @@ impl Explainer<'_> {
             return Reason::Rigid;
         }
         let step_s = |config| stage.profile(config).map_or(f64::INFINITY, |profile| profile.step_s);
-        let is_faster = |config| step_s(config) < step_s(segment.config);
-        let faster = stage.profiles.iter().filter(|profile| is_faster(profile.config));
-        let obstacle = faster.map(|profile| self.obstacle(job.work.need(profile.config))).min();
-        let speeds_up = self.schedule.segments.iter().find(|later| is_faster(later.config));
+        let is_faster = |&config: &usize| step_s(config) < step_s(segment.config);
+        let faster: Vec<_> = stage.profiles.iter().map(|it| it.config).filter(is_faster).collect();
+        let obstacle = faster.iter().map(|&config| self.obstacle(config, now)).min();
+        let speeds_up = self.schedule.segments.iter().find(|later| is_faster(&later.config));
+        let is_damped =
+            faster.iter().all(|&config| !job.may_take(&IndexedSegment { config, ..segment }));
+        let damped_until =
+            job.allowed.as_ref().filter(|_| is_damped).and_then(|it| it.next_change(now));
 
         if let Some(Some(by)) = obstacle {
-            Reason::HeldBack {
-                by,
-                running: true,
-                changes_in: speeds_up.map(|later| later.start - now),
-            }
+            Reason::HeldBack { by, running: true, changes_in: self.lifts_in(by, &faster) }
         } else if self.schedule.finish.is_none() && task.forecast.length_known {
             Reason::CannotFinish { running: true }
-        } else if self.snapshot.rate.is_some() && !task.urgent {
-            self.why_at_this_price(speeds_up, obstacle.is_some())
+        } else if let Some(until) = damped_until {
+            Reason::Damped { grows_in: until - now }
+        } else if let Some(rate) = self.rate() {
+            self.why_at_this_rate(rate, speeds_up, obstacle.is_some())
         } else if obstacle.is_some() {
             Reason::ResizeNotWorthIt
         } else if job.work.configs.iter().any(|config| config.need.milli_gpus > need.milli_gpus) {
@@ -121,65 +157,127 @@ impl Explainer<'_> {
         }
     }
 
-    fn why_at_this_price(
+    fn why_at_this_rate(
         &self,
+        rate: &Steps<f64>,
         speeds_up: Option<&IndexedSegment>,
         could_be_faster: bool,
     ) -> Reason {
-        let (now, deadline) = (self.snapshot.now, self.job.task.deadline);
-        let estimated = self.rests_on_estimate();
-        let known_until = Some(self.snapshot.rate_known_until).filter(|&at| at < Instant::NEVER);
-        let outlook = now..known_until.max(self.schedule.finish).max(deadline).unwrap_or(now);
-        if let Some(later) = speeds_up.filter(|later| self.is_dearer_now_than([later.time()])) {
-            Reason::DearPower { running: true, cheaper_in: later.start - now, estimated }
-        } else if self.is_dearer_now_than([outlook]) {
-            Reason::CannotWait { deadline }
+        let (at, estimated) = (self.snapshot.now, self.rests_on_estimate());
+        let deadline = self.job.task.deadline;
+        let due = deadline.unwrap_or(self.job.due).max(self.schedule.finish.unwrap_or(at));
+        let (now, due_in) = (rate.at(at), due - at);
+        let lowest = rate.pieces(at, due).map(|(.., rate)| rate).fold(now, f64::min);
+        let later = speeds_up.and_then(|it| Some((it.start - at, self.mean_rate(&[*it])?)));
+        if let Some((cheaper_in, then)) = later.filter(|&(_, then)| is_lower(then, now)) {
+            Reason::DearPower { running: true, now, then, cheaper_in, estimated }
+        } else if is_lower(lowest, now) {
+            Reason::CannotWait { now, lowest, has_deadline: deadline.is_some(), due_in }
         } else if could_be_faster {
             Reason::Thrifty { estimated }
         } else {
-            Reason::CheapPower { estimated }
+            Reason::CheapPower { now, due_in, estimated }
         }
     }
 
-    /// What prevents taking `need` now. A limit counts before the other jobs, since without it they
-    /// might have finished or be elsewhere.
-    fn obstacle(&self, need: Need) -> Option<Obstacle> {
-        let short = self
-            .free
-            .constraints()
-            .iter()
-            .filter(|constraint| constraint.of(need) > constraint.free[0].max(0));
-        let obstacles: Vec<_> = short
-            .map(|constraint| match constraint.measure {
-                Measure::GpuGroup(_) => Obstacle::OtherJobs,
-                _ if constraint.is_ceiling => Obstacle::Ceiling,
-                _ => Obstacle::Restriction,
+    /// What prevents taking a configuration at an instant. A limit counts before the other jobs,
+    /// since without it they might have finished or be elsewhere.
+    fn obstacle(&self, config: usize, at: Instant) -> Option<Obstacle> {
+        let (need, moment) = (self.job.work.need(config), at..at + Span::from_millis(1));
+        let interval = self.free.intervals(&moment).start;
+        let short =
+            self.free.constraints().iter().filter(|it| it.of(need) > it.free[interval].max(0));
+        let by_count = short.map(obstacle_of).min_by_key(|&it| (it != Obstacle::Restriction, it));
+        by_count.or_else(|| self.obstacle_on_nodes(config, &moment))
+    }
+
+    fn obstacle_on_nodes(&self, config: usize, time: &Range<Instant>) -> Option<Obstacle> {
+        let (hosts, ranks) = (self.hosts.as_ref()?, ranks(self.job, config));
+        let fits = |demand: &Demand| hosts.choose(time, Ranks { demand, ..ranks }, &[]).is_some();
+        let without_memory = Demand { memory: Mib(0), ..ranks.demand.clone() };
+        Some(match () {
+            () if fits(ranks.demand) => return None,
+            () if fits(&without_memory) => Obstacle::Memory,
+            () if fits(&Demand { cpus: Cpus::ZERO, ..without_memory }) => Obstacle::Cpus,
+            () => Obstacle::Scattered,
+        })
+    }
+
+    /// The instants after now at which an obstacle may come or go.
+    fn changes(&self) -> Vec<Instant> {
+        let mut changes: Vec<_> =
+            (1..self.free.interval_count()).map(|it| self.free.span(it).start).collect();
+        changes.extend(self.hosts.iter().flat_map(|hosts| hosts.changes(self.snapshot.now)));
+        changes.sort_unstable();
+        changes.dedup();
+        changes
+    }
+
+    /// When `by` no longer stands in the way of all `configs`.
+    fn lifts_in(&self, by: Obstacle, configs: &[usize]) -> Option<Span> {
+        let now = self.snapshot.now;
+        let stopped: Vec<_> =
+            configs.iter().filter(|&&it| self.obstacle(it, now) == Some(by)).collect();
+        let is_gone = |&at: &Instant| {
+            stopped.iter().any(|&&config| {
+                self.obstacle(config, at)
+                    .is_none_or(|next| by <= Obstacle::Restriction && next != by)
             })
-            .collect();
-        [Obstacle::Restriction, Obstacle::Ceiling, Obstacle::OtherJobs]
-            .into_iter()
-            .find(|obstacle| obstacles.contains(obstacle))
+        };
+        self.changes().into_iter().find(is_gone).map(|at| at - now)
     }
 
-    fn is_dearer_now_than(&self, times: impl IntoIterator<Item = Range<Instant>>) -> bool {
-        let Some(rate) = self.snapshot.rate.as_ref().filter(|_| !self.job.task.urgent) else {
-            return false;
-        };
-        let (mut seconds, mut sum) = (0.0, 0.0);
-        for (start, end, rate) in
-            times.into_iter().flat_map(|time| rate.pieces(time.start, time.end))
-        {
-            seconds += (end - start).secs();
-            sum += (end - start).secs() * rate;
+    /// If a rigid job that started now would be cut short in every configuration: how far the best
+    /// one gets, and what ends it.
+    fn gap(&self) -> Option<(Instant, Obstacle)> {
+        let (now, changes) = (self.snapshot.now, self.changes());
+        let ends = self.job.work.blended(&self.job.origin).profiles.into_iter().map(|profile| {
+            let end = now + profile.restart + length_of(1.0, &profile);
+            let mut times =
+                std::iter::once(now).chain(changes.iter().copied()).take_while(|&at| at < end);
+            times.find_map(|at| {
+                let on_the_same_slots =
+                    || self.obstacle_on_nodes(profile.config, &(now..at + Span::from_millis(1)));
+                Some((at, self.obstacle(profile.config, at).or_else(on_the_same_slots)?))
+            })
+        });
+        ends.collect::<Option<Vec<_>>>()?.into_iter().max()
+    }
+
+    fn rate(&self) -> Option<&Steps<f64>> {
+        self.snapshot.rate.as_deref().filter(|_| !self.job.task.urgent)
+    }
+
+    /// Weighted by the segments' draw.
+    fn mean_rate(&self, segments: &[IndexedSegment]) -> Option<f64> {
+        let (rate, mut energy, mut cost) = (self.rate()?, 0.0, 0.0);
+        for segment in segments {
+            let draw = self.job.work.need(segment.config).microwatts.max(1) as f64;
+            for (start, end, rate) in rate.pieces(segment.start, segment.end) {
+                energy += (end - start).secs() * draw;
+                cost += (end - start).secs() * draw * rate;
+            }
         }
-        rate.at(self.snapshot.now) * seconds > sum + NOTICEABLE * sum.abs()
+        (energy > 0.0).then(|| cost / energy)
     }
 
     fn rests_on_estimate(&self) -> bool {
-        self.job
-            .task
-            .deadline
-            .max(self.schedule.finish)
-            .is_some_and(|end| end > self.snapshot.rate_known_until)
+        let end = self.job.task.deadline.max(self.schedule.finish);
+        end.is_some_and(|end| end > self.snapshot.rate_known_until)
+    }
+}
+
+fn is_lower(rate: f64, than: f64) -> bool {
+    rate + NOTICEABLE * rate.abs() < than
+}
+
+fn obstacle_of(constraint: &Constraint) -> Obstacle {
+    match constraint.measure {
+        Measure::GpuGroup(_) => Obstacle::OtherJobs,
+        Measure::Memory => Obstacle::Memory,
+        Measure::Cpus => Obstacle::Cpus,
+        _ if constraint.is_for_promises => Obstacle::OtherJobs,
+        _ if constraint.is_ceiling => Obstacle::Ceiling,
+        _ => Obstacle::Restriction,
     }
 }

@@ -68,13 +68,18 @@ pub fn admit_all(problem: &Problem, jobs: &[usize]) -> Option<Plan> {
         });
         (all_fit && latest.are_all_met(&candidate)).then(|| candidate.schedules().to_vec())
     };
-    if let Some(schedules) = filled(earlier.without(&open), Goal::OwnCost) {
-        return Some(Candidate::of(problem, schedules).to_plan());
+    let laid_out = |candidate: Candidate<'_>| {
+        let layout = candidate.laid_out(false);
+        latest.are_all_met(&layout.candidate).then(|| layout.to_plan())
+    };
+    let on_free_capacity = filled(earlier.without(&open), Goal::OwnCost);
+    if let Some(plan) = on_free_capacity.and_then(|it| laid_out(Candidate::of(problem, it))) {
+        return Some(plan);
     }
     let between = [Goal::LeastGpuTime, Goal::Soonest]
         .into_iter()
         .find_map(|goal| filled(earlier.other_promises(&open, &latest), goal));
     let between = between.map(|schedules| Candidate::of(problem, schedules));
     let found = between.or_else(|| Candidate::promises_only(problem, &latest))?;
-    Some(found.restored(&earlier, &latest).to_plan())
+    laid_out(found.restored(&earlier, &latest))
 }

@@ -11,6 +11,7 @@ mod explain;
 mod groups;
 mod improve;
 mod job;
+mod layout;
 mod price_model;
 mod problem;
 mod queue;
@@ -27,12 +28,13 @@ use rand::rngs::ChaCha8Rng;
 pub use explain::{budget, reason};
 pub use groups::{JobGroup, soonest_windows};
 
-use self::admission::{LatestFinishes, earliest_promise};
+use self::admission::{LatestFinishes, earliest_on_nodes, earliest_promise};
 use self::candidate::Candidate;
 use self::cost::DeadlineClass;
+use self::layout::Layout;
 use self::price_model::PriceModel;
 use self::problem::Problem;
-use super::{EarliestFinish, Plan, Policy, Settings, Snapshot, Task, broken_promises};
+use super::{EarliestFinish, Plan, Policy, Reason, Settings, Snapshot, Task, broken_promises};
 use crate::{Instant, JobId};
 
 /// The work that each part of a search may do, in units of a few nanoseconds.
@@ -86,16 +88,21 @@ impl Policy for CostSearch {
             // With no length to go by, all that can be promised is to run it soon.
             candidate.take(job);
             candidate.run_soonest(job);
-            let plan = candidate.to_plan();
+            let plan = candidate.laid_out(false).to_plan();
             let refused = broken_promises(snapshot, &plan).contains(&id);
             return if refused { Err(EarliestFinish(plan.finish(id))) } else { Ok(plan) };
         }
         candidate.restore_promises(|other| other != job);
         let latest = LatestFinishes::of(&candidate).with(job, problem.jobs[job].due);
-        match candidate.making_room(job, &latest) {
-            Some(candidate) => Ok(candidate.to_plan()),
-            None => Err(EarliestFinish(earliest_promise(&mut problem, job))),
-        }
+        let due = problem.jobs[job].due;
+        let earliest = match candidate.making_room(job, &latest).map(|it| it.laid_out(false)) {
+            Some(layout) if latest.are_all_met(&layout.candidate) => return Ok(layout.to_plan()),
+            Some(_) => Some(due + problem.jobs[job].task.slack),
+            None => earliest_promise(&mut problem, job),
+        };
+        Err(EarliestFinish(
+            earliest.and_then(|earliest| earliest_on_nodes(&mut problem, job, earliest)),
+        ))
     }
 
     fn admit_all(&self, snapshot: &Snapshot, jobs: &[JobId]) -> Option<Plan> {
@@ -103,7 +110,11 @@ impl Policy for CostSearch {
     }
 
     fn repair(&self, snapshot: &Snapshot) -> Plan {
-        Candidate::repaired(&Problem::new(snapshot, &self.settings)).to_plan()
+        Candidate::repaired(&Problem::new(snapshot, &self.settings)).laid_out(false).to_plan()
+    }
+
+    fn explain(&self, snapshot: &Snapshot, job: JobId) -> Reason {
+        reason(snapshot, &self.settings, job)
     }
 
     fn search(&self, snapshot: &Snapshot) -> Plan {
@@ -123,6 +134,7 @@ impl Policy for CostSearch {
         let mut stats = SearchStats::default();
 
         let mut candidate = Candidate::repaired(problem);
+        let incumbent = (!snapshot.hosts.is_empty()).then(|| candidate.clone().laid_out(true));
         candidate.compact(problem.allow_exactly(COMPACTION_WORK * self.settings.effort.max(1.0)));
         let ideals = candidate.ideals(problem.allow(COMPACTION_WORK));
         let all_ideal = ideals.len() == problem.open_jobs().count()
@@ -135,7 +147,8 @@ impl Policy for CostSearch {
             candidate.yield_to_ceiling();
         }
         let price_model = problem.price_model.clone().map(Arc::new);
-        candidate.to_plan().with_warm_start(WarmStart {
+        let layout = incumbent.into_iter().fold(candidate.laid_out(true), Layout::or_if_better);
+        layout.to_plan().with_warm_start(WarmStart {
             searched_at: Some(snapshot.now),
             price_model,
             stats,

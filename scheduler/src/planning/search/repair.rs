@@ -243,10 +243,13 @@ impl<'a> Candidate<'a> {
 /// has grown.
 fn inherit(problem: &Problem, job: &SearchJob, delay: Span) -> Schedule {
     let (now, plan) = (job.origin.at, &problem.snapshot.plan);
-    let held = job.task.running.as_ref().map(|running| &running.allotment);
-    let has_begun = |it: &Segment| it.start <= now && Some(&it.allotment) == held;
-    let all = plan.segments(job.task.id);
-    let ahead = &all[all.iter().rposition(has_begun).unwrap_or(0)..];
+    let (all, running) = (plan.segments(job.task.id), job.task.running.as_ref());
+    let begun = running.and_then(|running| {
+        let with_slots = all.iter().zip(plan.slots(job.task.id));
+        with_slots.positions(|(it, slots)| running.has_begun(it, slots, now)).last()
+    });
+    let has_begun = |it: &Segment| begun.is_some_and(|begun| std::ptr::eq(it, &all[begun]));
+    let ahead = &all[begun.unwrap_or(0)..];
     let mut segments: Vec<IndexedSegment> = Vec::new();
     for planned in ahead.iter().filter(|planned| planned.end + delay > now) {
         let Some(config) = job.work.config_of(&planned.allotment) else { continue };
@@ -254,6 +257,10 @@ fn inherit(problem: &Problem, job: &SearchJob, delay: Span) -> Schedule {
         let start = if has_begun(planned) { now } else { planned.start + delay };
         let mut segment =
             IndexedSegment { start: start.max(free_from), end: planned.end + delay, config };
+        if job.carries_on(&segment) && !has_begun(planned) {
+            // A move to other slots must stay a new segment.
+            segment.start = now + Span::from_millis(1);
+        }
         if !job.carries_on(&segment) {
             segment.start = segment.start.max(job.release);
         }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::planning::{Limits, Snapshot};
-use crate::{Instant, Watts};
+use crate::{Instant, Mib, Watts};
 
 const UNLIMITED: i64 = i64::MAX / 4;
 /// Makes an excess of power comparable with an excess of GPUs.
@@ -16,6 +16,8 @@ pub struct Need {
     pub milli_gpus: i64,
     /// Above what the same devices draw when idle.
     pub microwatts: i64,
+    pub milli_cpus: i64,
+    pub memory_mib: i64,
     pub is_promised: bool,
 }
 
@@ -23,6 +25,10 @@ impl Need {
     pub fn gpus(self) -> f64 {
         self.milli_gpus as f64 / 1e3
     }
+}
+
+pub fn amount(memory: Mib) -> i64 {
+    memory.0.min(1 << 40) as i64
 }
 
 pub fn microwatts(watts: Watts) -> i64 {
@@ -43,6 +49,9 @@ pub enum Measure {
     GpuGroup(usize),
     Gpus,
     Power,
+    /// These two sum over all nodes. They only guide the search, since the layout is exact.
+    Cpus,
+    Memory,
 }
 
 impl Measure {
@@ -51,6 +60,8 @@ impl Measure {
             Self::GpuGroup(group) if need.group != Some(group) => 0,
             Self::GpuGroup(_) | Self::Gpus => need.milli_gpus,
             Self::Power => need.microwatts,
+            Self::Cpus => need.milli_cpus,
+            Self::Memory => need.memory_mib,
         }
     }
 
@@ -125,6 +136,22 @@ impl Timeline {
                 Some(microwatts(power.at(at)? - idle(at)))
             });
         }
+        let hosts = || snapshot.hosts.iter().map(|it| &it.host);
+        let running = snapshot.tasks.iter().filter_map(|it| Some((it, it.running.as_ref()?)));
+        let running =
+            || running.clone().map(|(task, it)| (&task.demand, i64::from(it.allotment.size)));
+        if !snapshot.hosts.is_empty() {
+            let held_until = snapshot.expected.iter().fold(never, |until, it| until.min(it.1));
+            // What runs is a fact, even if its node has since turned out smaller.
+            let cpus = running().map(|(demand, size)| demand.cpus.milli() * size).sum::<i64>();
+            let cpus = cpus.max(hosts().map(|host| host.cpus.milli()).sum());
+            let memory = running().map(|(demand, size)| amount(demand.memory) * size).sum::<i64>();
+            let memory = memory.max(hosts().map(|host| amount(host.memory)).sum());
+            timeline.split_at(held_until);
+            for (measure, total) in [(Measure::Cpus, cpus), (Measure::Memory, memory)] {
+                timeline.add_constraint(measure, false, |at| (at < held_until).then_some(total));
+            }
+        }
         timeline
     }
 
@@ -152,8 +179,9 @@ impl Timeline {
         }
         let mut left = self.clone();
         left.book_all(bookings.iter().cloned());
-        let nothing =
-            |(time, need): (_, Need)| (time, Need { milli_gpus: 0, microwatts: 0, ..need });
+        let nothing = |(time, need): (_, Need)| {
+            (time, Need { milli_gpus: 0, microwatts: 0, milli_cpus: 0, memory_mib: 0, ..need })
+        };
         self.book_all(bookings.into_iter().map(nothing));
         for (index, mut constraint) in left.constraints.into_iter().enumerate() {
             if !constraint.is_ceiling && constraint.free != self.constraints[index].free {
@@ -169,7 +197,9 @@ impl Timeline {
 
     /// Those that get shadow prices.
     pub fn priced_constraints(&self) -> impl Iterator<Item = &Constraint> {
-        self.constraints.iter().filter(|constraint| !constraint.is_for_promises)
+        self.constraints.iter().filter(|it| {
+            !it.is_for_promises && !matches!(it.measure, Measure::Cpus | Measure::Memory)
+        })
     }
 
     pub fn has_ceiling(&self) -> bool {

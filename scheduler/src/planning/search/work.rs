@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use itertools::Itertools;
 
-use super::timeline::{Need, microwatts};
+use super::timeline::{Need, amount, microwatts};
 use crate::planning::{Allotment, Configuration, Snapshot, Task};
 use crate::{Gpus, Instant, Span, Watts};
 
@@ -112,8 +112,7 @@ impl<'a> RemainingWork<'a> {
                 continue;
             }
             let steps = steps.max(f64::MIN_POSITIVE);
-            let profile =
-                |configuration| work.add(configuration, steps, task.rigid, snapshot, peaks);
+            let profile = |configuration| work.add(configuration, steps, task, snapshot, peaks);
             let mut profiles = Vec::with_capacity(phase.configurations.len().min(MAX_CONFIGS));
             if configurations > MAX_CONFIGS {
                 profiles.extend(
@@ -136,7 +135,7 @@ impl<'a> RemainingWork<'a> {
         &mut self,
         configuration: &'a Configuration,
         steps: f64,
-        rigid: bool,
+        task: &Task,
         snapshot: &Snapshot,
         peaks: &[Gpus],
     ) -> Option<ConfigProfile> {
@@ -149,10 +148,13 @@ impl<'a> RemainingWork<'a> {
         let idle = group.map_or(Watts(0.0), |group| {
             snapshot.gpu_groups[group].idle * configuration.gpus.as_f64()
         });
+        let size = i64::from(configuration.allotment.size);
         let need = Need {
             group,
             milli_gpus: configuration.gpus.milli(),
             microwatts: microwatts(configuration.watts - idle),
+            milli_cpus: task.demand.cpus.milli() * size,
+            memory_mib: amount(task.demand.memory) * size,
             is_promised: false,
         };
         let config = self.config_of(&configuration.allotment).unwrap_or(self.configs.len());
@@ -179,7 +181,7 @@ impl<'a> RemainingWork<'a> {
                 .0
                 .max(1e-3 * f64::from(configuration.allotment.size.max(1))),
             restart: configuration.restart,
-            switching_cost_s: if rigid { 0.0 } else { switching_cost_s },
+            switching_cost_s: if task.rigid { 0.0 } else { switching_cost_s },
         })
     }
 

@@ -47,6 +47,7 @@ pub fn task(id: u64, phases: Vec<Phase>) -> Task {
         promised: false,
         priority: 0,
         urgent: false,
+        demand: Default::default(),
         rigid: false,
         forecast: Arc::new(Forecast { phases, length_known: true }),
         steps_done: 0.0,

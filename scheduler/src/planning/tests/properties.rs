@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use super::random::Generator;
-use crate::planning::{Arrival, Plan, Snapshot, Task, broken_promises, budget, reason};
+use crate::planning::{
+    Arrival, GpuGroup, Limits, Obstacle, Plan, Reason, Settings, Snapshot, Task, broken_promises,
+    budget, reason,
+};
 use crate::{Gpus, Instant, Span};
 
 const SEEDS: u64 = 40;
@@ -37,6 +40,62 @@ fn exact_history(seed: u64) -> Arc<Plan> {
     snapshot.plan
 }
 
+/// Holds a reason against the snapshot and its plan, without the search's help.
+fn is_true(snapshot: &Snapshot, task: &Task, reason: Reason) -> bool {
+    let Snapshot { now: at, plan, .. } = snapshot;
+    let runs = plan.allotment_at(task.id, *at).is_some();
+    let starts_in = |span| !runs && plan.next_start(task.id, *at) == Some(*at + span);
+    let rates =
+        |span| snapshot.rate.iter().flat_map(move |it| it.pieces(*at, *at + span)).map(|it| it.2);
+    let is_limited =
+        |limits: &Limits, when| limits.gpus.at(when).is_some() || limits.power.at(when).is_some();
+    let is_in_force = |by, when| match by {
+        Obstacle::Restriction => is_limited(&snapshot.restrictions, when),
+        Obstacle::Ceiling => is_limited(&snapshot.ceiling, when),
+        _ => {
+            let others = snapshot.tasks.iter().filter(|other| other.id != task.id);
+            let is_short = |group: &GpuGroup| group.capacity.at(when) < Gpus::whole(8);
+            others.filter_map(|other| plan.allotment_at(other.id, when)).next().is_some()
+                || snapshot.gpu_groups.iter().any(is_short)
+        }
+    };
+    let moment = Span::from_millis(1);
+    match reason {
+        Reason::HeldBack { by, running, changes_in } => {
+            let last = changes_in.map_or(*at, |span| *at + span - moment);
+            running == runs && is_in_force(by, *at) && is_in_force(by, last)
+        }
+        Reason::NoGap { by, closes_in } => task.rigid && !runs && is_in_force(by, *at + closes_in),
+        Reason::DearPower { running, now, then, cheaper_in, .. } => {
+            let begins = plan.segments(task.id).iter().any(|it| it.start == *at + cheaper_in);
+            running == runs
+                && then < now
+                && begins
+                && rates(Instant::NEVER - *at).any(|it| it <= then + 1e-6)
+        }
+        Reason::CheapPower { now, due_in, .. } => {
+            runs && rates(moment).eq([now]) && rates(due_in).all(|it| it >= now - 0.021 * it.abs())
+        }
+        Reason::CannotWait { now, lowest, due_in, .. } => {
+            runs && lowest < now && rates(moment).eq([now]) && rates(due_in).any(|it| it == lowest)
+        }
+        Reason::AwaitingBetterGpus { starts_in: span } | Reason::NoGain { starts_in: span } => {
+            starts_in(span)
+        }
+        Reason::NotYetFree { starts_in: span } => starts_in(span) && *at + span <= task.not_before,
+        Reason::CannotFinish { running } => running == runs && plan.finish(task.id).is_none(),
+        Reason::NoDevices => !runs,
+        Reason::AboveCeiling => runs && is_limited(&snapshot.ceiling, *at),
+        Reason::Rigid => runs && task.rigid,
+        Reason::UnknownLength => runs && !task.forecast.length_known,
+        Reason::Fastest
+        | Reason::MoreWouldNotHelp
+        | Reason::ResizeNotWorthIt
+        | Reason::Thrifty { .. }
+        | Reason::Damped { .. } => runs,
+    }
+}
+
 /// Estimates change, capacity goes, restrictions come, and plans are old or missing.
 fn disturbed_history(seed: u64) {
     let mut generator = Generator::new(seed);
@@ -46,7 +105,8 @@ fn disturbed_history(seed: u64) {
         submit(&mut snapshot, task);
         snapshot = snapshot.planned();
         for task in &snapshot.tasks {
-            assert!(!reason(&snapshot, task.id).to_string().is_empty());
+            let reason = reason(&snapshot, &Settings::default(), task.id);
+            assert!(is_true(&snapshot, task, reason), "seed {seed}: job {} {reason:?}", task.id);
         }
         assert!(budget(&snapshot).at(snapshot.now) <= Gpus::whole(16), "seed {seed}");
         snapshot.advance(snapshot.now + generator.hours(1.0));

@@ -1,10 +1,12 @@
 use super::fixtures::{at, cluster, malleable, rate, rigid};
 use super::limits::gpu_limit;
 use crate::JobId;
-use crate::planning::{Snapshot, reason};
+use crate::planning::{RateUnit, Settings, Snapshot, reason};
 
 fn why(snapshot: Snapshot) -> String {
-    reason(&snapshot.planned(), JobId(1)).to_string()
+    reason(&snapshot.planned(), &Settings::default(), JobId(1))
+        .words(&RateUnit::money("EUR"))
+        .to_string()
 }
 
 #[test]
@@ -45,9 +47,37 @@ fn a_price_is_given_as_the_reason_and_an_estimate_is_labelled() {
         rate_known_until: at(7200.0),
         ..cluster(1, [malleable(1, 3600.0, &[1]).promised_by(seconds)])
     };
-    assert_eq!(why(due(7200.0)), "power is dear now, so it waits until it is cheaper in 1h");
+    assert_eq!(
+        why(due(7200.0)),
+        "it waits for cheaper power: 20.0 EUR/MWh in 1h, against 200 EUR/MWh now"
+    );
     assert!(why(due(9000.0)).ends_with("(the plan rests on an estimate of the signal)"));
-    assert_eq!(why(due(3600.0)), "power is dear now, but it has to run to keep its deadline");
+    assert!(
+        why(due(3600.0)).ends_with("at 200 EUR/MWh, since power gets no cheaper in the next 1h")
+    );
+    let too_few = "it runs at 200 EUR/MWh: the cheaper hours (down to 20.0 EUR/MWh) in the 1h 1m";
+    let snapshot = Snapshot { now: at(1.0), ..due(3661.0) };
+    let tasks = vec![malleable(1, 3660.0, &[1]).promised_by(3661.0)];
+    assert!(why(Snapshot { tasks, ..snapshot }).starts_with(too_few));
+}
+
+#[test]
+fn a_short_restriction_is_not_blamed_for_a_long_wait() {
+    let snapshot = Snapshot {
+        rate: rate(36e3, &[200.0, 20.0]),
+        restrictions: gpu_limit(0, 0.0, 180.0),
+        ..cluster(1, [malleable(1, 3600.0, &[1]).promised_by(1e5)])
+    };
+    assert_eq!(why(snapshot), "a restriction leaves no GPUs for it for another 3m");
+}
+
+#[test]
+fn a_rigid_job_is_told_that_the_gap_is_too_short() {
+    let snapshot =
+        Snapshot { restrictions: gpu_limit(0, 60.0, 180.0), ..cluster(1, [rigid(1, 99.0, 1)]) };
+    assert!(
+        why(snapshot).ends_with("would not end before a restriction leaves no GPUs for it in 1m")
+    );
 }
 
 #[test]

@@ -40,6 +40,11 @@ impl<'a> JobScheduler<'a> {
         Self { problem, timeline, job, up_to: UpTo::Ceiling, allowed: job.allowed.as_ref() }
     }
 
+    /// In place of [`SearchJob::allowed`].
+    pub fn allowing(self, allowed: &'a Steps<u64>) -> Self {
+        Self { allowed: Some(allowed), ..self }
+    }
+
     pub fn schedule(&self, goal: Goal) -> Schedule {
         self.problem.spend(100);
         let job = self.job;

@@ -1,5 +1,7 @@
 //! Starting and stopping workers, so that each job holds what the plan gives it now.
 
+mod reserved;
+
 use std::collections::BTreeMap;
 
 use itertools::Itertools;
@@ -38,6 +40,8 @@ pub struct Round<'a> {
     pub closing: Option<Closing>,
     /// Jobs that must not start, whatever the plan says.
     pub withheld: &'a [JobId],
+    /// If the plan has reserved slots, what it was made for.
+    pub laid_out: Option<&'a Snapshot>,
 }
 
 impl Dispatcher {
@@ -105,6 +109,16 @@ impl Dispatcher {
                 }
             });
         };
+        if let Some(snapshot) = round.laid_out {
+            let answers = reserved::place(&mut self.placer, round, snapshot, &wanted);
+            let has_bound = answers.iter().any(Result::is_ok);
+            let answers = wanted.into_iter().zip(answers);
+            for ((wanted, _), answer) in answers.filter(|(_, it)| it.is_ok() || !room_is_coming) {
+                apply(round, wanted, answer);
+            }
+            // Placement may have chosen other slots than the plan's later segments go on from.
+            return staleness.max(if has_bound { Staleness::Slipped } else { Staleness::Fresh });
+        }
         let mut batch = (Vec::new(), Vec::new());
         for ((id, target), request) in wanted {
             let free = free.get(&target.gpu_type).copied().unwrap_or_default();
@@ -182,9 +196,10 @@ impl Round<'_> {
     fn preempt(&mut self, id: JobId, target: Option<&Allotment>) -> Option<Staleness> {
         let (now, job) = (self.now, self.jobs.get(id)?);
         let held = job.allotment()?;
+        let displaced = reserved::displaced(self, job);
         let moves = |worker: &&Worker| match job.keeps_its_size() {
             true => self.nodes.must_vacate(worker),
-            false => self.nodes.should_vacate(worker),
+            false => self.nodes.should_vacate(worker) || displaced.contains(&worker.id),
         };
         let (moving, staying): (Vec<_>, Vec<_>) = job.group.wanted().partition(moves);
         let can_wait =
