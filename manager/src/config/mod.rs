@@ -302,6 +302,7 @@ impl Config {
             restart_cost: self.jobs.restart_cost,
             restriction_lead: self.jobs.restriction_lead,
             time_limit_lead: self.jobs.time_limit_lead,
+            batch_pause: Span::from_millis(100),
             liveness: Some(Liveness { silence, grace: self.agent.grace }),
         }
     }

@@ -124,6 +124,7 @@ impl Cluster {
             }
             Event::Restrictions(restrictions) => {
                 self.energy.set_restrictions(restrictions);
+                self.planner.end_batch();
                 self.planner.retry_declined();
                 self.invalidate(now, Staleness::Disturbed);
             }
@@ -164,6 +165,7 @@ impl Cluster {
             }
             Event::Close(closing) => {
                 self.closing = Some(closing);
+                self.planner.end_batch();
                 self.nodes.set_handing_over(closing == Closing::Handover);
                 self.wake(now);
             }
@@ -201,6 +203,11 @@ impl Cluster {
     /// All that happens because time has passed, then planning, then starts and stops.
     fn tick(&mut self, now: Instant) {
         self.watch_nodes(now);
+        if let Some(end) = self.planner.batch_end(now) {
+            self.end_orphans(now);
+            self.wake_at = end.min(self.nodes.next_timeout()).max(now + Span::from_millis(1));
+            return;
+        }
         for (id, change) in self.jobs.watch(now, self.planner.plan(), &self.nodes) {
             let has_turned =
                 |job: &Job| job.never_joined && job.is_open_ended() && job.run().is_some();
@@ -217,7 +224,8 @@ impl Cluster {
             if self.retry_admissions(now) {
                 snapshot = self.refresh(now);
             }
-            self.effects.search = self.planner.replan(snapshot, &mut self.jobs);
+            self.effects.search =
+                self.planner.replan(snapshot, &mut self.jobs, self.settings.batch_pause);
             is_stale = self.renew_missed_windows(now);
             self.note_shortfalls(now);
         }
@@ -337,6 +345,7 @@ impl Cluster {
         self.dispatcher.retry_unplaced();
         self.deferrals.clear();
         self.energy.forget_outlook();
+        self.planner.end_batch();
         self.planner.retry_declined();
         self.effects.nodes_changed = true;
         self.invalidate(now, Staleness::Disturbed);

@@ -19,10 +19,10 @@ impl Cluster {
     /// declined. Returns whether it has.
     pub(super) fn admit(&mut self, now: Instant, mut jobs: Vec<Job>, run_if_late: bool) -> bool {
         let mut admission = Admission::Accepted;
-        if jobs[0].spec.deadline.is_some() {
-            self.renew_caches(now);
-        }
-        if let Some(verdict) = self.planner.judge(self.view(now), &jobs) {
+        let has_deadline = jobs[0].spec.deadline.is_some();
+        if let Some(promised) = has_deadline.then(|| self.admit_in_batch(now, &jobs)).flatten() {
+            jobs = vec![promised];
+        } else if let Some(verdict) = has_deadline.then(|| self.judge(now, &jobs)).flatten() {
             admission = verdict.admission(self.view(now), &jobs[0], run_if_late);
             jobs = verdict.jobs(jobs);
             self.planner.take_verdict(verdict);
@@ -39,6 +39,21 @@ impl Cluster {
         }
         self.invalidate(now, Staleness::Disturbed);
         true
+    }
+
+    fn judge(&mut self, now: Instant, jobs: &[Job]) -> Option<Verdict> {
+        self.renew_caches(now);
+        self.planner.judge(self.view(now), jobs)
+    }
+
+    fn admit_in_batch(&mut self, now: Instant, jobs: &[Job]) -> Option<Job> {
+        let job = jobs.iter().exactly_one().ok().filter(|job| self.jobs.get(job.id).is_none())?;
+        if let Some(residuals) = self.planner.missing_residuals(self.view(now)) {
+            self.planner.set_residuals(residuals);
+        }
+        let promised = self.planner.judge_in_batch(self.view(now), job)?;
+        self.planner.reserve_in_batch(&promised);
+        Some(promised)
     }
 
     /// Decides the promises that had to wait, and those that more capacity may have made possible.
@@ -106,7 +121,8 @@ impl Cluster {
             .first()
             .and_then(|&id| self.jobs.get(id).zip(self.plan().allotment_at(id, now)));
         if let Some(((job, allotment), deferral)) = first.zip(deferral) {
-            self.deferrals.add(job.spec.demand.clone(), allotment.clone(), deferral);
+            let cleared = &due[..due.len() - withheld.len()];
+            self.deferrals.add(job.spec.demand.clone(), allotment.clone(), deferral, cleared);
             self.invalidate(now, Staleness::Disturbed);
         }
         if let Some((snapshot, plan)) = plan {

@@ -14,6 +14,7 @@ pub enum Why {
     Closing,
     Blocked(Blocker),
     NoNodes,
+    AwaitingBatch,
     /// It is open-ended, and would take what this job's promise needs.
     YieldsToPromise(JobId),
     Finishing,
@@ -102,6 +103,8 @@ impl Cluster {
             Why::Closing
         } else if let Some(blocker) = job.blocker() {
             Why::Blocked(blocker)
+        } else if self.planner.awaits_batch(job) {
+            Why::AwaitingBatch
         } else if self.nodes.is_unknown() {
             Why::NoNodes
         } else if job.group.finishing {
@@ -174,6 +177,9 @@ impl fmt::Display for Why {
                 "it cannot pause and its length is unknown, so it could hold on to what job {job} \
                  needs for its promise; submit it with --duration or --resize restart"
             ),
+            Self::AwaitingBatch => {
+                write!(f, "it came in a burst, and is planned with the others in a moment")
+            }
             Self::NoNodes => write!(f, "no node has joined the cluster"),
             Self::Finishing => write!(f, "its training is done, and its workers are finishing"),
             Self::NeverJoined => write!(
@@ -228,7 +234,7 @@ impl fmt::Display for Doubt {
                 write!(f, "the deadline is unchecked until job {job} is released")
             }
             Self::NodesNotHeld => f.write_str("it counts on nodes that are not held yet"),
-            
+
         }
     }
 }

@@ -23,6 +23,8 @@ pub struct Settings {
     pub restriction_lead: Span,
     /// How long before its allocation ends a node is emptied.
     pub time_limit_lead: Span,
+    /// For each thousand jobs, how long after a repair the next one waits for further events.
+    pub batch_pause: Span,
     /// With this, promises also keep slack for one failure.
     pub liveness: Option<Liveness>,
 }
@@ -38,6 +40,7 @@ impl Default for Settings {
             restart_cost: Span::ZERO,
             restriction_lead: Span::ZERO,
             time_limit_lead: Span::ZERO,
+            batch_pause: Span::ZERO,
             liveness: None,
         }
     }

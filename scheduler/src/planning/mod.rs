@@ -16,7 +16,7 @@ pub use check_hosts::check_hosts;
 pub use plan::{NodeSlot, Plan, Reservation, Segment, Slots};
 pub use policy::{EarliestFinish, Policy};
 pub use reason::{Obstacle, RateUnit, Reason};
-pub use search::{CostSearch, JobGroup, SearchStats, budget, reason, soonest_windows};
+pub use search::{CostSearch, JobGroup, SearchStats, budget, reason, residuals, soonest_windows};
 pub use settings::{Prunings, Settings};
 pub use snapshot::{
     Allotment, Arrival, Configuration, Forecast, GpuGroup, Limits, Phase, PlannedHost, Running,

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Instant, Span};
+use crate::Span;
 
 /// Times are counted from the instant at which the reason was asked for. Rates are the snapshot's.
 #[derive(Clone, Copy, Debug, PartialEq)]

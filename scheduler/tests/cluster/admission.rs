@@ -1,6 +1,6 @@
 //! Promises, and jobs that are turned away.
 
-use ebbtide_scheduler::cluster::{Admission, Event, Exit, JobSpec, Promise, Refusal};
+use ebbtide_scheduler::cluster::{Admission, Event, Exit, JobSpec, Promise, Refusal, Why};
 use ebbtide_scheduler::energy::Limit;
 use ebbtide_scheduler::planning::EarliestFinish;
 use ebbtide_scheduler::profile::Declared;
@@ -159,4 +159,21 @@ fn a_script_that_never_joins_is_stopped_if_a_promise_counted_on_pausing_it() {
     rig.wait(Span::from_mins(3));
     rig.obey_stop_orders();
     assert_eq!((rig.size(unchanged), rig.job(promised).promise), (0, Some(Promise::Made)));
+}
+
+#[test]
+fn a_burst_on_a_large_cluster_shares_one_repair_and_is_promised_no_more_than_fits() {
+    let mut rig = Rig::new(&[4]);
+    rig.submit_array("1-200", job("1", Resize::Restart)).unwrap();
+    rig.now = rig.now + Span::from_millis(1);
+    let answers = [(); 9].map(|()| rig.try_submit(due_in(&rig, 27)).unwrap());
+    assert_eq!(
+        answers.map(|it| it == Admission::Accepted).map(u8::from),
+        [1, 1, 1, 1, 1, 1, 1, 1, 0]
+    );
+    assert_eq!(rig.cluster.why(rig.now, JobId(202)), Some(Why::AwaitingBatch));
+
+    rig.wait(Span::from_secs(1));
+    assert_eq!(rig.cluster.jobs().filter(|job| job.promise == Some(Promise::Made)).count(), 8);
+    assert_eq!(rig.cluster.rejection(), None);
 }

@@ -27,7 +27,11 @@ pub struct Rig {
 }
 
 fn settings() -> Settings {
-    Settings { liveness: Some(Liveness { silence: SILENCE, grace: GRACE }), ..Settings::default() }
+    Settings {
+        liveness: Some(Liveness { silence: SILENCE, grace: GRACE }),
+        batch_pause: Span::from_millis(100),
+        ..Settings::default()
+    }
 }
 
 /// A job that takes ten hours at its smallest size.

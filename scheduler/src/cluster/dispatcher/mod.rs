@@ -177,8 +177,9 @@ impl Round<'_> {
         let (mut gpus, mut watts) = (Gpus::ZERO, self.nodes.idle_watts(self.settings));
         targets.sort_by_key(|(id, _)| task(id).map(|task| (task.running.is_none(), !task.rigid)));
         for (id, target) in targets {
-            let config =
-                task(id).zip(target.as_ref()).and_then(|(task, to)| peak_configuration(task, to));
+            let config = task(id)
+                .zip(target.as_ref())
+                .and_then(|(task, to)| peak_configuration(&task.forecast, to));
             let (more_gpus, more_watts) =
                 config.map(|config| (config.gpus, config.watts)).unwrap_or_default();
             if config.is_none() && self.is_restricted

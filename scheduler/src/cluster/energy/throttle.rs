@@ -62,12 +62,15 @@ fn min_power_limit(job: &Job, nodes: &Nodes) -> Option<Watts> {
 }
 
 fn current_configuration(task: &Task) -> Option<&Configuration> {
-    peak_configuration(task, &task.running.as_ref()?.allotment)
+    peak_configuration(&task.forecast, &task.running.as_ref()?.allotment)
 }
 
 /// The configuration on `allotment` that draws the most, in any of the job's phases.
-pub fn peak_configuration<'a>(task: &'a Task, allotment: &Allotment) -> Option<&'a Configuration> {
-    let configs = task.forecast.phases.iter().flat_map(|phase| &phase.configurations);
+pub fn peak_configuration<'a>(
+    forecast: &'a Forecast,
+    allotment: &Allotment,
+) -> Option<&'a Configuration> {
+    let configs = forecast.phases.iter().flat_map(|phase| &phase.configurations);
     configs
         .filter(|config| config.allotment == *allotment)
         .max_by(|a, b| a.watts.0.total_cmp(&b.watts.0))

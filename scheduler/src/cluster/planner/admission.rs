@@ -106,7 +106,10 @@ impl Planner {
 
     pub fn take_verdict(&mut self, verdict: Verdict) {
         match verdict {
-            Verdict::Promised { plan, .. } => self.plan = Arc::new(plan),
+            Verdict::Promised { plan, .. } => {
+                self.plan = Arc::new(plan);
+                self.batch.forget_residuals();
+            }
             Verdict::TooEarly(_) => {}
             Verdict::Unproven(violation) => self.rejection = Some(violation),
         }

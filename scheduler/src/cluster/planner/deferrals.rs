@@ -1,6 +1,6 @@
 //! A rigid job of unknown length may never end. It starts only if every promise is kept even so.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use itertools::Itertools;
@@ -12,7 +12,11 @@ use crate::{Demand, Instant, JobId, Span};
 
 /// The allotments that were found to be needed for a promise. They hold for all jobs that are alike.
 #[derive(Default)]
-pub struct Deferrals(HashMap<Demand, HashMap<Allotment, Deferral>>);
+pub struct Deferrals {
+    by_demand: HashMap<Demand, HashMap<Allotment, Deferral>>,
+    /// The jobs that were cleared to start ahead of the one that was deferred last.
+    exempt: HashSet<JobId>,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Deferral {
@@ -30,8 +34,11 @@ impl Deferrals {
         job: &Job,
         mut forecast: Arc<Forecast>,
     ) -> (Arc<Forecast>, Option<Deferral>) {
-        let applies = !self.0.is_empty() && job.run().is_none() && job.is_open_ended();
-        let Some(deferred) = applies.then(|| self.0.get(&job.spec.demand)).flatten() else {
+        let applies = !self.by_demand.is_empty()
+            && job.run().is_none()
+            && job.is_open_ended()
+            && !self.exempt.contains(&job.id);
+        let Some(deferred) = applies.then(|| self.by_demand.get(&job.spec.demand)).flatten() else {
             return (forecast, None);
         };
         let deferral = |config: &Configuration| {
@@ -47,13 +54,20 @@ impl Deferrals {
         (forecast, None)
     }
 
-    pub fn add(&mut self, demand: Demand, allotment: Allotment, deferral: Deferral) {
-        self.0.entry(demand).or_default().insert(allotment, deferral);
+    pub fn add(
+        &mut self,
+        demand: Demand,
+        allotment: Allotment,
+        deferral: Deferral,
+        cleared: &[JobId],
+    ) {
+        self.exempt = cleared.iter().copied().collect();
+        self.by_demand.entry(demand).or_default().insert(allotment, deferral);
     }
 
     /// Returns whether there were any.
     pub fn clear(&mut self) -> bool {
-        !std::mem::take(&mut self.0).is_empty()
+        !std::mem::take(self).by_demand.is_empty()
     }
 }
 

@@ -1,6 +1,7 @@
 //! Keeps the plan in force valid, and has it improved off the event loop.
 
 pub mod admission;
+mod batch;
 pub mod deferrals;
 mod snapshot;
 mod windows;
@@ -45,6 +46,7 @@ pub struct Planner {
     /// How many promises the plan in force missed when it was adopted.
     broken: usize,
     search: Search,
+    batch: batch::Batch,
 }
 
 #[derive(Default)]
@@ -83,6 +85,7 @@ impl Planner {
             rejection,
             is_unsound,
             broken: 0,
+            batch: <_>::default(),
             search,
         }
     }
@@ -151,12 +154,14 @@ impl Planner {
         self.search.awaited_until.is_some()
     }
 
-    /// Repairs a stale plan. Returns what to search, if a search is due.
-    pub fn replan(&mut self, snapshot: Snapshot, jobs: &mut Jobs) -> Option<Snapshot> {
+    /// Repairs a stale plan. Returns what to search, if a search is due. `pause` is
+    /// [`crate::cluster::Settings::batch_pause`].
+    pub fn replan(&mut self, snapshot: Snapshot, jobs: &mut Jobs, pause: Span) -> Option<Snapshot> {
         let staleness = mem::replace(&mut self.staleness, Staleness::Fresh);
         if staleness != Staleness::Fresh {
             self.search.is_wanted |= staleness == Staleness::Disturbed;
             self.is_unsound = true;
+            self.batch = batch::Batch::after_repair(snapshot.now, snapshot.tasks.len(), pause);
             self.adopt(&snapshot, self.policy.repair(&snapshot), jobs);
         }
         let search = Some(&mut self.search).filter(|search| search.is_due())?;
@@ -210,6 +215,7 @@ impl Planner {
             };
             jobs.set_promise(task.id, promise);
         }
+        self.batch.forget_residuals();
         jobs.reserve(snapshot.now, &plan);
         (self.plan, self.is_unsound, self.broken) = (Arc::new(plan), false, broken.len());
     }

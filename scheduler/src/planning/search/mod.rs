@@ -16,6 +16,7 @@ mod price_model;
 mod problem;
 mod queue;
 mod repair;
+mod residual;
 mod schedule;
 mod timeline;
 mod work;
@@ -27,6 +28,7 @@ use rand::rngs::ChaCha8Rng;
 
 pub use explain::{budget, reason};
 pub use groups::{JobGroup, soonest_windows};
+pub use residual::residuals;
 
 use self::admission::{LatestFinishes, earliest_on_nodes, earliest_promise};
 use self::candidate::Candidate;

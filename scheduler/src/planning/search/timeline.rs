@@ -202,6 +202,11 @@ impl Timeline {
         })
     }
 
+    /// Whether a constraint with this much free limits anything.
+    pub fn is_limit(free: i64) -> bool {
+        free < UNLIMITED / 2
+    }
+
     pub fn has_ceiling(&self) -> bool {
         self.constraints.iter().any(|constraint| constraint.is_ceiling)
     }
