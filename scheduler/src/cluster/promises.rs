@@ -18,13 +18,13 @@ impl Cluster {
     /// Takes in one job or the members of one array, new or changed, unless their deadline is
     /// declined. Returns whether it has.
     pub(super) fn admit(&mut self, now: Instant, mut jobs: Vec<Job>, run_if_late: bool) -> bool {
-        let mut admission = Admission::Accepted;
+        let (mut admission, mut is_proven) = (Admission::Accepted, false);
         let has_deadline = jobs[0].spec.deadline.is_some();
         if let Some(promised) = has_deadline.then(|| self.admit_in_batch(now, &jobs)).flatten() {
             jobs = vec![promised];
         } else if let Some(verdict) = has_deadline.then(|| self.judge(now, &jobs)).flatten() {
             admission = verdict.admission(self.view(now), &jobs[0], run_if_late);
-            jobs = verdict.jobs(jobs);
+            (jobs, is_proven) = (verdict.jobs(jobs), admission == Admission::Accepted);
             self.planner.take_verdict(verdict);
         }
         self.effects.admission = Some(admission);
@@ -36,6 +36,10 @@ impl Cluster {
                 Some(_) => self.jobs.replace(job),
                 None => self.jobs.insert(job),
             }
+        }
+        // The next repair may come only after the answer has gone out.
+        if is_proven {
+            self.jobs.reserve(now, self.planner.plan());
         }
         self.invalidate(now, Staleness::Disturbed);
         true

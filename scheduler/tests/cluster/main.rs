@@ -8,6 +8,7 @@ mod leasing;
 mod mig;
 mod pipelines;
 mod power;
+mod promises;
 mod queries;
 mod restart;
 mod rig;

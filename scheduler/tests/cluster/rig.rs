@@ -156,10 +156,14 @@ impl Rig {
     pub fn wait(&mut self, span: Span) {
         for _ in 0..span.millis() / 1000 {
             self.now = self.now + Span::from_secs(1);
-            let names = self.agents.keys().filter(|name| !self.unplugged.contains(name));
-            names.cloned().collect::<Vec<_>>().iter().for_each(|name| self.report(name, None));
-            self.send(Event::Tick);
+            self.report_all();
         }
+    }
+
+    pub fn report_all(&mut self) {
+        let names = self.agents.keys().filter(|name| !self.unplugged.contains(name));
+        names.cloned().collect::<Vec<_>>().iter().for_each(|name| self.report(name, None));
+        self.send(Event::Tick);
     }
 
     pub fn exit(&mut self, job: JobId, serial: u32, exit: Exit) {
