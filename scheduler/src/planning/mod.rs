@@ -20,5 +20,5 @@ pub use search::{CostSearch, JobGroup, SearchStats, budget, reason, residuals, s
 pub use settings::{Prunings, Settings};
 pub use snapshot::{
     Allotment, Arrival, Configuration, Forecast, GpuGroup, Limits, Phase, PlannedHost, Running,
-    Snapshot, Task, hold_down,
+    Snapshot, Task,
 };

@@ -100,18 +100,10 @@ pub struct Running {
     pub may_last_until: Option<Instant>,
     /// When it got this allotment.
     pub since: Instant,
-    /// How many of its last segments in a row ended too soon to pay for their restarts.
-    pub flaps: u32,
+    /// Its last segment ended too soon to pay for its restart.
+    pub has_flapped: bool,
     /// Where its ranks are, if the snapshot has hosts.
     pub slots: Option<Slots>,
-}
-
-/// The hold-down doubles with each flap, as in BGP's route flap damping, up to this many times.
-const MAX_DOUBLINGS: u32 = 5;
-
-/// For how long a search leaves a job as it is, after so many flaps.
-pub fn hold_down(restart: Span, flaps: u32) -> Span {
-    restart * f64::from(2 << flaps.min(MAX_DOUBLINGS))
 }
 
 impl Running {
@@ -128,7 +120,7 @@ impl Running {
             working_from,
             may_last_until: None,
             since: Instant::DAWN,
-            flaps: 0,
+            has_flapped: false,
             slots: None,
         }
     }

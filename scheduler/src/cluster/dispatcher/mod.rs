@@ -304,7 +304,7 @@ impl Round<'_> {
         let starts = self.plan.segments(id).iter().map(|segment| segment.start);
         let due = starts.take_while(|&start| start <= now).last();
         // Only now that it runs does the planner see that it must not grow again at once.
-        let flaps = self.jobs.get(id).is_some_and(|job| job.transient.flaps > 0);
+        let flaps = self.jobs.get(id).is_some_and(|job| job.transient.has_flapped);
         if flaps && self.plan.segments(id).last().is_some_and(|last| last.start > now) {
             Staleness::Disturbed
         } else if due.is_none_or(|due| due + ON_TIME < now) {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::memory::MemoryFit;
 use super::precedence::{Blocker, Precedence};
 use crate::cluster::{Generation, Node, NodeState, Nodes, Settings, Worker, WorkerGroup};
-use crate::planning::{Allotment, Arrival, Forecast, Reservation, hold_down};
+use crate::planning::{Allotment, Arrival, Forecast, Reservation};
 use crate::profile::{Declared, Profile, Workload};
 use crate::{Demand, Instant, JobId, Resize, Sizes, Span, Watts};
 
@@ -179,8 +179,8 @@ pub struct Transient {
     pub(crate) forecast: Option<Arc<Forecast>>,
     /// As of the last plan.
     pub(crate) precedence: Precedence,
-    /// See [`crate::planning::Running::flaps`].
-    pub(crate) flaps: u32,
+    /// See [`crate::planning::Running::has_flapped`].
+    pub(crate) has_flapped: bool,
     pub(crate) progress_saved_at: Instant,
     /// As of the last [`crate::cluster::SizeChange`].
     announced: Option<Allotment>,
@@ -196,6 +196,8 @@ pub struct Failures {
     pub counted_serial: u32,
 }
 
+/// A segment shorter than this many restarts spent half its time on the way there and back.
+const BRIEF_SEGMENT: f64 = 4.0;
 /// How long a script may take to join before it is planned as one that never will.
 const JOIN_TIMEOUT: Span = Span::from_mins(2);
 /// How long a job whose work is done may take to exit before a limit or a shutdown stops it.
@@ -446,9 +448,7 @@ impl Job {
         if let Some((since, working_from)) =
             self.run().map(|run| run.since).zip(self.workload.working_from())
         {
-            let flaps = self.transient.flaps;
-            let was_brief = now - since < hold_down(working_from - since, flaps + 1);
-            self.transient.flaps = if was_brief { flaps + 1 } else { 0 };
+            self.transient.has_flapped = now - since < (working_from - since) * BRIEF_SEGMENT;
         }
         let Some(allotment) = allotment else {
             self.workload.stopped(now);

@@ -123,7 +123,7 @@ impl View<'_> {
             running: job.run().map(|run| Running {
                 allotment: run.allotment.clone(),
                 since: run.since,
-                flaps: job.transient.flaps,
+                has_flapped: job.transient.has_flapped,
                 slots: has_hosts
                     .then(|| nodes.node_slots(job.group.wanted().flat_map(|it| nodes.slots(it)))),
                 working_from: job.workload.working_from().unwrap_or(now),

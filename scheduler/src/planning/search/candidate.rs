@@ -7,7 +7,6 @@ use super::job::SearchJob;
 use super::problem::Problem;
 use super::schedule::{Goal, JobScheduler, Schedule};
 use super::timeline::{Need, Timeline, UpTo};
-use super::work::IndexedSegment;
 use crate::Instant;
 use crate::planning::{Plan, Segment};
 
@@ -142,7 +141,7 @@ impl<'a> Candidate<'a> {
 
     pub fn to_plan(&self) -> Plan {
         let jobs = self.problem.jobs.iter().zip(&self.schedules).map(|(job, schedule)| {
-            let segments = with_pinned(job, schedule).map(|segment| Segment {
+            let segments = job.pinned.iter().chain(&schedule.segments).map(|segment| Segment {
                 start: segment.start,
                 end: segment.end,
                 allotment: job.work.configs[segment.config].allotment.clone(),
@@ -155,12 +154,4 @@ impl<'a> Candidate<'a> {
 
 fn bookings(job: &SearchJob, schedule: &Schedule) -> impl Iterator<Item = (Range<Instant>, Need)> {
     schedule.segments.iter().map(|segment| (segment.time(), job.work.need(segment.config)))
-}
-
-/// All of a job's segments. One that carries on from the pinned one is joined to it.
-pub fn with_pinned(job: &SearchJob, schedule: &Schedule) -> impl Iterator<Item = IndexedSegment> {
-    let joined = schedule.segments.first().filter(|it| job.pinned.is_some() && job.carries_on(it));
-    let pinned =
-        job.pinned.map(|it| IndexedSegment { end: joined.map_or(it.end, |it| it.end), ..it });
-    pinned.into_iter().chain(schedule.segments.iter().copied().skip(usize::from(joined.is_some())))
 }

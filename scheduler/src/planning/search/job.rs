@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::cost::DeadlineClass;
 use super::timeline::Need;
 use super::work::{Cursor, IndexedSegment, RemainingWork};
-use crate::planning::{Plan, Settings, Snapshot, Task, hold_down};
+use crate::planning::{Settings, Snapshot, Task};
 use crate::{Gpus, Instant, Span, Steps};
 
 /// The share of its remaining time by which a job with uncertain speeds is planned to end early, so
@@ -17,7 +17,7 @@ const FINISH_MARGIN: f64 = 0.04;
 pub struct SearchJob<'a> {
     pub task: &'a Task,
     pub work: RemainingWork<'a>,
-    /// What a running job that is rigid or held down holds whatever the plan. It is part of no schedule.
+    /// What a running rigid job holds whatever the plan. It is part of no schedule.
     pub pinned: Option<IndexedSegment>,
     /// Where the job stands now, or after its pinned segment.
     pub origin: Cursor,
@@ -140,7 +140,7 @@ impl<'a> SearchJob<'a> {
     /// it equals two restarts, there and back. As in the ski rental problem, that loses at most twice
     /// the least possible, whenever the next job arrives.
     fn damped_growth(&self) -> Option<Steps<u64>> {
-        let running = self.task.running.as_ref().filter(|it| it.flaps > 0 && !self.task.rigid)?;
+        let running = self.task.running.as_ref().filter(|it| it.has_flapped && !self.task.rigid)?;
         let [stage] = &self.work.stages[..] else { return None };
         let held = stage.profile(self.origin.held?.0)?;
         let mut allowed = Steps::constant(u64::MAX);
@@ -154,23 +154,6 @@ impl<'a> SearchJob<'a> {
 
     pub fn may_take(&self, segment: &IndexedSegment) -> bool {
         self.allowed.as_ref().is_none_or(|it| it.at(segment.start) >> segment.config & 1 == 1)
-    }
-
-    /// Fixes that a job that has flapped carries on through its hold-down, as far as `plan` has it so.
-    pub fn hold_down(&mut self, plan: &Plan) -> Option<IndexedSegment> {
-        let running = self.task.running.as_ref().filter(|it| it.flaps > 0 && !self.task.rigid)?;
-        let (start, (config, _)) = (self.origin.at, self.origin.held?);
-        let current = plan.segments(self.task.id).iter().find(|it| it.end > start);
-        let current =
-            current.filter(|it| it.start <= start && it.allotment == running.allotment)?;
-        let restart = self.work.stages[0].profile(config)?.restart;
-        let end = current.end.min(running.since + hold_down(restart, running.flaps));
-        let segment = IndexedSegment { start, end, config };
-        (start < end && end < self.work.stage_end(&self.origin, &segment)).then_some(())?;
-        self.work.run(&mut self.origin, segment, |_, _| ());
-        (self.release, self.fastest_s) = (self.release.max(end), self.work.fastest_s(&self.origin));
-        self.pinned = Some(segment);
-        self.pinned
     }
 
     /// Fixes that the job carries on as it is until `end`, or until it can go no further.

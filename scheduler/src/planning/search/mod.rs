@@ -121,7 +121,6 @@ impl Policy for CostSearch {
 
     fn search(&self, snapshot: &Snapshot) -> Plan {
         let mut problem = Problem::new(snapshot, &self.settings);
-        problem.hold_down_flapping_jobs();
         if let Some(price_model) = &mut problem.price_model {
             price_model.update_shadow_prices(
                 snapshot,

@@ -10,7 +10,7 @@ use super::job::SearchJob;
 use super::price_model::PriceModel;
 use super::timeline::{Timeline, UpTo};
 use super::work::{ConfigProfile, IndexedSegment, length_of};
-use crate::planning::{Settings, Snapshot, broken_promises};
+use crate::planning::{Settings, Snapshot};
 use crate::{Gpus, Instant, Span};
 
 /// How much more each level of priority weighs than the next lower one that is present.
@@ -75,22 +75,6 @@ impl<'a> Problem<'a> {
             gpus: peaks.into_iter().sum::<Gpus>().as_f64().max(1.0),
             spent: Cell::new(0),
         }
-    }
-
-    /// Leaves the jobs that have flapped as they are for a while. The plan in force must be valid.
-    pub fn hold_down_flapping_jobs(&mut self) {
-        let plan = &self.snapshot.plan;
-        let must_start = |job: &SearchJob| {
-            matches!(job.deadline_class, DeadlineClass::AtOnce(_)) && job.task.running.is_none()
-        };
-        let is_calm = !self.restricted
-            && !self.jobs.iter().any(must_start)
-            && broken_promises(self.snapshot, plan).is_empty();
-        let held = self.jobs.iter_mut().filter(|_| is_calm).filter_map(|job| {
-            let segment = job.hold_down(plan)?;
-            Some((segment.time(), job.work.need(segment.config)))
-        });
-        self.room.book_all(held);
     }
 
     /// The jobs that the search has something to decide about.

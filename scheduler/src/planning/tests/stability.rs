@@ -91,28 +91,14 @@ fn work_that_can_run_runs_however_long_its_start_takes() {
     }
 }
 
-fn flapping(size: u32, flaps: u32) -> Task {
+fn flapping(size: u32, has_flapped: bool) -> Task {
     let mut task = malleable(1, 1e5, &[3, 4]).restarting_in(100.0).running_on(size);
-    task.running = task.running.map(|it| Running { since: at(0.0), flaps, ..it });
+    task.running = task.running.map(|it| Running { since: at(0.0), has_flapped, ..it });
     task
 }
 
 #[test]
 fn a_job_that_has_flapped_grows_once_it_has_lost_two_restarts_by_waiting() {
     let grows_at = |flaps| cluster(4, [flapping(3, flaps)]).planned().segments(1).pop().unwrap().0;
-    assert_eq!([0, 1].map(grows_at), [0.0, 800.0]);
-}
-
-#[test]
-fn a_job_that_has_flapped_gives_way_only_to_a_promise_during_its_hold_down() {
-    let starts_at = |flaps, deadline| {
-        let mut snapshot = cluster(4, [flapping(4, flaps)]).planned();
-        match deadline {
-            Some(seconds) => snapshot.admit(rigid(2, 60.0, 1).promised_by(seconds)).unwrap(),
-            None => snapshot.tasks.push(rigid(2, 60.0, 1)),
-        }
-        snapshot.planned().segments(2)[0].0
-    };
-    assert_eq!([0, 1, 2].map(|flaps| starts_at(flaps, None)), [0.0, 400.0, 800.0]);
-    assert_eq!(starts_at(2, Some(61.0)), 0.0);
+    assert_eq!([false, true].map(grows_at), [0.0, 800.0]);
 }

@@ -11,7 +11,7 @@ use std::ops::Range;
 use itertools::Itertools;
 
 pub use self::hosts::{Hosts, Ranks};
-use super::candidate::{Candidate, with_pinned};
+use super::candidate::Candidate;
 use super::cost::DeadlineClass;
 use super::job::SearchJob;
 use super::problem::{Problem, WorkLimit};
@@ -80,14 +80,11 @@ impl Layout<'_> {
     pub fn to_plan(&self) -> Plan {
         let (problem, mut plan) = (self.candidate.problem, self.candidate.to_plan());
         let hosts = Hosts::new(problem.snapshot);
-        for ((job, schedule), slots) in
-            problem.jobs.iter().zip(self.candidate.schedules()).zip(&self.slots)
-        {
+        for (job, slots) in problem.jobs.iter().zip(&self.slots) {
             let held =
                 job.pinned.map(|_| job.task.running.as_ref().and_then(|it| it.slots.clone()));
-            let joined =
-                slots.len() + usize::from(held.is_some()) - with_pinned(job, schedule).count();
-            let named = slots.iter().skip(joined).map(|slots| Some(hosts.name(slots.as_ref()?)));
+
+            let named = slots.iter().map(|slots| Some(hosts.name(slots.as_ref()?)));
             plan.set_slots(job.task.id, held.into_iter().chain(named).collect());
         }
         plan
