@@ -142,7 +142,9 @@ def test_with_two_jobs_allowed_a_rigid_job_spans_nodes_and_a_malleable_one_says_
 @pytest.mark.full
 def test_with_200_leases_slurm_gets_one_query_in_10_s(centre):
     calls = centre.home / "calls"
-    start_manager(centre, pool(most_nodes=200))
+    # With Slurm's estimates, the plan would see that most of them come too late to be of use.
+    [other] = occupy(centre, "n2")
+    start_manager(centre, pool(most_nodes=200, sbatch_args=[f"--dependency=afterany:{other}"]))
     centre.submit("--array=0-199", "--gpus=2", "--duration=20m", "--", "sleep", "9999")
     wait_for("200 leases", lambda: len(slurm_jobs(centre, "%A")) == 200, interval_s=2)
     for tool in ("squeue", "scontrol", "sinfo", "sacct", "sbatch", "scancel"):
