@@ -68,7 +68,7 @@ async fn follow(path: &Path, options: &Options, handle: &Handle) -> Result<(), E
                 let is_same = |old: FileRecord| {
                     old.modified == Some(file.modified)
                         && old.refusal.is_none()
-                        && old.options == fingerprint(options)
+                        && (old.series.is_empty() || old.options == fingerprint(options))
                 };
                 if !earlier.is_some_and(is_same) {
                     fresh.push(file);
