@@ -104,6 +104,8 @@ def test_the_charts_past_outlasts_a_restart_with_a_gap(local, browser):
     manager, agent = start(local, "v100:2")
     job = local.submit("--name=before", "--gpus=2", "--", "sleep", "8")
     local.wait_for_success(job)
+    # It stores a sample, which would otherwise follow the job's end only after some seconds.
+    local.ebbtide("report")
     local.ebbtide("down")
     manager.wait()
     agent.wait()
