@@ -339,3 +339,25 @@ async fn a_file_that_is_cut_inside_a_comment_lifts_nothing_though_it_has_as_many
         .await;
     assert_eq!(manager.restrictions().await[0].limit, Some(v1::restriction::Limit::Gpus(1)));
 }
+
+#[tokio::test]
+async fn a_file_that_has_been_away_does_not_undo_its_correction() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut manager = Manager::start(folder.path(), "").await;
+    let wrong = prices("EUR", "400");
+    manager.drop_file("wrong.csv", &wrong);
+    manager.drop_file("witness.csv", "not a table\n");
+    manager.refusal_of("witness.csv").await;
+    manager.refusal_of("wrong.csv").await;
+    manager.drop_file("corrected.csv", &prices("EUR", "99"));
+    manager.refusal_of("corrected.csv").await;
+    for name in ["wrong.csv", "witness.csv"] {
+        fs::remove_file(folder.path().join("signals").join(name)).unwrap();
+    }
+    // A refused file is no longer listed once it counts as gone.
+    eventually(async || (manager.signals().await.files.len() == 2).then_some(())).await;
+    manager.drop_file("wrong.csv", &wrong);
+    manager.drop_file("witness.csv", "not a table\n");
+    manager.refusal_of("witness.csv").await;
+    assert_eq!(manager.price().await, Some(99.0));
+}

@@ -177,7 +177,8 @@ impl SignalFeed {
     /// If other options now give other values, the old ones are withdrawn, and the file is given
     /// their `read_at` to be added in their place.
     pub fn recognise(&mut self, core: &mut Core, file: &mut FileRecord) -> bool {
-        let earlier = self.folder_files().filter(|old| !old.series.is_empty()).find(|old| {
+        // Also one that has been away, as when its share was not mounted.
+        let earlier = self.files.iter().rev().filter(|old| !old.series.is_empty()).find(|old| {
             let same = [old.name == file.name, old.modified == file.modified];
             match old.digest {
                 Some(_) => old.digest == file.digest && same.contains(&true),
@@ -196,6 +197,7 @@ impl SignalFeed {
             (file.read_at, self.has_changed) = (earlier.read_at, true);
             return false;
         }
+        self.unlist(core, |old| old.id == earlier.id && old.modified.is_none());
         let FileRecord { name, modified, digest, options, .. } = file.clone();
         self.list_file(core, FileRecord { name, modified, digest, options, ..earlier });
         true
