@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 
 from ebbtide.errors import MismatchError
+from ebbtide.torch import _versions
 from ebbtide.torch._group import Group
 
 # A vote costs a round trip, so short steps share one. Training goes on while a switch waits for it.
@@ -42,13 +42,15 @@ def vote(
     changes: int,
 ) -> Verdict:
     mine = [stop, switch, save, step_time, batch, checksum, changes]
-    extremes = torch.tensor([mine, [-x for x in mine]], dtype=torch.float64, device="cpu")
+    ballots = own = torch.tensor(mine, dtype=torch.float64, device="cpu")
     if group.size > 1:
+        # gloo gathers in half the rounds that it takes to reduce.
+        ballots = own.new_empty(group.size * len(mine))
         with group.communicating():
-            dist.all_reduce(extremes, dist.ReduceOp.MAX)
-    maxima, negated = extremes.tolist()
-    any_stop, _, any_save, slowest, largest_batch, highest, some_changes = maxima
-    _, all_switch, _, _, smallest_batch, lowest, other_changes = (-x for x in negated)
+            _versions.all_gather(ballots, own)
+    minima, maxima = ballots.view(-1, len(mine)).aminmax(dim=0)
+    any_stop, _, any_save, slowest, largest_batch, highest, some_changes = maxima.tolist()
+    _, all_switch, _, _, smallest_batch, lowest, other_changes = minima.tolist()
     if smallest_batch != largest_batch:
         raise MismatchError(
             f"the workers disagree on the global batch: {smallest_batch:.0f} and "
