@@ -1,60 +1,33 @@
-"""Streams and samplers give each step the same samples, whoever reads them and from where."""
+"""Streams give each step the same samples, whoever reads them and from where."""
 
 import itertools
-import json
 import random
-import threading
-from collections import Counter, deque
+from collections import deque
 
 import numpy as np
 import pytest
 import torch
-from torch import nn
+from feeds import (
+    READ,
+    ByTokens,
+    CountsItsEpochs,
+    Files,
+    Plain,
+    Ranks,
+    Saving,
+    assert_alike_at_any_size,
+    train,
+)
 from torch.utils.data import (
     BatchSampler,
     ChainDataset,
-    DistributedSampler,
     IterableDataset,
-    RandomSampler,
-    WeightedRandomSampler,
     get_worker_info,
 )
 
 import ebbtide.torch
-from ebbtide import EbbtideError, MismatchError
-from ebbtide.torch._feed import Feed
-from ebbtide.torch._loader import Aim
-from ebbtide.torch._order import Position
+from ebbtide import MismatchError
 from ebbtide.torch._stream import taken
-
-READ = Counter()
-
-
-class Plain(IterableDataset):
-    def __init__(self, length=101):
-        self.length = length
-
-    def __iter__(self):
-        return iter(range(self.length))
-
-
-class Saving(IterableDataset):
-    """It stays at its end, and its state holds a tensor."""
-
-    def __init__(self, length=10**9):
-        self.length, self.at = length, 0
-
-    def __iter__(self):
-        while self.at < self.length:
-            self.at += 1
-            READ[self.at] += 1
-            yield self.at - 1
-
-    def state_dict(self):
-        return {"at": torch.tensor(self.at)}
-
-    def load_state_dict(self, state):
-        self.at = int(state["at"])
 
 
 class Forgetful(Saving):
@@ -67,15 +40,6 @@ class Forgetful(Saving):
             yield from buffer
 
 
-class CountsItsEpochs(Plain):
-    def __init__(self):
-        self.epoch = 0
-
-    def __iter__(self):
-        yield from random.Random(self.epoch).sample(range(101), 101)
-        self.epoch += 1
-
-
 class Drawing(IterableDataset):
     def __init__(self):
         self.own = np.random.default_rng(3)
@@ -83,97 +47,6 @@ class Drawing(IterableDataset):
     def __iter__(self):
         while True:
             yield torch.rand((), dtype=torch.float64).item() + random.random() + self.own.random()
-
-
-class Files(IterableDataset):
-    def __init__(self, files=((0, 40), (40, 43), (43, 43), (43, 90), (90, 101))):
-        self.files, self.num_shards = files, len(files)
-
-    def shard(self, num_shards, index):
-        return Files(self.files[index::num_shards])
-
-    def __iter__(self):
-        for sample in itertools.chain(*itertools.starmap(range, self.files)):
-            READ[sample] += 1
-            yield sample
-
-
-class ByTokens:
-    """A batch sampler whose epochs differ in their number of batches."""
-
-    def __iter__(self):
-        keys = torch.randperm(101).tolist()
-        while keys:
-            count = random.randint(1, 12)
-            yield keys[:count]
-            keys = keys[count:]
-
-
-class Ranks:
-    """Several workers' feeds in one process. Each keeps its own copy of the data."""
-
-    def __init__(self, make, options=dict, **order):
-        self._make, self._options, self._order = make, options, order
-        self.feeds, self.at, self.order = [], Position(), None
-
-    def resize(self, size, *, keep):
-        bookmarks = {}
-        marks = json.loads(json.dumps([list(feed.bookmarks.items()) for feed in self.feeds]))
-        for feed in self.feeds:
-            feed.pool_bookmarks(lambda _: marks)
-            bookmarks = feed.bookmarks
-        kept = min(keep, size, len(self.feeds))
-        self.close(len(self.feeds) - kept)
-        while len(self.feeds) < size:
-            torch.manual_seed(0)
-            feed = Feed(self._make(), {"collate_fn": list, **self._options()}, None, **self._order)
-            feed.start()
-            feed.bookmarks, self.order = dict(bookmarks), self.order or feed.order
-            self.feeds.append(feed)
-
-    def load(self):
-        """A rank that finds a lane's end tells the others, who would be waiting for that."""
-        while True:
-            aims = [Aim(self.order, self.at, r, len(self.feeds)) for r in range(len(self.feeds))]
-            steps = [
-                f.load(aim, lambda ends: [ends]) for f, aim in zip(self.feeds, aims, strict=True)
-            ]
-            if all(step.at == steps[0].at for step in steps):
-                self.at = steps[0].at
-                break
-            known = zip(*(self.order.lengths(step.at) for step in steps), strict=True)
-            self.at = Position(**vars(self.at) | {"lengths": tuple(map(min, known))})
-        samples = [sample for step in steps if step.shard.weight for sample in step.batch]
-        for batch, shard, _ in steps:
-            assert len(batch) == shard.stop - shard.start
-            assert shard.weight in (0, pytest.approx(len(batch) / len(samples)))
-        return sorted(samples)
-
-    def run(self, rng=None):
-        steps = []
-        self.resize(1, keep=0)
-        while not self.order.is_done(self.at):
-            if rng and rng.random() < 0.3:
-                self.resize(rng.randint(1, 7), keep=rng.randint(0, 3))
-            if rng and rng.random() < 0.2:
-                self.load()
-            steps.append((self.at.epoch, self.load()))
-            self.at = self.order.after(self.at)
-        self.close(len(self.feeds))
-        return steps
-
-    def close(self, count):
-        for _ in range(count):
-            self.feeds.pop(0).close()
-
-
-def assert_alike_at_any_size(make, options=dict, *, each_epoch=None, seeds=3, **order):
-    alone = Ranks(make, options, **order).run()
-    for seed in range(seeds):
-        assert Ranks(make, options, **order).run(random.Random(seed)) == alone
-    for _, steps in itertools.groupby(alone, lambda step: step[0]) if each_epoch else ():
-        assert sorted(sample for _, batch in steps for sample in batch) == list(each_epoch)
-    return alone
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -255,40 +128,6 @@ def test_no_worker_reads_another_workers_part_of_a_stream_that_can_be_split():
         ranks.load()
         ranks.at = ranks.order.after(ranks.at)
     assert set(READ.values()) == {1}
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        lambda: {"sampler": RandomSampler(range(101), generator=torch.Generator().manual_seed(5))},
-        lambda: {"sampler": DistributedSampler(range(101), num_replicas=3, rank=1)},
-        lambda: {"sampler": CountsItsEpochs()},
-        lambda: {"batch_sampler": BatchSampler(DistributedSampler(range(101), 2, 0), 9, False)},
-        lambda: {"batch_sampler": ByTokens()},
-    ],
-)
-def test_a_sampler_gives_the_order_of_all_workers(options):
-    batch = None if "batch_sampler" in options() else 9
-    order = {"global_batch": batch, "epochs": 3, "each_epoch": range(101)}
-    steps = assert_alike_at_any_size(lambda: range(101), options, **order)
-    first, second = ([batch for epoch, batch in steps if epoch == number] for number in (0, 1))
-    assert first != second
-
-
-def test_a_weighted_sampler_keeps_its_weights():
-    def options():
-        return {"sampler": WeightedRandomSampler([0, 1, 9], 500)}
-
-    steps = assert_alike_at_any_size(lambda: "abc", options, global_batch=50)
-    counts = Counter(sample for _, batch in steps for sample in batch)
-    assert counts["a"] == 0 < 25 < counts["b"] < 75
-
-
-def train(job, pause, data, **options):
-    job.ddp(nn.Linear(1, 1))
-    for batch in job.batches(data, **options):
-        pause()
-        yield job.step, job.ends_epoch, job.global_batch, batch.tolist()
 
 
 @pytest.mark.parametrize(
@@ -412,27 +251,6 @@ def test_a_stream_may_shuffle_its_list_in_place():
     assert_alike_at_any_size(ShufflesInPlace, global_batch=9, epochs=3, each_epoch=range(101))
 
 
-class ShufflesItsBuckets:
-    """The last one's turn comes after the batches that are read as a check."""
-
-    def __init__(self, kind):
-        self.buckets = {n: kind(range(n, n + 40)) for n in range(0, 120, 40)}
-
-    def __iter__(self):
-        for bucket in self.buckets.values():
-            np.random.shuffle(bucket)
-            yield from (bucket[n : n + 2] for n in range(0, 40, 2))
-
-
-@pytest.mark.parametrize("kind", [pytest.param(list, marks=pytest.mark.full), np.array])
-def test_a_batch_sampler_may_shuffle_its_buckets_in_place(kind):
-    def options():
-        return {"batch_sampler": ShufflesItsBuckets(kind)}
-
-    order = {"global_batch": None, "epochs": 2, "each_epoch": range(120)}
-    assert_alike_at_any_size(lambda: range(120), options, **order)
-
-
 class Packs(IterableDataset):
     def __init__(self, shared=None):
         self.tokens, self.counts, self.shared = deque(), {"texts": 0}, shared
@@ -485,85 +303,6 @@ def test_a_stream_may_draw_from_a_generator_of_the_scripts(make):
     assert SHARED.getstate() == before
 
 
-class Lengthens(IterableDataset):
-    length = 2
-
-    def __iter__(self):
-        return (torch.full((self.length,), n).sum() for n in itertools.count())
-
-
-@pytest.mark.parametrize(
-    ("name", "change"),
-    [
-        ("stream's length", lambda stream, _: setattr(stream, "length", 3)),
-        ("sampler's weights", lambda _, sampler: sampler.weights.mul_(2)),
-        ("sampler's weights", lambda _, sampler: setattr(sampler, "weights", torch.ones(9))),
-    ],
-)
-def test_a_loop_that_changes_its_stream_or_sampler_is_refused(name, change):
-    stream, sampler = Lengthens(), WeightedRandomSampler([1] * 9, 99)
-    options = {"data": stream} if "stream" in name else {"data": range(9), "sampler": sampler}
-    steps = train(ebbtide.torch.init(), list, global_batch=4, steps=9, **options)
-    next(steps)
-    change(stream, sampler)
-    with pytest.raises(EbbtideError, match=f"has changed the {name}.*set_epoch"):
-        next(steps)
-
-
-class ByEpoch:
-    def set_epoch(self, epoch):
-        self.first = 4 * epoch
-
-    def __iter__(self):
-        return iter(range(self.first, self.first + 4))
-
-
-def announce(sampler, job):
-    sampler.set_epoch(job.epoch + job.ends_epoch)
-
-
-def test_a_loop_may_keep_its_call_of_set_epoch():
-    job, sampler, samples = ebbtide.torch.init(), ByEpoch(), []
-    job.ddp(nn.Linear(1, 1))
-    for batch in job.batches(range(8), global_batch=2, sampler=sampler, epochs=2):
-        samples += batch.tolist()
-        announce(sampler, job)
-    assert samples == list(range(8))
-
-
-class Prefetches(IterableDataset):
-    def __init__(self, early):
-        self.fetched, self.asked, self.done = 0, threading.Event(), threading.Event()
-        self.early, self.closed = early, threading.Event()
-        if early:
-            threading.Thread(target=self.fetch, daemon=True).start()
-
-    def __iter__(self):
-        if not self.early:
-            threading.Thread(target=self.fetch, daemon=True).start()
-        return itertools.count()
-
-    def fetch(self):
-        self.asked.wait()
-        self.fetched += 1
-        self.done.set()
-        if self.early:
-            self.closed.wait()
-
-
-@pytest.mark.parametrize("early", [False, True])
-def test_a_streams_own_thread_may_change_it(early):
-    stream = Prefetches(early)
-
-    def let_it_fetch():
-        stream.asked.set()
-        stream.done.wait()
-
-    steps = list(train(ebbtide.torch.init(), let_it_fetch, stream, global_batch=4, steps=3))
-    stream.closed.set()
-    assert len(steps) == 3
-
-
 def test_an_endless_generator_may_be_given_epochs_that_it_never_reaches():
     steps = train(ebbtide.torch.init(), list, draws_from(), global_batch=4, epochs=9, steps=3)
     assert len(list(steps)) == 3
@@ -572,12 +311,6 @@ def test_an_endless_generator_may_be_given_epochs_that_it_never_reaches():
 def test_any_plain_iterator_ends_the_training():
     data = itertools.islice(itertools.count(), 10)
     assert len(list(train(ebbtide.torch.init(), list, data, global_batch=4, steps=9))) == 3
-
-
-def test_a_batch_sampler_may_give_tensors():
-    options = {"batch_sampler": torch.arange(4).split(2)}
-    steps = Ranks(lambda: dict(enumerate("abcd")), options.copy, global_batch=None).run()
-    assert steps == [(0, ["a", "b"]), (0, ["c", "d"])]
 
 
 @pytest.mark.parametrize(
@@ -593,20 +326,6 @@ def test_a_batch_sampler_may_give_tensors():
 def test_a_slip_in_the_data_is_refused_before_the_first_step(data, options, remedy):
     with pytest.raises((TypeError, ValueError), match=remedy):
         next(train(ebbtide.torch.init(), list, data, **options))
-
-
-class ReusesItsList:
-    def __iter__(self):
-        batch = []
-        for start in range(0, 22, 2):
-            batch[:] = start, start + 1
-            yield batch
-
-
-def test_a_batch_sampler_may_reuse_its_list():
-    options = {"batch_sampler": ReusesItsList()}
-    steps = Ranks(lambda: range(22), options.copy, global_batch=None).run()
-    assert [batch for _, batch in steps] == [[n, n + 1] for n in range(0, 22, 2)]
 
 
 def test_a_stream_with_nothing_for_a_step_is_refused():

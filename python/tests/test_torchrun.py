@@ -70,7 +70,7 @@ def test_ranks_agree_on_where_the_parts_of_a_stream_end(tmp_path):
     (script := tmp_path / "script.py").write_text(f"""
 import sys, torch, ebbtide.torch
 sys.path.insert(0, {str(Path(__file__).parent)!r})
-from test_streams import Files
+from feeds import Files
 job = ebbtide.torch.init()
 job.ddp(torch.nn.Linear(1, 1))
 for batch in job.batches(Files(), global_batch=20, epochs=2):

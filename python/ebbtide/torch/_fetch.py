@@ -36,7 +36,7 @@ class Seeder:
     def generators(self) -> dict[Generator, tuple[str, int]]:
         """Each with a name that does not depend on which other modules this process has loaded."""
         held = _seeds.reachable(*self._users)
-        held += [each for user in self._users for each in _seeds.borrowed(user)]
+        held += [each for user in self._users for each in _seeds.borrowed(user, held)]
         held = list({id(each.source): each for each in held}.values())
         names = {each: ("", number) for number, each in enumerate([*_seeds.GLOBAL, *held])}
         seen = {id(each.source) for each in held}

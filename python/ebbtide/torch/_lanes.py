@@ -73,9 +73,10 @@ class Source:
         self.kind = kind
         self.gives_batches = gives_batches
         self.can_split = hasattr(iterable, "num_shards") and hasattr(iterable, "shard")
+        held = _seeds.reachable(iterable)
         # The loop may draw from these too, so reading leaves them as they were.
-        self.borrowed = _seeds.borrowed(iterable)
-        self.generators = [*_seeds.reachable(iterable), *self.borrowed]
+        self.borrowed = _seeds.borrowed(iterable, held)
+        self.generators = [*held, *self.borrowed]
         # What differs between two readings of a sample, such as an augmented image.
         self.varying: set[str] = set()
         self._start = _start.Start(None if self.can_split else iterable)

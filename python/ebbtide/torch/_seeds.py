@@ -90,9 +90,9 @@ def reachable(*things: object) -> list[Generator]:
     return list(map(Generator, filter(is_generator, reached)))
 
 
-def borrowed(thing: object) -> list[Generator]:
+def borrowed(thing: object, held: Sequence[Generator]) -> list[Generator]:
     """The generators that its code draws from though it does not hold them, such as a global."""
-    known = {id(each.source) for each in reachable(thing)}
+    known = {id(each.source) for each in held}
     used = filter(is_generator, _script.used_by(thing))
     return [Generator(each) for each in used if id(each) not in known]
 
