@@ -4,9 +4,11 @@ import copy
 import math
 import random
 from collections import deque
+from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -268,3 +270,46 @@ def test_what_cannot_be_carried_is_refused_in_the_first_steps(tmp_path):
         next(job.batches(DATA, global_batch=8))
     with pytest.raises(TypeError, match="under its own name"):
         ebbtide.torch.init().track(score=0.5)
+
+
+@dataclass(frozen=True)
+class Score:
+    loss: float
+
+
+class Row(NamedTuple):
+    loss: float
+
+
+def keep_the_best(job, pause, kind, best):
+    set_up(job)
+    for _ in job.batches(DATA, global_batch=4):
+        if best is None or abs(job.step - 1) < best.loss:
+            best = kind(loss=abs(job.step - 1))
+        pause()
+    return best
+
+
+@pytest.mark.parametrize("kind", [Score, Row, SimpleNamespace])
+def test_a_record_that_the_loop_replaces_keeps_its_class_and_its_values(kind, pausing):
+    best = pausing(lambda job, pause: keep_the_best(job, pause, kind, kind(loss=9)), at=[3])
+    assert (type(best), best.loss) == (kind, 0)
+
+
+@pytest.mark.parametrize("kind", [Score, Row])
+def test_a_record_that_a_new_worker_could_not_rebuild_is_refused(kind, pausing):
+    with pytest.raises(TypeError, match=f"best has come to hold a {kind.__name__}"):
+        pausing(lambda job, pause: keep_the_best(job, pause, kind, None))
+
+
+def test_a_count_in_a_dict_is_carried_without_a_warning(pausing, logged):
+    def train(job, pause):
+        set_up(job)
+        counts = {"seen": 0}
+        for batch in job.batches(DATA, global_batch=4):
+            counts["seen"] += len(batch)
+            pause()
+        return counts
+
+    assert pausing(train, at=[3]) == {"seen": 24}
+    assert "counts=counts" not in logged()

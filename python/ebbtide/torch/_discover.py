@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable
-from types import FrameType
+from dataclasses import is_dataclass
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -41,6 +42,8 @@ class Discovery:
         self._memory = {_address(tensor): tensor for tensor in tensors}
         self._taken = {id(each) for each in data if each is not None}
         self._tallies: set[str] = set()
+        # The places of what was found, each as its holder's id and its key.
+        self._carried: set[tuple[int, object]] = set()
         # Variables that are not carried, and what they were before the first step.
         self._watched: dict[str, tuple[Slot, object]] = {}
 
@@ -56,6 +59,7 @@ class Discovery:
                     "track it in the function that loops over job.batches"
                 )
             self._taken.add(id(slot.get()))
+        others = {}
         for path, slot, value in _script.reach(roots, self._enters):
             if any(slot.holder is other.holder and slot.key == other.key for other in named):
                 continue
@@ -65,12 +69,16 @@ class Discovery:
             if thing := self._as_stateful(slot, value, is_variable=path in roots):
                 self._tracked.add_found(path, thing)
                 self._taken.add(id(value))
-            elif path in roots and path != "_" and (mark := _mark(value)) is not None:
+                self._carried.add((id(slot.holder), slot.key))
+            elif path in roots and path != "_":
+                others[path] = slot
+        for path, slot in others.items():
+            if (mark := self._mark(slot.get())) is not None:
                 self._watched[path] = slot, mark
 
     def warn_of_changes(self) -> None:
         watched = self._watched.items()
-        if changed := [name for name, (slot, mark) in watched if _mark(slot.get()) != mark]:
+        if changed := [name for name, (slot, mark) in watched if self._mark(slot.get()) != mark]:
             log.warning(
                 "the loop changes %s, which a pause or a new worker sets back. If the result "
                 "depends on that, call job.track(%s)",
@@ -79,6 +87,14 @@ class Discovery:
             )
             for name in changed:
                 del self._watched[name]
+
+    def _mark(self, value: Any) -> object:
+        if type(value) in (int, float):
+            return repr(value)
+        if type(value) is dict and len(value) <= _MAX_TENSORS:
+            items = (item for key, item in value.items() if (id(value), key) not in self._carried)
+            return repr([item if type(item) in (int, float) else None for item in items])
+        return len(value) if type(value) in (dict, list, set) else None
 
     def _enters(self, value: Any) -> bool:
         kind = type(value)
@@ -111,7 +127,9 @@ class Discovery:
         is_beside = kind in (int, float) and not is_variable and isinstance(slot.holder, dict)
         names = list(slot.holder) if is_beside else [slot.key]
         is_lasting = any(_LASTING.search(name) for name in names if isinstance(name, str))
-        if (is_lasting and _plain.is_plain(value)) or (kind is float and math.isinf(value)):
+        # A dataclass is carried as a whole, since the loop may put another in the variable.
+        is_lasting = is_lasting and _plain.is_plain(vars(value) if _has_fields(value) else value)
+        if is_lasting or (kind is float and math.isinf(value)):
             return _values.Value(slot, self._tracked.models)
         if kind in (int, float) and slot.key in self._tallies:
             return _values.Tally(slot)
@@ -147,16 +165,13 @@ class Discovery:
         )
 
 
+def _has_fields(value: object) -> bool:
+    kind = type(value)
+    return (is_dataclass(kind) or kind is SimpleNamespace) and hasattr(value, "__dict__")
+
+
 def _address(tensor: Any) -> int:
     if _plain.is_sharded(tensor):
         # Not of the data, which an empty shard lacks.
         return int(tensor._local_tensor.untyped_storage()._cdata)
     return tensor.untyped_storage().data_ptr() if _values.is_dense(tensor) else id(tensor)
-
-
-def _mark(value: Any) -> object:
-    if type(value) in (int, float):
-        return repr(value)
-    if type(value) is dict and len(value) <= _MAX_TENSORS:
-        return repr([item if type(item) in (int, float) else None for item in value.values()])
-    return len(value) if type(value) in (dict, list, set) else None

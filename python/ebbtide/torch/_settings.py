@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
+from copy import deepcopy
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from ebbtide.torch import _plain
 from ebbtide.torch._tracked import Tracked, to_host
@@ -31,7 +33,12 @@ def describe(settings: Settings) -> dict[str, str]:
     }
 
 
-def change(tracked: Tracked, old: Settings, new: Settings) -> None:
+def schedules(tracked: Tracked) -> dict[str, Any]:
+    """The schedulers' states, for `change` to begin from."""
+    return {n: deepcopy(t.state_dict()) for n, t in tracked.items() if isinstance(t, LRScheduler)}
+
+
+def change(tracked: Tracked, old: Settings, new: Settings, beginnings: dict[str, Any]) -> None:
     """Applies what differs between the two. A learning rate keeps its place in its schedule."""
     for name, parts in _parts(tracked).items():
         for part, before, after in zip(parts, old.get(name, ()), new[name], strict=False):
@@ -41,6 +48,48 @@ def change(tracked: Tracked, old: Settings, new: Settings) -> None:
                     part[key] = part[key] * (after[rate] / before[rate])
                 elif str(before.get(key)) != str(value):
                     part[key] = value
+    for name, optimizer in tracked.items():
+        own = {n: t for n, t in tracked.items() if n in beginnings and t.optimizer is optimizer}
+        timed = {n: t for n, t in own.items() if not isinstance(t, ReduceLROnPlateau)}
+        has_changed = any(_shape(old.get(n, new[n])) != _shape(new[n]) for n in timed)
+        # A function cannot be compared with the one that gave the saved rate.
+        may_have_changed = any(isinstance(each, LambdaLR) for each in timed.values())
+        if not (has_changed or may_have_changed):
+            continue
+        if timed == own and len(optimizer.param_groups) == len(new[name]):
+            for group, first in zip(optimizer.param_groups, new[name], strict=True):
+                group["lr"] = deepcopy(first["lr"])
+            _replay([(scheduler, beginnings[n]) for n, scheduler in timed.items()])
+        elif has_changed:
+            raise ValueError(
+                "its learning rate cannot be put on a new schedule, since a plateau or an added "
+                "group has a part in it; keep the scheduler's settings"
+            )
+
+
+def _shape(parts: list[dict[str, Any]]) -> list[dict[str, str]]:
+    return [{key: str(v) for key, v in part.items() if key != "base_lrs"} for part in parts]
+
+
+def _replay(schedulers: list[tuple[LRScheduler, Any]]) -> None:
+    """Most compute a rate from the last, so after a cosine's end any schedule would stay at 0."""
+    ends = [_steps_taken(scheduler) for scheduler, _ in schedulers]
+    for scheduler, beginning in schedulers:
+        scheduler.load_state_dict(beginning)
+    steps = [
+        (each, end - _steps_taken(each)) for (each, _), end in zip(schedulers, ends, strict=True)
+    ]
+    # They warn that the optimizer has not stepped.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for step in range(max(count for _, count in steps)):
+            for scheduler, count in steps:
+                if step < count:
+                    scheduler.step()
+
+
+def _steps_taken(scheduler: LRScheduler) -> int:
+    return next(each.last_epoch for each in _with_inner(scheduler) if hasattr(each, "last_epoch"))
 
 
 def _parts(tracked: Tracked) -> Settings:

@@ -222,8 +222,9 @@ class TrainingState:
             own |= {"offset": 0, "lengths": (), "bookmarks": {}}
         for entry in ("order", "finished"):
             own.pop(entry, None)
+        schedules = _settings.schedules(self.tracked)
         self._load(state)
-        _settings.change(self.tracked, self._settings, settings)
+        _settings.change(self.tracked, self._settings, settings, schedules)
         self._settings = settings
         if self.order.steps_left_in_epoch(self.position) == 0:
             self.position = self.order.next_epoch(self.position)

@@ -31,12 +31,19 @@ class Value:
         """It may also come to hold a copy of one of `models`, such as the best so far."""
         self.slot = slot
         self._models = models
+        self._first_kind = type(slot.get())
 
     def state_dict(self) -> Any:
         value = self.slot.get()
         for number, model in enumerate(self._models):
             if type(value) is type(model) and not any(map(_plain.is_sharded, model.parameters())):
                 return {_COPY: number, "weights": value.state_dict(), "training": value.training}
+        has_class = _is_record(value) or _is_named_tuple(value) or isinstance(value, deque)
+        if has_class and (kind := type(value)) is not self._first_kind:
+            raise TypeError(
+                f"{self.slot.key} has come to hold a {kind.__name__}, which a new worker could not "
+                f"rebuild; keep a dict there, or give it a {kind.__name__} before the loop"
+            )
         if _is_record(value):
             return vars(value)
         return list(value) if isinstance(value, deque) else value
@@ -136,6 +143,10 @@ def _is_record(value: object) -> bool:
     return hasattr(value, "__dict__") and not (callable(value) or isinstance(value, others))
 
 
+def _is_named_tuple(value: object) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_make")
+
+
 def _restore(current: Any, saved: Any) -> Any:
     """In place where it can be, since other names may stand for the same object."""
     if torch.is_tensor(current) and torch.is_tensor(saved):
@@ -145,6 +156,8 @@ def _restore(current: Any, saved: Any) -> Any:
             current.data.copy_(saved)
             return current
         return saved.to(current.device)
+    if _is_named_tuple(current) and isinstance(saved, tuple):
+        return current._make(saved)
     if is_dense(current) and type(current) is type(saved) and current.shape == saved.shape:
         current[...] = saved
     elif isinstance(saved, dict) and (isinstance(current, dict) or _is_record(current)):

@@ -1,0 +1,66 @@
+"""A training that carries on from another follows its own schedule."""
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import SGD
+from torch.optim import lr_scheduler as schedule
+
+import ebbtide.torch
+from ebbtide import MismatchError
+
+
+def warmed_up(optimizer, steps):
+    parts = schedule.LinearLR(optimizer, 0.1, 1, 3), schedule.CosineAnnealingLR(optimizer, steps)
+    return [schedule.SequentialLR(optimizer, parts, [3])]
+
+
+def two(optimizer, steps):
+    return [schedule.ExponentialLR(optimizer, 0.9), schedule.StepLR(optimizer, steps // 4)]
+
+
+def rates(make, length, steps, **settings):
+    job = ebbtide.torch.init(**settings)
+    optimizer = SGD(job.ddp(nn.Linear(1, 1)).parameters(), lr=0.1)
+    schedulers = make(optimizer, length)
+    job.track(optimizer, *schedulers)
+    taken = []
+    for _ in job.batches(torch.ones(4, 1), global_batch=4, steps=steps):
+        taken.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        for scheduler in schedulers:
+            scheduler.step(*[1.0] * isinstance(scheduler, schedule.ReduceLROnPlateau))
+    return taken
+
+
+@pytest.mark.parametrize("done", [5, 8])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda optimizer, steps: [schedule.CosineAnnealingLR(optimizer, steps)],
+        lambda optimizer, steps: [schedule.PolynomialLR(optimizer, steps)],
+        lambda optimizer, steps: [schedule.LambdaLR(optimizer, lambda step: 1 - step / steps)],
+        lambda optimizer, steps: [schedule.OneCycleLR(optimizer, 0.5, steps)],
+        lambda optimizer, steps: [schedule.ChainedScheduler(two(optimizer, steps))],
+        warmed_up,
+        two,
+    ],
+)
+def test_a_longer_schedule_gives_the_rates_that_it_would_have_given_anyway(make, done, tmp_path):
+    rates(make, 8, done, checkpoint_dir=tmp_path / "first")
+    later = rates(make, 16, 16, checkpoint_dir=tmp_path / "later", resume_from=tmp_path / "first")
+    assert later == pytest.approx(rates(make, 16, 16)[done:])
+
+
+def test_a_new_schedule_is_refused_where_a_plateau_has_had_a_part_in_the_rate(tmp_path):
+    def make(optimizer, steps):
+        return [
+            schedule.StepLR(optimizer, steps),
+            schedule.ReduceLROnPlateau(optimizer, patience=1),
+        ]
+
+    rates(make, 8, 5, checkpoint_dir=tmp_path / "first")
+    settings = {"checkpoint_dir": tmp_path / "later", "resume_from": tmp_path / "first"}
+    with pytest.raises(MismatchError, match="cannot be put on a new schedule"):
+        rates(make, 16, 16, **settings)
+    assert rates(make, 8, 16, **settings) == pytest.approx(rates(make, 8, 16)[5:])
