@@ -80,7 +80,7 @@ impl View<'_> {
         } else if job.workload.fraction_done(job.submitted).is_none() {
             Some(Doubt::UnknownLength)
         } else if job.promise == Some(Promise::Pending)
-            || self.provisioner.counts_on_expected_capacity(self.plan, job)
+            || self.provisioner.counts_on_expected_capacity(self, job)
             || !job.reserved.is_empty() && self.plan.lacks_slots(job.id)
         {
             Some(Doubt::NodesNotHeld)
@@ -149,7 +149,7 @@ impl Cluster {
                     | Reason::AwaitingBetterGpus { .. }
                     | Reason::CannotFinish { running: false }
                     | Reason::NoDevices
-            );
+            ) || self.provisioner.first_node_for(view, job).is_some();
             match lease {
                 _ if lacks_gpus && let Some(until) = self.provisioner.shut_out_until(view, job) => {
                     let changes_in = (until < Instant::NEVER).then(|| until - now);

@@ -447,6 +447,36 @@ fn gpus_are_leased_for_a_job_that_needs_none_only_if_it_can_run_nowhere_else() {
 }
 
 #[test]
+fn a_job_without_a_gpu_is_planned_and_promised_for_when_a_node_can_take_it() {
+    for has_too_small_a_node in [false, true] {
+        let mut rig = Rig::new(&[]);
+        offer(&mut rig, vec![]);
+        if has_too_small_a_node {
+            rig.add_node_with(0, |node| {
+                (node.allocation, node.cpus) = (Some("1".into()), Cpus::whole(1));
+                node.devices = vec![Device::new("0".into(), "cpu".into())];
+            });
+        }
+        let demand = Demand { gpu: GpuNeed::None, cpus: Cpus::whole(2), ..Demand::default() };
+        let spec = JobSpec { demand, ..rigid(1, Span::from_mins(1)) };
+        let hasty = JobSpec { deadline: Some(rig.now + WAIT * 0.5), ..spec.clone() };
+        assert!(matches!(rig.try_submit(hasty), Ok(Admission::Declined(_))));
+
+        let id = rig.submit(spec);
+        let start = |rig: &Rig| rig.cluster.expected_start(rig.now, rig.cluster.job(id).unwrap());
+        assert_eq!((start(&rig), nodes_asked_for(&rig)), (Some(rig.now + WAIT), vec![1]));
+        assert!(why(&mut rig, id).contains("a node from Slurm"), "{}", why(&mut rig, id));
+        let due = rig.now + WAIT * 0.5;
+        offer(&mut rig, vec![awaited("7", due)]);
+        assert_eq!((start(&rig), moves(&rig)), (Some(due), vec![]));
+        assert!(why(&mut rig, id).contains("pending on Priority"), "{}", why(&mut rig, id));
+        offer(&mut rig, vec![held("7")]);
+        attach(&mut rig, "7");
+        assert_eq!(rig.cluster.job(id).unwrap().state(), JobState::Running);
+    }
+}
+
+#[test]
 fn nothing_is_promised_on_nodes_that_would_have_to_be_leased_while_no_manager_runs() {
     let mut rig = Rig::new(&[]);
     let handover = Some((rig.now + WAIT, rig.now + Span::from_hours(10)));

@@ -95,6 +95,7 @@ impl View<'_> {
             not_before = silent.filter_map(|it| nodes.lost_at(it)).fold(not_before, Instant::max);
         }
         not_before = not_before.max(self.provisioner.held_back_until(self, job).unwrap_or(now));
+        not_before = not_before.max(self.provisioner.first_node_for(self, job).unwrap_or(now));
         let forecast = self.forecast(job);
         let fitted = self.provisioner.within_time_limits(self, job, forecast.clone());
         let forecast = fitted.unwrap_or_else(|_| {

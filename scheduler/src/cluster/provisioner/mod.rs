@@ -11,9 +11,8 @@ mod time_limits;
 
 use std::collections::BTreeMap;
 
-use super::{Job, LeasePool, LeaseStage, Node, Nodes, Settings, Supply, View};
-use crate::planning::Plan;
-use crate::{GpuType, Instant, Resize, Span};
+use super::{Inventory, Job, LeasePool, LeaseStage, Node, Nodes, Settings, Supply, View};
+use crate::{GpuNeed, GpuType, Instant, Resize, Span};
 pub use moves::{LeaseMove, LeaseNeed};
 pub use site_limit::{NodeDraws, PoolDraw};
 
@@ -89,14 +88,32 @@ impl Provisioner {
     }
 
     /// Whether the job's plan lasts into a time that needs nodes not yet held.
-    pub fn counts_on_expected_capacity(&self, plan: &Plan, job: &Job) -> bool {
-        plan.segments(job.id).iter().any(|segment| {
-            self.shortfalls.get(&segment.allotment.gpu_type).is_some_and(|&from| from < segment.end)
-        })
+    pub fn counts_on_expected_capacity(&self, view: View, job: &Job) -> bool {
+        self.first_node_for(view, job).is_some()
+            || view.plan.segments(job.id).iter().any(|segment| {
+                self.shortfalls
+                    .get(&segment.allotment.gpu_type)
+                    .is_some_and(|&from| from < segment.end)
+            })
     }
 
-    /// When a job can start whose own lease waits for its length or its size, or that may ask for none. The pools' other
-    /// nodes would come sooner, but not for this job.
+    /// When a job can start that needs no GPU and fits on no held node. Plans count only GPUs, so
+    /// they would start it at once.
+    pub fn first_node_for(&self, view: View, job: &Job) -> Option<Instant> {
+        let demand = &job.spec.demand;
+        let fits = |node: &Node| {
+            let Inventory { cpus, memory, .. } = node.inventory;
+            node.takes_work() && demand.cpus <= cpus && demand.memory <= memory
+        };
+        if demand.gpu != GpuNeed::None || job.run().is_some() || view.nodes.iter().any(fits) {
+            return None;
+        }
+        let expected = self.expected_from(view).into_iter();
+        expected.filter(|(gpu_type, _)| demand.allows(gpu_type)).map(|(_, from)| from).min()
+    }
+
+    /// When a job can start whose own lease waits for its length or its size, or that may ask for
+    /// none. The pools' other nodes would come sooner, but not for this job.
     pub fn held_back_until(&self, view: View, job: &Job) -> Option<Instant> {
         if let Some(&until) = self.supply.stalled.get(&job.id) {
             return Some(until);
@@ -144,7 +161,7 @@ impl Provisioner {
         };
         let pool = unasked.min_by_key(|pool| (pool.fault.is_some(), !is_planned(pool)))?;
         let status = || format!("one is about to be asked for in pool {}", pool.name);
-        let is_needed = is_planned(pool) && self.counts_on_expected_capacity(view.plan, job)
+        let is_needed = is_planned(pool) && self.counts_on_expected_capacity(view, job)
             || view.dispatcher.unplaced(job.id).is_some();
         Some((pool.fault.clone().or_else(|| is_needed.then(status))?, false))
     }
