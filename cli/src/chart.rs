@@ -61,6 +61,7 @@ impl Chart {
         let bars = self.columns().map(bar).collect_vec();
         let means = || bars.iter().flatten().map(|&(mean, _)| mean);
         let (low, high) = (means().fold(0.0, f64::min), means().fold(0.0, f64::max));
+        let high = if high == low { 1.0 } else { high };
 
         let line = |row: usize| {
             let label = [(height - 1, high), (0, low)].into_iter().find(|&(at, _)| at == row);
@@ -137,6 +138,11 @@ mod tests {
     fn a_column_shows_the_mean_of_its_time() {
         let curve = chart(2, 1).curve(&[hour(0, 10.0), hour(1, 30.0)], 1, |_| false);
         assert_eq!(curve, "      20 │█");
+    }
+
+    #[test]
+    fn a_curve_of_zeros_still_has_a_scale() {
+        assert_eq!(chart(1, 1).curve(&[hour(0, 0.0)], 2, |_| false), "       1 │\n       0 │▁");
     }
 
     #[test]

@@ -13,6 +13,8 @@ pub fn table<'a>(leases: impl IntoIterator<Item = &'a Lease>) -> Table {
     let brief = |at| time::brief(time::from_wire(at));
     for lease in leases {
         let expected = lease.expected_start.map(|at| format!("~{}", brief(at)));
+        let is_unlisted = lease.state == "RUNNING" && lease.started_at.is_none();
+        let unlisted = is_unlisted.then_some("Slurm has yet to list its start");
         table.row([
             lease.id.to_string(),
             given(&lease.pool).unwrap_or("(successor)").into(),
@@ -21,7 +23,7 @@ pub fn table<'a>(leases: impl IntoIterator<Item = &'a Lease>) -> Table {
             or_dash(given(&lease.nodes.join(","))),
             or_dash(lease.started_at.map(brief).or(expected)),
             or_dash(lease.started_at.map(|_| time::rough(Span::from_secs(billed_s(lease))))),
-            or_dash(given(&lease.fault).or(given(&lease.reason))),
+            or_dash(given(&lease.fault).or(given(&lease.reason)).or(unlisted)),
         ]);
     }
     table

@@ -46,7 +46,10 @@ impl Report {
 pub(crate) fn table(lines: &[RestrictionLine], zone: &TimeZone) -> Option<Table> {
     let row = |line: &RestrictionLine| {
         let amount = |value: f64| match line.unit {
-            LimitUnit::Gpus => format!("{} GPUs", (value * 100.0).round() / 100.0),
+            LimitUnit::Gpus => match (value * 100.0).round() / 100.0 {
+                1.0 => "1 GPU".into(),
+                gpus => format!("{gpus} GPUs"),
+            },
             LimitUnit::Watts => Watts(value).to_string(),
             LimitUnit::SiteWatts => format!("{} at nodes", Watts(value)),
         };

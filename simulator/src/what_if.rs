@@ -97,11 +97,11 @@ impl fmt::Display for WhatIf {
                 LITTLE * 100.0
             )?;
         }
-        let [low, high] = self.price_deciles;
+        let cost = self.price_deciles.iter().map(|it| format!("{it:.0}")).dedup().join(" to ");
         writeln!(
             f,
             "Saving takes free GPUs and prices that differ. These GPUs were busy {:.0}% of the time, and \
-             for 80% of it a MWh cost {low:.0} to {high:.0}.",
+             for 80% of it a MWh cost {cost}.",
             self.occupancy * 100.0
         )?;
         f.write_str(if self.has_hosts {

@@ -92,10 +92,12 @@ fn node_table(nodes: &[Node]) -> Table {
     let mut table = Table::new(header).numeric([2, 3, 4]);
     for node in nodes {
         let booked = node.devices.iter().fold(0.0, |sum, device| sum + device.booked);
+        let has_slots = devices(node).any(|(_, device, _)| device.kind() == DeviceKind::CpuSlot);
+        let kind = if has_slots { " CPU slots" } else { "" };
         table.row([
             node.name.clone(),
             state(node),
-            format!("{}/{}", (booked * 1000.0).round() / 1000.0, node.devices.len()),
+            format!("{}/{}{kind}", (booked * 1000.0).round() / 1000.0, node.devices.len()),
             format!("{}/{}", node.cpus_booked, node.cpus),
             format!("{}/{} GiB", node.memory_booked_mib.div_ceil(1024), node.memory_mib / 1024),
             or_dash(output::given(&node.allocation)),

@@ -253,7 +253,7 @@ fn usage_row(row: &v1::Usage) -> Option<UsageRow> {
 fn job_record(job: &v1::Job, asked: Option<Asked>, until: Instant) -> Option<JobRecord> {
     Some(JobRecord {
         id: JobId(job.id),
-        name: job.name.clone(),
+        name: job.full_name(),
         project: output::given(&job.project).map(Into::into),
         state: match job.state() {
             v1::JobState::Queued | v1::JobState::Unspecified => JobState::Queued,

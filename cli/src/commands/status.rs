@@ -47,7 +47,7 @@ fn facts(status: &Status) -> Facts {
         status.limit_site_watts.map(|watts| format!("{} for whole nodes{left}", Watts(watts))),
     ];
     let power = [
-        (status.measured_watts, "measured"),
+        (status.measured_watts, if status.simulated { "simulated" } else { "measured" }),
         (status.estimated_watts, "estimated"),
         (status.measured_host_watts, "for hosts, measured"),
         (status.estimated_host_watts, "for hosts, estimated"),

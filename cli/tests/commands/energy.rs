@@ -121,6 +121,10 @@ fn a_job_has_its_energy_whenever_the_manager_crashes() {
     };
 
     ["before", "during", "after"].into_iter().for_each(&mut start);
+    eventually("the status has readings", || {
+        ebbtide.ok("status").contains(" W simulated").then_some(())
+    });
+    assert!(ebbtide.ok("nodes").contains("0/4 CPU slots"));
     end("before");
     start("just-begun");
     eventually("it has begun", || ebbtide.path("just-begun").exists().then_some(()));

@@ -31,6 +31,7 @@ fn a_sweep_runs_each_index_with_its_own_log_and_checkpoints_and_then_its_summary
     ebbtide.down();
     assert_eq!(ebbtide.ok("logs last"), "done-1\ndone-2\ndone-3\ndone-7\n");
     assert_eq!(ebbtide.ok("logs 'sweep[7]'"), "7 7\n");
+    assert!(ebbtide.ok("report").contains("sweep[7]"));
     let each = [1, 2, 3, 7].map(|index| format!("==> sweep[{index}] <==\n{index} {index}\n"));
     assert_eq!(ebbtide.ok("logs sweep"), each.concat());
     let last = ebbtide.ok("--json logs sweep").lines().last().map(str::parse::<Value>);

@@ -353,3 +353,17 @@ fn doctor_finds_a_silent_controller_and_a_stale_signal_and_says_what_to_do() {
     assert!(faults.starts_with("Slurm: ") && faults.lines().count() == 2, "{faults}");
     ebbtide.fails("doctor", 1, &[]);
 }
+
+#[test]
+fn doctor_is_not_content_while_the_status_warns_of_the_site() {
+    let mut ebbtide = Instance::new();
+    ebbtide.ok("site init centre");
+    let folder = ebbtide.path("centre");
+    ebbtide.write(
+        "ebbtide.toml",
+        &format!("{}[site]\nfolder = {folder:?}\n", ebbtide.read("ebbtide.toml")),
+    );
+    ebbtide.up();
+    let warning = "Status: `ebbtide site serve` does not answer";
+    eventually("it warns", || findings(&ebbtide, "warning").contains(warning).then_some(()));
+}

@@ -46,6 +46,7 @@ pub async fn gather(observer: &Observer, selection: &Selection) -> Result<Value,
         "timeline": picture.timeline,
         "jobs": tables::jobs(observer, &picture, &selection.jobs).await?,
         "gpus": tables::gpus(&picture.nodes, &selection.gpus),
+        "has_nodes": !picture.nodes.is_empty(),
         "has_leases": !status.leases.is_empty(),
         "leases": tables::leases(&status.leases, &selection.leases),
     }))

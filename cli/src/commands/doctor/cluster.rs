@@ -70,6 +70,10 @@ pub async fn examine(
     findings.extend(power_limits(&nodes));
     findings.extend(coverage(&signals));
     findings.extend(failed_leases(&status.leases));
+    findings.extend(status.warnings.first().map(|first| {
+        let count = output::count(status.warnings.len(), "warning");
+        Check("Status").warning(first, format!("`ebbtide status` shows {count}"))
+    }));
     // A lease's agents may attach before the manager has seen it run.
     let has_agent = |lease: &Lease| nodes.iter().any(|it| it.allocation == lease.id.to_string());
     let held = status.leases.into_iter().filter(|it| it.state == "RUNNING" || has_agent(it));

@@ -33,6 +33,7 @@ pub fn status(state: &State) -> v1::Status {
         estimated_host_watts: sample.estimated_host_watts,
         limit_site_watts: sample.limit_site_watts,
         limit_watts_is_derived: core.cluster.is_power_limit_derived(core.now),
+        simulated: sample.is_simulated,
         queued: count(JobState::Queued),
         running: count(JobState::Running),
         paused: count(JobState::Paused),

@@ -28,7 +28,7 @@ function signalTile(title, signal) {
   return [title, estimate(number(signal.value), signal.stale), remark];
 }
 
-function powerTile({ present, is_simulated }) {
+function powerTile({ present, is_simulated, has_nodes }) {
   const { measured_watts, estimated_watts, limit_watts, limit_site_watts } = present;
   const hosts = present.measured_host_watts + present.estimated_host_watts;
   const about = present.estimated_host_watts > 0 ? "about " : "";
@@ -42,7 +42,8 @@ function powerTile({ present, is_simulated }) {
     hosts > 0 && `${about}${watts((draw ?? 0) + hosts)} with hosts`,
     limit_site_watts != null && `whole nodes restricted to ${watts(limit_site_watts)}`,
   ];
-  const figure = draw == null ? UNKNOWN : estimate(watts(draw), estimated_watts != null);
+  const unread = has_nodes ? UNKNOWN : watts(0);
+  const figure = draw == null ? unread : estimate(watts(draw), estimated_watts != null);
   return ["Power", figure, remarks.filter(Boolean).join(", ")];
 }
 
