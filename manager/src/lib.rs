@@ -30,6 +30,7 @@ mod model;
 pub use api::{Replies, StoredState};
 pub use config::{Config, ConfigError, RESTORE_POWER_LIMITS};
 pub use handover::call_off_handover;
+pub use model::host_name;
 pub use serve::{ServeError, is_successor, restore, serve};
 pub use state_folder::{Ownership, OwnershipError, has_locks};
 pub use store::StoreError;

@@ -142,7 +142,8 @@ pub fn energy(readings: &[Reading], from: Instant, until: Instant) -> (f64, Span
 }
 
 /// The highest mean over a quarter of an hour by the clock, within `from..until`. A small hole is
-/// left out of its mean. Other time without readings counts as no draw, since plans take the peak for paid.
+/// left out of its mean. Other time without readings counts as no draw, since plans take the peak
+/// for paid.
 pub fn peak_watts(readings: &[Reading], from: Instant, until: Instant) -> Option<i64> {
     let until = until.min(readings.last()?.end);
     let within = readings.iter().filter(|it| it.end > from && it.start < until);

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use ebbtide_proto::v1::{GetDashboardRequest, GetDashboardResponse};
-use nix::unistd::{Uid, User, gethostname};
+use nix::unistd::{Uid, User};
 use serde::Serialize;
 
 use super::Global;
@@ -50,7 +50,7 @@ pub fn run(_: Args, global: &Global) -> anyhow::Result<ExitCode> {
 pub async fn ask(control: &mut Control) -> anyhow::Result<Directions> {
     let dashboard = control.get_dashboard(GetDashboardRequest {}).await?.into_inner();
     let user = User::from_uid(Uid::current()).ok().flatten().map(|user| user.name);
-    directions(dashboard, user.as_deref(), &gethostname()?.to_string_lossy())
+    directions(dashboard, user.as_deref(), &ebbtide_manager::host_name())
 }
 
 /// `here` is where this command runs: as a rule a login node, which a user's computer can reach.

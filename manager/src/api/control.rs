@@ -9,7 +9,7 @@ use tonic::{Request, Response};
 use super::access::Right::{Administer, Feed, RunJobs, SeeCluster, SeeJobs};
 use super::access::{caller, require};
 use super::{Replies, Reply, Services, wire};
-use crate::engine::State;
+use crate::engine::{Agents, State};
 
 #[tonic::async_trait]
 impl Control for Services {
@@ -109,7 +109,8 @@ impl Control for Services {
     async fn drain_node(&self, request: Request<DrainNodeRequest>) -> Reply<DrainNodeResponse> {
         let DrainNodeRequest { name, undo } = require(Administer, request)?;
         let node = name.as_str().into();
-        self.handle.change(move |state| state.agents.drain(&mut state.core, node, !undo)).await?;
+        let change = if undo { Agents::undrain } else { Agents::drain };
+        self.handle.change(move |state| change(&mut state.agents, &mut state.core, node)).await?;
         Ok(Response::new(DrainNodeResponse {}))
     }
 

@@ -120,16 +120,26 @@ impl Agents {
         &self.drained
     }
 
-    pub fn drain(&mut self, core: &mut Core, node: NodeName, drained: bool) -> Result<(), Error> {
-        let names = [node.clone(), host_of(node.as_str()).into()];
-        let reopened = names.into_iter().find(|name| !drained && self.drained.remove(name));
-        let on_host = core.cluster.nodes().iter().filter(|it| Some(host(it)) == reopened);
-        let mut nodes: Vec<_> = on_host.map(|it| it.name.clone()).collect();
-        nodes.extend(reopened.is_none().then(|| node.clone()));
+    pub fn drain(&mut self, core: &mut Core, node: NodeName) -> Result<(), Error> {
+        core.handle(Event::Drain { node: node.clone(), drained: true })?;
+        self.drained.extend(core.cluster.node(&node).map(host));
+        core.write(Write::document(Document::Drained, &self.drained));
+        Ok(())
+    }
+
+    /// `name` is a node or a host, which need not be held now.
+    pub fn undrain(&mut self, core: &mut Core, name: NodeName) -> Result<(), Error> {
+        let names = [name.clone(), host_of(name.as_str()).into()];
+        let nodes = match names.into_iter().find(|it| self.drained.remove(it)) {
+            Some(reopened) => {
+                let on_host = core.cluster.nodes().iter().filter(|it| host(it) == reopened);
+                on_host.map(|it| it.name.clone()).collect()
+            }
+            None => vec![name],
+        };
         for node in nodes {
-            core.handle(Event::Drain { node, drained })?;
+            core.handle(Event::Drain { node, drained: false })?;
         }
-        self.drained.extend(core.cluster.node(&node).filter(|_| drained).map(host));
         core.write(Write::document(Document::Drained, &self.drained));
         Ok(())
     }

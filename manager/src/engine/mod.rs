@@ -13,7 +13,7 @@ mod restrictions;
 mod signals;
 mod state;
 
-pub use agents::Agent;
+pub use agents::{Agent, Agents};
 pub use context::Context;
 pub use core::Core;
 pub use error::Error;

@@ -20,13 +20,20 @@ impl LeaseTracker {
         };
         let leases = self.leases.values().filter(|lease| !lease.is_successor()).filter(is_there);
         let mut leases = leases.into_group_map_by(|lease| lease.pool.as_str());
+        let booted_by = self.booted_by();
         let mut pools = (self.pools.iter())
-            .map(|pool| self.offered(pool, &leases.remove(&*pool.config.name).unwrap_or_default()))
+            .map(|pool| {
+                self.offered(
+                    pool,
+                    &leases.remove(&*pool.config.name).unwrap_or_default(),
+                    booted_by,
+                )
+            })
             .collect_vec();
         for (name, leases) in leases.into_iter().sorted_by_key(|&(name, _)| name) {
             let (name, gpu_type) = (name.into(), leases[0].gpu_type.clone());
             let removed = PoolState::new(Pool { name, gpu_type, ..Pool::default() });
-            pools.push(self.offered(&removed, &leases));
+            pools.push(self.offered(&removed, &leases, booted_by));
         }
         let has_gpus = |site: &Site| site.nodes.iter().any(|node| !node.gpus.is_empty());
         Supply {
@@ -46,7 +53,7 @@ impl LeaseTracker {
         }
     }
 
-    fn offered(&self, pool: &PoolState, leases: &[&Lease]) -> LeasePool {
+    fn offered(&self, pool: &PoolState, leases: &[&Lease], booted_by: Instant) -> LeasePool {
         let config = &pool.config;
         let mut earliest_start = Instant::default();
         let in_order = leases.iter().map(|&it| {
@@ -59,7 +66,7 @@ impl LeaseTracker {
             lease(it, if it.expected_start().is_some() { it.due } else { earliest_start })
         });
         let leases = in_order.collect();
-        let earliest_start = earliest_start.max(self.booted_by());
+        let earliest_start = earliest_start.max(booted_by);
         let is_blocked = self.blockage_of(pool).is_some() || self.is_failing(pool);
         LeasePool {
             name: config.name.clone(),

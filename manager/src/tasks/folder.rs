@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
+use std::fmt::Display;
 use std::fs::{self, Metadata};
 use std::io::{self, Read};
 use std::mem;
@@ -82,6 +83,7 @@ struct Stamp {
     changed: (i64, i64),
     inode: u64,
     length: u64,
+    is_private: bool,
 }
 
 impl From<Metadata> for Stamp {
@@ -91,6 +93,7 @@ impl From<Metadata> for Stamp {
             changed: (metadata.ctime(), metadata.ctime_nsec()),
             inode: metadata.ino(),
             length: metadata.len(),
+            is_private: metadata.mode() & 0o044 == 0,
         }
     }
 }
@@ -108,6 +111,11 @@ impl Folder {
     /// Whether the last poll found that file, and it has yet to be reported.
     pub fn awaits(&self, name: &str) -> bool {
         self.files.get(OsStr::new(name)).is_some_and(|it| it.reported == Reported::Nothing)
+    }
+
+    /// The files that only their owner could read at the last poll.
+    pub fn private(&self) -> impl Iterator<Item = impl Display> {
+        self.files.iter().filter(|(_, it)| it.stamp.is_private).map(|(name, _)| name.display())
     }
 
     /// A file has settled once two polls in a row find it the same, so the first poll finds none.
@@ -202,6 +210,7 @@ fn looks_finished(bytes: &[u8]) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::PermissionsExt;
     use std::time::{Duration, SystemTime};
 
     use tempfile::TempDir;
@@ -278,6 +287,19 @@ mod tests {
         nix::unistd::mkfifo(&dir.path().join("pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
         for _ in 0..=POLLS_IF_UNFINISHED {
             assert!(settled(&mut folder).is_empty());
+        }
+    }
+
+    #[test]
+    fn a_file_is_private_while_only_its_owner_can_read_it() {
+        let (dir, mut folder) = folder(&[("a.csv", "1\n"), ("a.csv~", "1\n")]);
+        for (mode, expected) in [(0o600, &["a.csv"][..]), (0o640, &[]), (0o604, &[])] {
+            for name in ["a.csv", "a.csv~"] {
+                fs::set_permissions(dir.path().join(name), fs::Permissions::from_mode(mode))
+                    .unwrap();
+            }
+            folder.poll().unwrap();
+            assert_eq!(folder.private().map(|it| it.to_string()).collect::<Vec<_>>(), expected);
         }
     }
 

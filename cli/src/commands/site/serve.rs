@@ -1,13 +1,11 @@
 //! `ebbtide site serve`
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use ebbtide_manager::{Ownership, OwnershipError, RestrictionFiles};
+use ebbtide_manager::{Ownership, OwnershipError, RestrictionFiles, host_name};
 use ebbtide_scheduler::{Instant, Span};
 use ebbtide_site::folder::{self, SiteFolder};
 use ebbtide_site::meter::{self, DAY, STALE};
@@ -55,8 +53,8 @@ struct Service {
 
 pub fn run(site: SiteFolder, metrics: Option<PathBuf>, global: &Global) -> anyhow::Result<()> {
     service::log_to_stderr(global.json);
-    let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
-    let ownership = Ownership::claim(&site.record(), &host, Ownership::TIMEOUT).map_err(rival)?;
+    let ownership =
+        Ownership::claim(&site.record(), &host_name(), Ownership::TIMEOUT).map_err(rival)?;
     let mut service = Service::open(site, metrics)?;
     tracing::info!(folder = %service.site.path().display(), "the site's service is up");
     client::block_on(async {
@@ -88,16 +86,6 @@ fn rival(error: OwnershipError) -> anyhow::Error {
 
 fn is_due(last: Instant, interval: Span, now: Instant) -> bool {
     !(Span::ZERO..interval).contains(&(now - last))
-}
-
-/// A umask of 077 leaves such files. The service reads them, so nothing else would tell staff.
-fn private_files(folder: &Path) -> impl Iterator<Item = String> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let private =
-        entries.filter(|it| fs::metadata(it.path()).is_ok_and(|it| it.mode() & 0o044 == 0));
-    private
-        .map(|it| it.file_name().to_string_lossy().into_owned())
-        .filter(|it| !it.starts_with('.'))
 }
 
 impl Service {
@@ -198,6 +186,10 @@ impl Service {
         }
         let refused = self.restrictions.refused().iter();
         warnings.extend(refused.map(|(name, cause)| format!("signals/{name} is refused: {cause}")));
+        // A umask of 077 leaves such files. The service reads them, so nothing else tells staff.
+        warnings.extend(self.restrictions.private().map(|name| {
+            format!("only its owner can read signals/{name}, so no instance can; use `chmod a+r`")
+        }));
         self.is_unsaved |= centre != self.ledger.centre;
         self.ledger.centre = centre;
         Ok(warnings)
@@ -241,9 +233,6 @@ impl Service {
         self.shown_at = now;
         let mut status = divider.status(now, centre, &self.settings);
         status.warnings.extend(warnings.into_iter().chain(self.inbox.faults()));
-        status.warnings.extend(private_files(&self.site.signals()).map(|name| {
-            format!("only its owner can read signals/{name}, so no instance can; use `chmod a+r`")
-        }));
         folder::save(&self.site.status(), &status, false)?;
         if let Some(file) = &self.metrics {
             folder::replace(file, metrics::encode(&status)?.as_bytes(), false)?;

@@ -134,7 +134,8 @@ pub fn declined(deadline: Time, earliest: Time) -> anyhow::Error {
     };
     anyhow!(
         "declined: the deadline {deadline} cannot be promised.\n{alternative}\nGive a later \
-         --deadline or more --gpus (to it or to the jobs that it waits for), or add `--if-late run` to run it without a promise."
+         --deadline or more --gpus (to it or to the jobs that it waits for), or add \
+         `--if-late run` to run it without a promise."
     )
 }
 

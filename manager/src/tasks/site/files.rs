@@ -1,6 +1,7 @@
 //! The restrictions in a site's folder, as the service and each instance read them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
 use std::io;
 use std::path::PathBuf;
 
@@ -37,6 +38,11 @@ impl RestrictionFiles {
     /// Why each file was refused. Its earlier restrictions stay.
     pub fn refused(&self) -> &BTreeMap<String, String> {
         &self.refused
+    }
+
+    /// The files that only their owner can read.
+    pub fn private(&self) -> impl Iterator<Item = impl Display> {
+        self.folder.private()
     }
 
     /// Whether each file that the last poll found has been read.

@@ -93,16 +93,15 @@ impl Provisioner {
 
     /// Whether a restriction bounds the nodes that the pool could start now.
     pub fn is_capped(&self, view: View, pool: &str) -> bool {
-        let caps = self.current_caps(view);
-        caps.iter().any(|it| it.pool.name == pool && it.from <= it.pool.start_if_asked_at(view.now))
+        self.current_caps(view).iter().any(|it| it.bounds(pool, view.now))
     }
 
     /// Until when a restriction allows no node at all in the pools that the job could use.
     pub fn shut_out_until(&self, view: View, job: &Job) -> Option<Instant> {
         let caps = self.current_caps(view);
         let until = |pool: &LeasePool| {
-            let own = caps.iter().filter(|it| it.pool.name == pool.name && it.nodes == 0);
-            own.filter(|it| it.from <= pool.start_if_asked_at(view.now)).map(|it| it.until).max()
+            let own = caps.iter().filter(|it| it.nodes == 0 && it.bounds(&pool.name, view.now));
+            own.map(|it| it.until).max()
         };
         let pools = self.pools().iter().filter(|pool| job.spec.demand.allows(&pool.gpu_type));
         pools.map(until).min().flatten()

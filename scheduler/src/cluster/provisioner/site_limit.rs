@@ -29,6 +29,13 @@ pub(super) struct NodeCap<'a> {
     pub evicted: Vec<&'a Lease>,
 }
 
+impl NodeCap<'_> {
+    /// Whether it holds by the time that a node of `pool` could start.
+    pub fn bounds(&self, pool: &str, now: Instant) -> bool {
+        self.pool.name == pool && self.from <= self.pool.start_if_asked_at(now)
+    }
+}
+
 /// What whole nodes draw without any work.
 #[derive(Clone, Debug, Default)]
 pub struct NodeDraws {
