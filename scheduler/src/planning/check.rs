@@ -47,9 +47,10 @@ pub fn check(snapshot: &Snapshot, plan: &Plan) -> Result<(), Violation> {
     // A running rigid job may be stopped only where the running rigid jobs alone do not fit.
     let rigid = || snapshot.tasks.iter().zip(&replays).filter(|(task, _)| task.rigid);
     for (task, stop) in rigid().filter_map(|(task, replay)| Some((task, replay.stop.as_ref()?))) {
-        let held = rigid().flat_map(|(_, replay)| &replay.uses).filter(|used| used.carries_on);
-        let widest = Use { configuration: highest_draw(task, stop.configuration), ..*stop };
-        let peers: Vec<_> = held.filter(|used| used.end > stop.start).copied().collect();
+        let held = rigid().flat_map(|(peer, replay)| replay.uses.iter().map(move |it| (peer, it)));
+        let held = held.filter(|(_, used)| used.carries_on && used.end > stop.start);
+        let peers: Vec<_> = held.map(|(peer, used)| as_reserved(peer, used)).collect();
+        let widest = as_reserved(task, stop);
         let is_evicted = task.running.as_ref().is_some_and(|it| it.evicted_at <= stop.start);
         if !is_evicted && within_limits(snapshot, peers.iter().chain([&widest])).is_ok() {
             return Err(Violation::RigidBroken(task.id));
@@ -152,11 +153,12 @@ fn replay<'a>(now: Instant, mut work: WorkLeft<'a>, plan: &Plan) -> Result<JobUs
     Ok(JobUses { uses, stop })
 }
 
-/// The configuration on the same allotment, in any phase, that draws the most.
-fn highest_draw<'a>(task: &'a Task, configuration: &'a Configuration) -> &'a Configuration {
+/// A job reserves the highest draw that any of its phases has on the same allotment.
+fn as_reserved<'a>(task: &'a Task, used: &Use<'a>) -> Use<'a> {
     let configurations = task.forecast.phases.iter().flat_map(|phase| &phase.configurations);
-    let alike = configurations.filter(|other| other.allotment == configuration.allotment);
-    alike.max_by(|a, b| a.watts.0.total_cmp(&b.watts.0)).unwrap_or(configuration)
+    let alike = configurations.filter(|other| other.allotment == used.configuration.allotment);
+    let highest = alike.max_by(|a, b| a.watts.0.total_cmp(&b.watts.0));
+    Use { configuration: highest.unwrap_or(used.configuration), ..*used }
 }
 
 /// What a job has left: some steps of one phase, and the phases after it.

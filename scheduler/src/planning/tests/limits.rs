@@ -1,7 +1,7 @@
 //! Restrictions and the admin's ceiling.
 
-use super::fixtures::{at, cluster, malleable, rigid};
-use crate::planning::{Limits, Snapshot, Task, broken_promises, budget};
+use super::fixtures::{at, cluster, configuration, malleable, rigid, task};
+use crate::planning::{Configuration, Limits, Phase, Snapshot, Task, broken_promises, budget};
 use crate::{Gpus, JobId, Watts};
 
 pub fn gpu_limit(gpus: u32, from: f64, until: f64) -> Limits {
@@ -22,6 +22,20 @@ fn a_sudden_restriction_shrinks_then_pauses_and_only_then_stops_rigid_jobs() {
             assert_eq!((snapshot.size(1), found), (rigid_size, running), "{gpus} GPUs");
         }
     }
+}
+
+#[test]
+fn a_restriction_is_met_beside_a_rigid_job_whose_draw_will_rise() {
+    let phases = [100.0, 400.0].map(|watts| {
+        let configuration = Configuration { watts: Watts(watts), ..configuration("a", 1, 1.0) };
+        Phase { steps: 100.0, configurations: vec![configuration] }
+    });
+    let evolving = Task { rigid: true, priority: 1, ..task(1, phases.into()) };
+    let tasks = [evolving, rigid(2, 500.0, 1), malleable(3, 500.0, &[1])];
+    let mut snapshot = cluster(3, tasks.map(|task| task.running_on(1))).planned();
+    snapshot.restrictions.power.update(at(0.0), at(500.0), |_| Some(Watts(550.0)));
+    let repaired = snapshot.repaired();
+    assert_eq!([1, 2, 3].map(|job| repaired.size(job)), [1, 0, 0]);
 }
 
 #[test]
