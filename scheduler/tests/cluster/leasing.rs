@@ -448,14 +448,16 @@ fn gpus_are_leased_for_a_job_that_needs_none_only_if_it_can_run_nowhere_else() {
 
 #[test]
 fn a_job_without_a_gpu_is_planned_and_promised_for_when_a_node_can_take_it() {
-    for has_too_small_a_node in [false, true] {
+    for (own_cpus, drained) in [(0, false), (1, false), (8, true)] {
         let mut rig = Rig::new(&[]);
         offer(&mut rig, vec![]);
-        if has_too_small_a_node {
+        if own_cpus > 0 {
             rig.add_node_with(0, |node| {
-                (node.allocation, node.cpus) = (Some("1".into()), Cpus::whole(1));
+                (node.allocation, node.cpus) = (Some("1".into()), Cpus::whole(own_cpus));
                 node.devices = vec![Device::new("0".into(), "cpu".into())];
             });
+            let node = rig.cluster.nodes()[0].name.clone();
+            rig.send(Event::Drain { node, drained });
         }
         let demand = Demand { gpu: GpuNeed::None, cpus: Cpus::whole(2), ..Demand::default() };
         let spec = JobSpec { demand, ..rigid(1, Span::from_mins(1)) };

@@ -103,7 +103,9 @@ impl Provisioner {
         let demand = &job.spec.demand;
         let fits = |node: &Node| {
             let Inventory { cpus, memory, .. } = node.inventory;
-            node.takes_work() && demand.cpus <= cpus && demand.memory <= memory
+            // A silent node of the manager's own is waited for, and not replaced by a lease.
+            let is_open = if node.is_leased { node.takes_work() } else { !node.drained };
+            is_open && demand.cpus <= cpus && demand.memory <= memory
         };
         if demand.gpu != GpuNeed::None || job.run().is_some() || view.nodes.iter().any(fits) {
             return None;

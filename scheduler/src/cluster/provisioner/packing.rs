@@ -281,7 +281,11 @@ impl<'a> Packing<'a> {
     /// In the order of the config, but for those that would come late.
     fn pools_for(&self, piece: Piece) -> Vec<&'a LeasePool> {
         let demand = &piece.job.spec.demand;
-        let mut own = self.bins.iter().filter_map(|bin| bin.node).filter(|node| !node.is_leased);
+        let mut own = self
+            .bins
+            .iter()
+            .filter_map(|bin| bin.node)
+            .filter(|node| !node.is_leased && !node.drained);
         // GPUs are leased for a job that needs none only if it could run nowhere else.
         if demand.gpu == GpuNeed::None
             && own.any(|node| node.empty_host().room_for(demand, piece.gpu_type) > 0)
