@@ -19,17 +19,24 @@ def two(optimizer, steps):
     return [schedule.ExponentialLR(optimizer, 0.9), schedule.StepLR(optimizer, steps // 4)]
 
 
-def rates(make, length, steps, **settings):
+def rates(make, length, steps, back_at=None, **settings):
     job = ebbtide.torch.init(**settings)
     optimizer = SGD(job.ddp(nn.Linear(1, 1)).parameters(), lr=0.1)
     schedulers = make(optimizer, length)
     job.track(optimizer, *schedulers)
+    # A script's variables hold the parts of a schedule too.
+    _parts = [part for each in schedulers for part in getattr(each, "_schedulers", ())]
     taken = []
     for _ in job.batches(torch.ones(4, 1), global_batch=4, steps=steps):
         taken.append(optimizer.param_groups[0]["lr"])
         optimizer.step()
         for scheduler in schedulers:
             scheduler.step(*[1.0] * isinstance(scheduler, schedule.ReduceLROnPlateau))
+        if job.step == back_at:
+            # As a sharded job does that loses a worker before its first checkpoint.
+            state = job._loop.state
+            state._resume(state._find_origin())
+            return optimizer.param_groups[0]["lr"]
     return taken
 
 
@@ -39,7 +46,6 @@ def rates(make, length, steps, **settings):
     [
         lambda optimizer, steps: [schedule.CosineAnnealingLR(optimizer, steps)],
         lambda optimizer, steps: [schedule.PolynomialLR(optimizer, steps)],
-        lambda optimizer, steps: [schedule.LambdaLR(optimizer, lambda step: 1 - step / steps)],
         lambda optimizer, steps: [schedule.OneCycleLR(optimizer, 0.5, steps)],
         lambda optimizer, steps: [schedule.ChainedScheduler(two(optimizer, steps))],
         warmed_up,
@@ -64,3 +70,9 @@ def test_a_new_schedule_is_refused_where_a_plateau_has_had_a_part_in_the_rate(tm
     with pytest.raises(MismatchError, match="cannot be put on a new schedule"):
         rates(make, 16, 16, **settings)
     assert rates(make, 8, 16, **settings) == pytest.approx(rates(make, 8, 16)[5:])
+
+
+def test_going_back_to_the_other_trainings_checkpoint_gives_the_same_rate_again(tmp_path):
+    rates(two, 8, 5, checkpoint_dir=tmp_path / "first")
+    settings = {"checkpoint_dir": tmp_path / "later", "resume_from": tmp_path / "first"}
+    assert rates(two, 16, 16, back_at=9, **settings) == pytest.approx(rates(two, 16, 16)[5])

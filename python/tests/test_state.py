@@ -277,6 +277,11 @@ class Score:
     loss: float
 
 
+@dataclass(slots=True)
+class Slotted:
+    loss: float
+
+
 class Row(NamedTuple):
     loss: float
 
@@ -290,13 +295,13 @@ def keep_the_best(job, pause, kind, best):
     return best
 
 
-@pytest.mark.parametrize("kind", [Score, Row, SimpleNamespace])
+@pytest.mark.parametrize("kind", [Score, Slotted, Row, SimpleNamespace])
 def test_a_record_that_the_loop_replaces_keeps_its_class_and_its_values(kind, pausing):
     best = pausing(lambda job, pause: keep_the_best(job, pause, kind, kind(loss=9)), at=[3])
     assert (type(best), best.loss) == (kind, 0)
 
 
-@pytest.mark.parametrize("kind", [Score, Row])
+@pytest.mark.parametrize("kind", [Score, Slotted, Row])
 def test_a_record_that_a_new_worker_could_not_rebuild_is_refused(kind, pausing):
     with pytest.raises(TypeError, match=f"best has come to hold a {kind.__name__}"):
         pausing(lambda job, pause: keep_the_best(job, pause, kind, None))

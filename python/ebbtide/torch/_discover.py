@@ -128,7 +128,10 @@ class Discovery:
         names = list(slot.holder) if is_beside else [slot.key]
         is_lasting = any(_LASTING.search(name) for name in names if isinstance(name, str))
         # A dataclass is carried as a whole, since the loop may put another in the variable.
-        is_lasting = is_lasting and _plain.is_plain(vars(value) if _has_fields(value) else value)
+        is_record = (is_dataclass(kind) or kind is SimpleNamespace) and not callable(value)
+        is_lasting = is_lasting and _plain.is_plain(
+            _values.attributes(value) if is_record else value
+        )
         if is_lasting or (kind is float and math.isinf(value)):
             return _values.Value(slot, self._tracked.models)
         if kind in (int, float) and slot.key in self._tallies:
@@ -163,11 +166,6 @@ class Discovery:
         return are_tensors and not all(
             torch.is_tensor(item) and _address(item) in self._memory for item in items
         )
-
-
-def _has_fields(value: object) -> bool:
-    kind = type(value)
-    return (is_dataclass(kind) or kind is SimpleNamespace) and hasattr(value, "__dict__")
 
 
 def _address(tensor: Any) -> int:

@@ -7,7 +7,7 @@ from copy import deepcopy
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ebbtide.torch import _plain
 from ebbtide.torch._tracked import Tracked, to_host
@@ -50,21 +50,19 @@ def change(tracked: Tracked, old: Settings, new: Settings, beginnings: dict[str,
                     part[key] = value
     for name, optimizer in tracked.items():
         own = {n: t for n, t in tracked.items() if n in beginnings and t.optimizer is optimizer}
+        inner = {id(each) for scheduler in own.values() for each in _with_inner(scheduler)[1:]}
+        own = {n: t for n, t in own.items() if id(t) not in inner}
         timed = {n: t for n, t in own.items() if not isinstance(t, ReduceLROnPlateau)}
-        has_changed = any(_shape(old.get(n, new[n])) != _shape(new[n]) for n in timed)
-        # A function cannot be compared with the one that gave the saved rate.
-        may_have_changed = any(isinstance(each, LambdaLR) for each in timed.values())
-        if not (has_changed or may_have_changed):
+        if all(_shape(old.get(n, new[n])) == _shape(new[n]) for n in timed):
             continue
-        if timed == own and len(optimizer.param_groups) == len(new[name]):
-            for group, first in zip(optimizer.param_groups, new[name], strict=True):
-                group["lr"] = deepcopy(first["lr"])
-            _replay([(scheduler, beginnings[n]) for n, scheduler in timed.items()])
-        elif has_changed:
+        if timed != own or len(optimizer.param_groups) != len(new[name]):
             raise ValueError(
                 "its learning rate cannot be put on a new schedule, since a plateau or an added "
                 "group has a part in it; keep the scheduler's settings"
             )
+        for group, first in zip(optimizer.param_groups, new[name], strict=True):
+            group["lr"] = deepcopy(first["lr"])
+        _replay([(scheduler, deepcopy(beginnings[n])) for n, scheduler in timed.items()])
 
 
 def _shape(parts: list[dict[str, Any]]) -> list[dict[str, str]]:

@@ -57,6 +57,7 @@ class TrainingState:
         # As the script set it up: a step may go on to freeze a layer, or to lower a rate.
         self._setup = {**tracked.describe(), "the dataset's length": str(feed.length)}
         self._settings = _settings.read(tracked)
+        self._schedules = _settings.schedules(tracked)
 
     @property
     def is_held(self) -> bool:
@@ -222,9 +223,8 @@ class TrainingState:
             own |= {"offset": 0, "lengths": (), "bookmarks": {}}
         for entry in ("order", "finished"):
             own.pop(entry, None)
-        schedules = _settings.schedules(self.tracked)
         self._load(state)
-        _settings.change(self.tracked, self._settings, settings, schedules)
+        _settings.change(self.tracked, self._settings, settings, self._schedules)
         self._settings = settings
         if self.order.steps_left_in_epoch(self.position) == 0:
             self.position = self.order.next_epoch(self.position)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,7 +46,7 @@ class Value:
                 f"rebuild; keep a dict there, or give it a {kind.__name__} before the loop"
             )
         if _is_record(value):
-            return vars(value)
+            return attributes(value)
         return list(value) if isinstance(value, deque) else value
 
     def load_state_dict(self, state: Any) -> None:
@@ -137,10 +138,18 @@ def trained_by(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def attributes(record: Any) -> dict[str, Any]:
+    if hasattr(record, "__dict__"):
+        own: dict[str, Any] = vars(record)
+        return own
+    return {field.name: getattr(record, field.name, None) for field in fields(record)}
+
+
 def _is_record(value: object) -> bool:
     """Such as a dataclass or argparse's Namespace, whose attributes are its state."""
     others = (torch.Tensor, np.ndarray, Mapping, list, tuple, int, float, str)
-    return hasattr(value, "__dict__") and not (callable(value) or isinstance(value, others))
+    has_attributes = hasattr(value, "__dict__") or is_dataclass(value)
+    return has_attributes and not (callable(value) or isinstance(value, others))
 
 
 def _is_named_tuple(value: object) -> bool:
@@ -156,15 +165,18 @@ def _restore(current: Any, saved: Any) -> Any:
             current.data.copy_(saved)
             return current
         return saved.to(current.device)
-    if _is_named_tuple(current) and isinstance(saved, tuple):
+    if _is_named_tuple(current) and isinstance(saved, tuple) and len(saved) == len(current):
         return current._make(saved)
     if is_dense(current) and type(current) is type(saved) and current.shape == saved.shape:
         current[...] = saved
     elif isinstance(saved, dict) and (isinstance(current, dict) or _is_record(current)):
-        entries = current if isinstance(current, dict) else vars(current)
+        entries = current if isinstance(current, dict) else attributes(current)
         restored = {key: _restore(entries.get(key), item) for key, item in saved.items()}
         entries.clear()
         entries.update(restored)
+        # One with slots has no dict, and a frozen one refuses `setattr`.
+        for name, item in restored.items() if is_dataclass(current) else ():
+            object.__setattr__(current, name, item)
     elif isinstance(saved, list) and isinstance(current, list | deque):
         items = [*map(_restore, current, saved), *saved[len(current) :]]
         current.clear()
