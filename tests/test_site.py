@@ -113,6 +113,8 @@ def test_the_rest_of_the_centre_is_taken_off_a_limit_on_whole_nodes(make_account
 
     now = datetime.now(UTC)
     rows = [f"{(now + timedelta(seconds=it)).isoformat()},10.2\n" for it in range(1, 3)]
+    # Any sooner, and the job would shrink for the first reading within the time of the second.
+    wait_for("the readings' end", lambda: datetime.now(UTC) > now + timedelta(seconds=2))
     site.drop("meter/main.csv", "time,kW\n" + "".join(rows))
     site.wait_for("draw", "site_power", {alice.name: 1000 + 2 * BUSY_WATTS + 2 * IDLE_WATTS})
     assert site.status()["other_watts"] == pytest.approx(10_200 - 1000 - 4 * BUSY_WATTS, abs=1)
