@@ -19,7 +19,9 @@ class Process:
         return Path(self.argv[0]).name == "ebbtide" and command in self.argv[1:]
 
     def signal(self, number):
-        os.kill(self.pid, number)
+        # It may have ended since it was listed, as srun's helper does with srun.
+        with suppress(ProcessLookupError):
+            os.kill(self.pid, number)
 
 
 def of_instance(state_dir):
