@@ -111,7 +111,8 @@ def test_the_rest_of_the_centre_is_taken_off_a_limit_on_whole_nodes(make_account
     alice.train()
     site.wait_for("draw", "site_power", {alice.name: 1000 + 4 * BUSY_WATTS})
 
-    now = datetime.now(UTC)
+    # Times are read to the second, and no reading may begin before the job did.
+    now = datetime.now(UTC).replace(microsecond=0) + timedelta(seconds=1)
     rows = [f"{(now + timedelta(seconds=it)).isoformat()},10.2\n" for it in range(1, 3)]
     # Any sooner, and the job would shrink for the first reading within the time of the second.
     wait_for("the readings' end", lambda: datetime.now(UTC) > now + timedelta(seconds=2))

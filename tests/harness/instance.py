@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 from harness import processes
@@ -122,8 +121,7 @@ class Instance:
     def close(self):
         """Kills what is left, and prints the logs, which pytest shows if the test has failed."""
         for process in self.processes():
-            with suppress(ProcessLookupError):
-                process.signal(signal.SIGKILL)
+            process.signal(signal.SIGKILL)
         print(self.output())
         for log in sorted([*self.state_dir.rglob("*.log"), *self.state_dir.glob("leases/*")]):
             print(f"--- {log.relative_to(self.state_dir)}\n{log.read_text()[-2000:]}")
