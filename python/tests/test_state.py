@@ -185,6 +185,67 @@ def tracked_variables(job, pause):
     return tokens, history, list(recent), totals.loss
 
 
+def names_that_begin_with_one_object(job, pause):
+    model, optimizer = set_up(job)
+    best_train = best_test = SimpleNamespace(loss=9.0)
+    previous = current = torch.zeros(2)
+    sums = [torch.zeros(2)] * 3
+    moving = origin = np.ones(2)
+    job.track(moving=moving)
+    holder = SimpleNamespace(shared=(shared := torch.zeros(2)))
+    title = best_path = ""
+    stopped = improved = False
+    for x in steps(job, pause):
+        descend(optimizer, model(x))
+        if job.step == 1:
+            best_train, best_path, improved = SimpleNamespace(loss=1.0), "one", True
+        if job.step == 6:
+            best_test = SimpleNamespace(loss=2.0)
+        previous, current = current, 0.5 * (previous + current) + x[0]
+        sums[job.step % 2] = sums[job.step % 2] + x[1]
+        moving = moving + origin
+        shared += x[2]
+    assert (shared is holder.shared, title, stopped) == (True, "", False)
+    return best_train.loss, best_test.loss, current, sums, moving, shared, len(best_path), improved
+
+
+def names_that_move_on_together(job, pause):
+    set_up(job)
+    counts, total = {"seen": 0}, torch.zeros(2)
+    job.track(counts=counts)
+    logger, sums, ends = SimpleNamespace(counts=counts, total=total), {"x": total}, []
+    job.track(ends)
+    for x in steps(job, pause):
+        if job.step % 3 == 0:
+            counts = logger.counts = {"seen": 0}
+            total = logger.total = sums["x"] = torch.zeros(2)
+        logger.counts["seen"] += len(x)
+        total += x[0]
+        ends.append([counts["seen"], logger.total.sum().item(), sums["x"].sum().item()])
+    return ends
+
+
+def best_weights_that_begin_as_the_models_own(job, pause):
+    model, optimizer = set_up(job)
+    best_weights = model.state_dict()
+    for x in steps(job, pause):
+        descend(optimizer, model(x))
+        if job.step == 1:
+            best_weights = copy.deepcopy(model.state_dict())
+    return model.state_dict(), best_weights
+
+
+def named_tuples_within(job, pause):
+    set_up(job)
+    best, history = {"test": None}, []
+    job.track(history)
+    for _ in steps(job, pause):
+        history.append(Row(job.step))
+        if job.step == 1:
+            best = {"test": Row(loss=0.5), Row(1): {Row(2)}}
+    return best["test"].loss, [row.loss for row in history], best[Row(1)] == {Row(2)}
+
+
 def generators(job, pause):
     own = torch.Generator().manual_seed(1), np.random.default_rng(1), random.Random(1)
     older = np.random.RandomState(1)
@@ -207,6 +268,10 @@ def generators(job, pause):
         counters_of_any_name,
         best_copy,
         tracked_variables,
+        names_that_begin_with_one_object,
+        names_that_move_on_together,
+        best_weights_that_begin_as_the_models_own,
+        named_tuples_within,
         generators,
     ],
 )
@@ -224,6 +289,18 @@ def test_a_frozen_teacher_and_the_data_stay_out_of_the_checkpoint(pausing, tmp_p
 
     pausing(train, at=[4])
     assert max(path.stat().st_size for path in tmp_path.glob("*.pt")) < 100_000
+
+
+def test_an_object_with_two_names_is_saved_once(pausing, tmp_path):
+    def train(job, pause):
+        set_up(job)
+        average = alias = torch.zeros(1 << 18)
+        for _ in steps(job, pause):
+            average += 1
+        return alias
+
+    assert pausing(train, at=[4]).unique().tolist() == [12]
+    assert 1 < max(path.stat().st_size for path in tmp_path.glob("*.pt")) / (1 << 20) < 1.5
 
 
 def test_a_number_that_is_not_tracked_is_named_in_the_log(tmp_path, logged):

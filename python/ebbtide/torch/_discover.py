@@ -19,6 +19,7 @@ from torch.utils.data import Dataset
 from ebbtide._log import log
 from ebbtide.errors import EbbtideError
 from ebbtide.torch import _guards, _plain, _script, _seeds, _tallies, _values
+from ebbtide.torch._restore import attributes
 from ebbtide.torch._script import Slot
 from ebbtide.torch._tracked import Stateful, Tracked
 
@@ -40,7 +41,8 @@ class Discovery:
         tensors = [*tracked.parameters(), *(b for module in modules for b in module.buffers())]
         self._tensors = {id(tensor) for tensor in tensors}
         self._memory = {_address(tensor): tensor for tensor in tensors}
-        self._taken = {id(each) for each in data if each is not None}
+        self._data = {id(each) for each in data if each is not None}
+        self._taken = set(self._data)
         self._tallies: set[str] = set()
         # The places of what was found, each as its holder's id and its key.
         self._carried: set[tuple[int, object]] = set()
@@ -59,19 +61,27 @@ class Discovery:
                     "track it in the function that loops over job.batches"
                 )
             self._taken.add(id(slot.get()))
-        others = {}
-        for path, slot, value in _script.reach(roots, self._enters):
-            if any(slot.holder is other.holder and slot.key == other.key for other in named):
+        others, left = {}, {}
+        for path, slot, value, is_first in _script.places(roots, self._enters):
+            if value in self._tracked or any(
+                slot.holder is other.holder and slot.key == other.key for other in named
+            ):
                 continue
-            is_known = id(value) in self._taken and not isinstance(value, int | float | None)
-            if is_known or value in self._tracked:
-                continue
-            if thing := self._as_stateful(slot, value, is_variable=path in roots):
+            is_variable = path in roots
+            is_new = is_first and id(value) not in self._taken
+            if is_new or type(value) in (int, float, type(None)):
+                thing = self._as_stateful(slot, value, is_variable=is_variable)
+                if thing is None and is_variable and path != "_":
+                    others[path] = slot
+            else:
+                thing = self._as_second_name(slot, value, is_variable=is_variable)
+            if thing is not None:
                 self._tracked.add_found(path, thing)
                 self._taken.add(id(value))
                 self._carried.add((id(slot.holder), slot.key))
-            elif path in roots and path != "_":
-                others[path] = slot
+            else:
+                left[path] = slot
+        self._tracked.note_identities(left)
         for path, slot in others.items():
             if (mark := self._mark(slot.get())) is not None:
                 self._watched[path] = slot, mark
@@ -123,20 +133,20 @@ class Discovery:
         if issubclass(kind, LRScheduler | GradScaler) or self._has_state_of_its_own(value):
             stateful: Stateful = value
             return stateful
-        # An object that knows the best score also counts the epochs since.
-        is_beside = kind in (int, float) and not is_variable and isinstance(slot.holder, dict)
-        names = list(slot.holder) if is_beside else [slot.key]
-        is_lasting = any(_LASTING.search(name) for name in names if isinstance(name, str))
-        # A dataclass is carried as a whole, since the loop may put another in the variable.
-        is_record = (is_dataclass(kind) or kind is SimpleNamespace) and not callable(value)
-        is_lasting = is_lasting and _plain.is_plain(
-            _values.attributes(value) if is_record else value
-        )
-        if is_lasting or (kind is float and math.isinf(value)):
+        if _is_lasting(slot, value, is_variable=is_variable):
             return _values.Value(slot, self._tracked.models)
         if kind in (int, float) and slot.key in self._tallies:
             return _values.Tally(slot)
         return _values.Value(slot) if self._is_tensors_of_its_own(value) else None
+
+    def _as_second_name(self, slot: Slot, value: Any, *, is_variable: bool) -> Stateful | None:
+        """After `a = b = ...` the loop may give each its own."""
+        is_tensors = id(value) in self._taken and all(map(_plain.is_dense, _items(value)))
+        is_state = is_tensors or _is_lasting(slot, value, is_variable=is_variable)
+        # Shards are moved under their first name.
+        if not is_state or id(value) in self._data or any(map(_plain.is_sharded, _items(value))):
+            return None
+        return _values.Value(slot, self._tracked.models)
 
     def _has_state_of_its_own(self, value: Any) -> bool:
         kind = type(value)
@@ -153,23 +163,41 @@ class Discovery:
         )
 
     def _is_tensors_of_its_own(self, value: Any) -> bool:
-        items = [value]
-        if issubclass(type(value), dict | list) and 0 < len(value) <= _MAX_TENSORS:
-            items = list(value.values() if isinstance(value, dict) else value)
+        items = _items(value)
         for item in filter(_plain.is_sharded, items):
             owner = self._memory.get(_address(item))
             if owner is not None and owner is not item:
                 if item.shape != owner.shape:
                     _guards.refuse_sharded(item)
                 self._tracked.views.append((item, owner))
-        are_tensors = all(_values.is_dense(item) or _plain.is_sharded(item) for item in items)
+        are_tensors = all(_plain.is_dense(item) or _plain.is_sharded(item) for item in items)
         return are_tensors and not all(
             torch.is_tensor(item) and _address(item) in self._memory for item in items
         )
+
+
+def _is_lasting(slot: Slot, value: Any, *, is_variable: bool) -> bool:
+    kind = type(value)
+    if kind is float and math.isinf(value):
+        return True
+    # An object that knows the best score also counts the epochs since.
+    is_beside = kind in (int, float) and not is_variable and isinstance(slot.holder, dict)
+    names = list(slot.holder) if is_beside else [slot.key]
+    if not any(_LASTING.search(name) for name in names if isinstance(name, str)):
+        return False
+    # It is carried as a whole, since the loop may put another in the variable.
+    is_whole = (is_dataclass(kind) or kind is SimpleNamespace) and not callable(value)
+    return _plain.is_plain(attributes(value) if is_whole else value)
+
+
+def _items(value: Any) -> list[Any]:
+    if issubclass(type(value), dict | list) and 0 < len(value) <= _MAX_TENSORS:
+        return list(value.values() if isinstance(value, dict) else value)
+    return [value]
 
 
 def _address(tensor: Any) -> int:
     if _plain.is_sharded(tensor):
         # Not of the data, which an empty shard lacks.
         return int(tensor._local_tensor.untyped_storage()._cdata)
-    return tensor.untyped_storage().data_ptr() if _values.is_dense(tensor) else id(tensor)
+    return tensor.untyped_storage().data_ptr() if _plain.is_dense(tensor) else id(tensor)

@@ -75,10 +75,10 @@ class Mirror:
                 for name, state in states.items()
                 if everything or _values.size_of(state) <= _MAX_BYTES_AT_EACH_VOTE
             }
-            _transfer.send(group, [due, self._tracked.on_device()])
+            _transfer.send(group, [due, self._tracked.notes()])
         else:
-            due, on_device = _transfer.receive(group, 0)
-            self._tracked.load_some({n: due[n] for n in due.keys() - mine}, on_device)
+            due, notes = _transfer.receive(group, 0)
+            self._tracked.load_some({n: due[n] for n in due.keys() - mine}, notes)
             self.look()
         self.owed = [name for name in self.owed if name not in due]
 

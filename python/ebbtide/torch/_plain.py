@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, namedtuple
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 _SCALARS = (bool, int, float, str, bytes, type(None))
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set)}
@@ -17,6 +19,7 @@ _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict,
 # The one key of a dict that stands for a NumPy array, which `torch.load` would refuse.
 _ARRAY = "numpy.ndarray"
 _PATH = "pathlib.Path"
+_NAMED_TUPLE = "collections.namedtuple"
 
 
 def simplify(value: Any, each: Callable[[torch.Tensor], torch.Tensor], path: str = "") -> Any:
@@ -34,16 +37,41 @@ def simplify(value: Any, each: Callable[[torch.Tensor], torch.Tensor], path: str
         return {_PATH: str(value)}
     if isinstance(value, Mapping):
         entries = {
-            simplify(key, each, path): simplify(item, each, f"{path}[{key!r}]")
+            _as_key(key, path): simplify(item, each, f"{path}[{key!r}]")
             for key, item in value.items()
         }
         return keep_metadata(value, _MAPPINGS.get(type(value).__name__, dict)(entries))
-    for kind in _SEQUENCES.values():
+    if isinstance(value, set):
+        return {_as_key(item, path) for item in value}
+    if is_named_tuple(value):
+        items = simplify(list(value), each, path)
+        return {_NAMED_TUPLE: [type(value).__name__, " ".join(value._fields), items]}
+    for kind in (list, tuple):
         if isinstance(value, kind):
             return kind(simplify(item, each, path) for item in value)
     raise TypeError(
         f"the state of {path} holds a {type(value).__name__}, which only pickle could send; keep "
         "only dense tensors, arrays, numbers and text there, in dicts, lists and tuples"
+    )
+
+
+def _as_key(key: Any, path: str) -> Any:
+    if isinstance(key, tuple):
+        return tuple(_as_key(part, path) for part in key)
+    return simplify(key, lambda tensor: tensor, path)
+
+
+def is_named_tuple(value: object) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_make")
+
+
+def is_dense(value: Any) -> bool:
+    if type(value) is np.ndarray:
+        return value.dtype.kind in "biuf" and value.flags.writeable
+    return (
+        type(value) in (torch.Tensor, nn.Parameter)
+        and value.layout == torch.strided
+        and not (value.is_meta or value.is_nested or value.is_quantized)
     )
 
 
@@ -61,17 +89,26 @@ def is_plain(value: Any) -> bool:
 
 
 def revive(value: Any) -> Any:
-    """Gives simplified state its NumPy arrays and paths back."""
+    """Gives simplified state its NumPy arrays, paths and tuples' names back."""
     if isinstance(value, dict):
         if value.keys() == {_ARRAY}:
             return value[_ARRAY].numpy()
         if value.keys() == {_PATH}:
             return Path(value[_PATH])
+        if value.keys() == {_NAMED_TUPLE}:
+            name, fields, items = value[_NAMED_TUPLE]
+            return _tuple_class(name, fields)._make(map(revive, items))
         entries = {key: revive(item) for key, item in value.items()}
         return keep_metadata(value, type(value)(entries))
     if type(value) in (list, tuple):
         return type(value)(map(revive, value))
     return value
+
+
+@cache
+def _tuple_class(name: str, fields: str) -> Any:
+    """It has the fields of the script's class, which is not imported, but not its methods."""
+    return namedtuple(name, fields, rename=True)
 
 
 def encode(state: Any) -> tuple[bytes, list[torch.Tensor]]:

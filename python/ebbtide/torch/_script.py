@@ -119,6 +119,13 @@ def reach(
     roots: dict[str, Slot], enters: Callable[[Any], bool], depth: int = _MAX_DEPTH
 ) -> Iterator[tuple[str, Slot, Any]]:
     """Each object under `roots`, once and by its shortest path. It runs none of their code."""
+    return ((path, slot, it) for path, slot, it, first in places(roots, enters, depth) if first)
+
+
+def places(
+    roots: dict[str, Slot], enters: Callable[[Any], bool], depth: int = _MAX_DEPTH
+) -> Iterator[tuple[str, Slot, Any, bool]]:
+    """As `reach`, with an object's further places too. Each says whether it is the first."""
     queue = deque((path, slot, 0) for path, slot in roots.items())
     seen: dict[int, Any] = {}
     while queue and len(seen) < _MAX_OBJECTS:
@@ -127,9 +134,10 @@ def reach(
         # Equal numbers are often one object.
         if type(value) not in (int, float, type(None)):
             if id(value) in seen:
+                yield path, slot, value, False
                 continue
             seen[id(value)] = value
-        yield path, slot, value
+        yield path, slot, value, True
         if level < depth and enters(value):
             queue.extend((path + step, inner, level + 1) for step, inner in _inside(value))
 

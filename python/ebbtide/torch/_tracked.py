@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_map_only
 
 from ebbtide.torch import _plain, _seeds, _values
+from ebbtide.torch._restore import Restorer, identities
 from ebbtide.torch._script import Slot
 from ebbtide.torch._values import Signature, Value, Weights, trained_by
 
@@ -50,6 +51,8 @@ class Tracked:
         self._objects: dict[str, Stateful] = {}
         self._found: dict[str, Stateful] = {}
         self._unchanged: dict[str, Signature] = {}
+        # Places that are not carried, but began with an object that is.
+        self._followers: dict[str, Slot] = {}
         # Small found objects as they began: an older checkpoint does not hold them.
         self.first_states: dict[str, Any] = {}
         # Of the found modules and generators, as the top of the script left them.
@@ -91,6 +94,15 @@ class Tracked:
             self._unchanged[name] = signature
             if is_small and self.is_sharded:
                 self.first_states[name] = _plain.simplify(state, torch.clone)
+
+    def note_identities(self, others: dict[str, Slot]) -> None:
+        """Call it before the first step. `others` are the script's places that are not carried."""
+        held: set[int] = set()
+        for _, thing in self.items():
+            if isinstance(thing, Value):
+                thing.first_identities = identities(thing.slot.get())
+                held.update(thing.first_identities.values())
+        self._followers = {path: slot for path, slot in others.items() if id(slot.get()) in held}
 
     def compare_origins(self, others: list[dict[str, int]]) -> None:
         """A module that workers began differently is made alike, and a generator is kept apart."""
@@ -146,13 +158,17 @@ class Tracked:
         if "groups" in unnamed:
             self._load_layout(unnamed)
         entries = {name: state[name] for name in self._objects} | unnamed.get("found", {})
-        self.load_some(entries, unnamed.get("on_device", ()))
+        for name, first in unnamed.get("same", {}).items():
+            entries[name] = entries[first] if first in entries else state[first]
+        self.load_some(entries, unnamed)
 
-    def load_some(self, entries: dict[str, Any], on_device: Iterable[str] = ()) -> None:
+    def load_some(self, entries: dict[str, Any], notes: dict[str, Any]) -> None:
+        """`notes` are those of the worker that the entries come from."""
+        made: dict[int, Any] = {}
         for name, thing in self.items():
             if name in entries:
                 state = _plain.revive(entries[name])
-                if name in on_device:
+                if name in notes.get("on_device", ()):
                     state = tree_map_only(torch.Tensor, lambda t: t.to(self._device), state)
                 if self.is_sharded and thing is self.models[0]:
                     # Its parameters have their shards already.
@@ -160,25 +176,52 @@ class Tracked:
                     self.models[0].load_state_dict(
                         _plain.keep_metadata(state, type(state)(whole)), strict=False
                     )
+                elif isinstance(thing, Value):
+                    replaced = notes.get("replaced", {}).get(name, {})
+                    thing.load_state_dict(state, Restorer(replaced, made))
                 else:
                     thing.load_state_dict(state)
                 self._unchanged.pop(name, None)
+        for path, identity in notes.get("followers", {}).items():
+            if path in self._followers and identity in made:
+                self._followers[path].set(made[identity])
 
-    def on_device(self) -> list[str]:
-        """The variables whose tensors a new worker has no others to place by."""
-        values = ((name, thing) for name, thing in self.items() if isinstance(thing, Value))
-        return [
-            name
-            for name, value in values
-            if any(getattr(leaf, "is_cuda", False) for leaf in _plain.leaves(value.state_dict()))
-        ]
+    def notes(self) -> dict[str, Any]:
+        """What the variables' states do not say about how to restore them."""
+        values = {name: thing for name, thing in self.items() if isinstance(thing, Value)}
+        return {
+            # A new worker has no other tensors to place these by.
+            "on_device": [
+                name
+                for name, value in values.items()
+                if any(getattr(t, "is_cuda", False) for t in _plain.leaves(value.state_dict()))
+            ],
+            "replaced": {n: paths for n, value in values.items() if (paths := value.replaced())},
+            "followers": {path: id(slot.get()) for path, slot in self._followers.items()},
+        }
+
+    def _view_found(self) -> dict[str, Any]:
+        """An object that has several names is kept under the first."""
+        firsts: dict[int, str] = {}
+        found: dict[str, Any] = {}
+        same: dict[str, str] = {}
+        for name, thing in self.items():
+            if not self.is_carried(name):
+                continue
+            held = thing.slot.get() if isinstance(thing, Value) else None
+            is_large = isinstance(held, dict | list) or _plain.is_dense(held)
+            first = firsts.setdefault(id(held), name) if is_large else name
+            if name in self._found:
+                found[name] = state_of(name, thing) if first == name else None
+                same |= {name: first} if first != name else {}
+        return {"found": found, "same": same}
 
     def _view_unnamed(self) -> dict[str, Any]:
         modules, parameters = self.of_kind(nn.Module), self.parameters()
         numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
         return {
-            "found": {n: state_of(n, t) for n, t in self._found.items() if self.is_carried(n)},
-            "on_device": self.on_device(),
+            **self._view_found(),
+            **self.notes(),
             "loose": [parameter.detach() for parameter in self.trained_outside(modules)],
             "frozen": [number for number, p in enumerate(parameters) if not p.requires_grad],
             "training": [layer.training for module in modules for layer in module.modules()],
