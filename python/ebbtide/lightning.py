@@ -84,6 +84,7 @@ class EbbtideCallback(Callback):
         # Lightning has no hook for any of these.
         wrap = self._patches.wrap
         wrap(trainer._checkpoint_connector, "resume_start", partial(self._resume, trainer))
+        wrap(trainer._checkpoint_connector, "restore_training_state", partial(self._load, trainer))
         wrap(trainer._data_connector, "_prepare_dataloader", partial(self._deal, trainer))
         wrap(trainer.strategy, "backward", self._backward)
 
@@ -100,10 +101,10 @@ class EbbtideCallback(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        self._is_resuming = self._is_resuming and _KEY in checkpoint
-        if self._is_resuming:
+        if self._patches and self._training.origin and _KEY in checkpoint:
             self._training.restore(checkpoint[_KEY])
-            trainer.should_stop = self._training.saved["finished"]
+            self._is_resuming = bool(self._training.saved)
+            trainer.should_stop = self._training.saved.get("finished", False)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -151,10 +152,15 @@ class EbbtideCallback(Callback):
             if isinstance(value, bool | int | float | str):
                 settings[str(name)] = str(value)
         if origin := self._training.claim(settings):
-            path, self._is_resuming = origin.path, not origin.is_named
+            path = origin.path
         elif path and Path(path) == self._offered:
             path = None
         load(path, **how)
+
+    def _load(self, trainer: Trainer, load: Callable[[], None]) -> None:
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        with self._training.loading(trainer.optimizers, schedulers):
+            load()
 
     def _deal(
         self, trainer: Trainer, prepare: Callable[..., Any], loader: Any, **how: Any

@@ -19,7 +19,7 @@ import transformers.trainer
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ebbtide._launch import Launch
-from ebbtide.errors import EbbtideError
+from ebbtide.errors import EbbtideError, MismatchError
 from ebbtide.torch import _tracked, _versions
 from ebbtide.torch._checkpoints import Checkpoints
 from ebbtide.torch._device import prepare_network
@@ -101,6 +101,8 @@ class EbbtideCallback(TrainerCallback):
                 "give the EbbtideCallback to Trainer(callbacks=[...]), and do not add it later"
             )
         state.best_model_checkpoint = self._best or state.best_model_checkpoint
+        # Not every release calls the loader when there is no checkpoint.
+        self._training.note_settings([self._trainer.optimizer], [self._trainer.lr_scheduler])
         self._training.begin(state.global_step, args.device)
 
     def on_step_begin(
@@ -136,6 +138,7 @@ class EbbtideCallback(TrainerCallback):
         try:
             with self._patches as patches:
                 patches.wrap(trainer, "get_train_dataloader", self._deal)
+                patches.wrap(trainer, "_load_optimizer_and_scheduler", self._load)
                 patches.wrap(trainer, "get_batch_samples", self._fetch)
                 patches.wrap(trainer, "training_step", self._weigh)
                 patches.set(transformers.trainer, "skip_first_batches", lambda loader, _: loader)
@@ -155,13 +158,19 @@ class EbbtideCallback(TrainerCallback):
         settings["the model"] = _tracked.describe(self._trainer.model)
         if (origin := self._training.claim(settings)) is None:
             return None if asked == self._offered else asked
+        if not (origin.path / _OWN_STATE).exists():
+            raise MismatchError(f"the checkpoint {origin.path} was not made with the Trainer")
+        own = json.loads((origin.path / _OWN_STATE).read_bytes())
+        self._training.restore(own["state"])
         if not origin.is_named:
-            own = json.loads((origin.path / _OWN_STATE).read_bytes())
-            self._training.restore(own["state"])
             self._best = own["best"]
             # Such as EarlyStoppingCallback's patience.
             self._patches.set(arguments, "restore_callback_states_from_checkpoint", True)
         return _trainers_part(origin.path)
+
+    def _load(self, load: Callable[[str | None], None], checkpoint: str | None) -> None:
+        with self._training.loading([self._trainer.optimizer], [self._trainer.lr_scheduler]):
+            load(checkpoint)
 
     def _deal(self, make_loader: Callable[[], Any]) -> object:
         trainer, training = self._trainer, self._training

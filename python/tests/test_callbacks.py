@@ -84,6 +84,37 @@ def test_each_training_has_its_own_checkpoints(train, start):
     assert sum(map(len, trained().values())) == 2 * 3 * frameworks.SAMPLES
 
 
+def rates():
+    return list(map(float, Path("rates").read_text().split()))
+
+
+@pytest.mark.parametrize("is_finished", [False, True])
+@pytest.mark.parametrize(("train", "options"), [(LIGHTNING, {"cosine": True}), (TRAINER, {})])
+def test_a_training_that_carries_on_from_another_follows_its_own_rate_and_schedule(
+    train, options, is_finished, start
+):
+    longer = {"rate": 0.2, "max_steps": 20, **options}
+    start(train, "whole", **longer)
+    expected = rates()
+    start(train, "first", max_steps=8, stop_at=[] if is_finished else [4], **options)
+    done = len(rates())
+    os.environ["EBBTIDE_RESUME_FROM"] = str(next(Path.cwd().rglob("training.json")).parent)
+    start(train, "later", stop_at=[10], **longer)
+    start(train, "later", **longer)
+    assert rates() == pytest.approx(expected[done:])
+
+
+def test_a_new_rate_keeps_what_a_plateau_has_cut(start):
+    start(LIGHTNING, "whole", rate=0.2, max_epochs=5)
+    expected = rates()
+    start(LIGHTNING, "first")
+    done = len(rates())
+    os.environ["EBBTIDE_RESUME_FROM"] = str(Path("checkpoints").resolve())
+    start(LIGHTNING, "later", rate=0.2, max_epochs=5)
+    assert rates() == pytest.approx(expected[done:])
+    assert rates()[0] < 0.2
+
+
 @pytest.mark.parametrize("train", [LIGHTNING, TRAINER])
 def test_other_data_after_a_stop_are_refused(train, start, monkeypatch):
     start(train, stop_at=[2])

@@ -48,6 +48,7 @@ def rates(make, length, steps, back_at=None, **settings):
         lambda optimizer, steps: [schedule.PolynomialLR(optimizer, steps)],
         lambda optimizer, steps: [schedule.OneCycleLR(optimizer, 0.5, steps)],
         lambda optimizer, steps: [schedule.ChainedScheduler(two(optimizer, steps))],
+        lambda optimizer, steps: [schedule.LambdaLR(optimizer, lambda step: 1 - step / steps)],
         warmed_up,
         two,
     ],

@@ -31,7 +31,14 @@ def note(x, step, stop_at):
         os.kill(os.getpid(), signal.SIGTERM)
 
 
-def lightning(stop_at=(), data="indexed", batch=4, rate=0.1, global_batch=None, **options):
+def note_rate(optimizer):
+    with Path("rates").open("a") as file:
+        print(optimizer.param_groups[0]["lr"], file=file)
+
+
+def lightning(
+    stop_at=(), data="indexed", batch=4, rate=0.1, global_batch=None, cosine=False, **options
+):
     from lightning.pytorch import LightningModule, Trainer, seed_everything
 
     from ebbtide.lightning import EbbtideCallback, EbbtideStrategy
@@ -45,6 +52,7 @@ def lightning(stop_at=(), data="indexed", batch=4, rate=0.1, global_batch=None, 
 
         def training_step(self, x):
             note(x, self.global_step, stop_at)
+            note_rate(self.trainer.optimizers[0])
             return (self.layer(x / SAMPLES) - x.sin()).square().mean()
 
         def validation_step(self, _):
@@ -53,6 +61,10 @@ def lightning(stop_at=(), data="indexed", batch=4, rate=0.1, global_batch=None, 
 
         def configure_optimizers(self):
             optimizer = torch.optim.SGD(self.parameters(), self.hparams.rate, momentum=0.9)
+            if cosine:
+                steps = self.trainer.max_steps
+                scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+                return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
             plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
             return [optimizer], [{"scheduler": plateau, "monitor": "score", "strict": False}]
 
@@ -91,6 +103,7 @@ def trainer(stop_at=(), data="indexed", batch=4, rate=0.1, global_batch=None, **
     class Model(torch.nn.Linear):
         def forward(self, x):
             note(x, trainer.state.global_step, stop_at)
+            note_rate(trainer.optimizer)
             return {"loss": (super().forward(x / SAMPLES) - x.sin()).square().mean()}
 
     class TokenModel(torch.nn.Linear):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ import torch.distributed as dist
 from ebbtide._launch import Launch
 from ebbtide._log import log
 from ebbtide.errors import MismatchError
-from ebbtide.torch import _fingerprint, _seeds, _transfer
+from ebbtide.torch import _fingerprint, _plain, _seeds, _transfer
 from ebbtide.torch._checkpoints import Checkpoints, Stamp
 from ebbtide.torch._device import cap_memory
 from ebbtide.torch._fingerprint import SAME_DATA, Fingerprint
@@ -22,6 +23,7 @@ from ebbtide.torch._lanes import Bookmark
 from ebbtide.torch._order import Position
 from ebbtide.torch._process import Process, seed_script
 from ebbtide.torch._redealt import Layout, Part, Redealt
+from ebbtide.torch._settings import Tuning
 from ebbtide.torch._storage import Origin, Storage
 from ebbtide.worker import Worker
 
@@ -34,7 +36,7 @@ def seed_if_in_a_job() -> None:
 
 
 class RestartedTraining:
-    """All ranks call, in this order: `claim`, `restore`, `deal`, `begin`, the steps, `finish`.
+    """All ranks call `claim`, `restore`, `deal`, `loading`, `begin`, the steps and `finish`.
 
     A checkpoint is written just before a step, when all that follows the last one is done.
     """
@@ -51,6 +53,10 @@ class RestartedTraining:
             # Small talk over NCCL would stall the stream.
             self._peers = dist.new_group(backend="gloo")
         self.saved: dict[str, Any] = {}
+        self.origin: Origin | None = None
+        self._tuning: Tuning | None = None
+        # Those of the training that this one carries on from.
+        self._other_settings: str | None = None
         self._data: Fingerprint | None = None
         self._device = torch.device("cpu")
         self._first_step = self._saved_step = 0
@@ -66,11 +72,37 @@ class RestartedTraining:
             answer = storage.place(), origin and (str(origin.path), origin.is_named)
         place, found = self.exchange(answer)[0]
         storage.follow(place)
-        return found and Origin(Path(found[0]), found[1])
+        self.origin = found and Origin(Path(found[0]), found[1])
+        return self.origin
 
     def restore(self, text: str) -> None:
         """Takes what `save` gave to be kept in the checkpoint."""
-        self.saved = json.loads(text)
+        if self.origin and self.origin.is_named:
+            self._other_settings = json.loads(text).get("settings")
+        else:
+            self.saved = json.loads(text)
+
+    def note_settings(self, optimizers: Sequence[object], schedulers: Sequence[object]) -> Tuning:
+        """The first call counts. It comes before their states are loaded."""
+        if self._tuning is None:
+            kinds = ("optimizer", optimizers), ("scheduler", schedulers)
+            named = [(f"{kind} {n}", each) for kind, all_ in kinds for n, each in enumerate(all_)]
+            self._tuning = Tuning(named, takes_over=self._other_settings is not None)
+        return self._tuning
+
+    @contextmanager
+    def loading(self, optimizers: Sequence[object], schedulers: Sequence[object]) -> Iterator[None]:
+        """The framework loads their states within it, and with them any other training's rate."""
+        tuning = self.note_settings(optimizers, schedulers)
+        yield
+        try:
+            if self._other_settings:
+                tuning.take_over(_plain.from_text(self._other_settings))
+        except ValueError as error:
+            path = self._launch.resume_from
+            raise MismatchError(
+                f"the checkpoint {path} does not fit this script: {error}"
+            ) from None
 
     def choose_batch(self, asked: int) -> int:
         return int(self.saved.get("global_batch", asked))
@@ -186,6 +218,7 @@ class RestartedTraining:
             "at": asdict(before.at if before else self.loader.resume_at or Position()),
             "bookmarks": list((before or self.loader.feed).bookmarks.items()),
             "finished": before is None,
+            "settings": self._tuning and _plain.to_text(self._tuning.settings),
         }
         stamp = Stamp(storage.run, self._launch.generation, step)
         write(storage.checkpoints.partial(stamp), json.dumps(state))

@@ -12,7 +12,7 @@ import torch
 
 from ebbtide._log import log
 from ebbtide.errors import CheckpointError, EbbtideError, MismatchError
-from ebbtide.torch import _checkpoints, _fingerprint, _plain, _settings, _transfer, _values
+from ebbtide.torch import _checkpoints, _fingerprint, _plain, _transfer, _values
 from ebbtide.torch._checkpoints import Stamp
 from ebbtide.torch._feed import Feed
 from ebbtide.torch._fingerprint import SAME_DATA, Fingerprint
@@ -20,6 +20,7 @@ from ebbtide.torch._group import Group
 from ebbtide.torch._lanes import Bookmark
 from ebbtide.torch._mirror import Mirror
 from ebbtide.torch._order import Order, Position
+from ebbtide.torch._settings import Tuning
 from ebbtide.torch._storage import Origin, Storage
 from ebbtide.torch._tracked import RESERVED_NAME, Tracked, shown, to_host
 
@@ -56,8 +57,8 @@ class TrainingState:
         self._seeds = chosen_seed, default_seed
         # As the script set it up: a step may go on to freeze a layer, or to lower a rate.
         self._setup = {**tracked.describe(), "the dataset's length": str(feed.length)}
-        self._settings = _settings.read(tracked)
-        self._schedules = _settings.schedules(tracked)
+        self._tuning = Tuning(tracked.items(), takes_over=bool(storage and storage.resume_from))
+        self._settings = self._tuning.settings
 
     @property
     def is_held(self) -> bool:
@@ -177,7 +178,7 @@ class TrainingState:
         if not self.storage:
             return None
         chosen_seed, default_seed = self._seeds
-        settings = self._setup | self.order.describe() | _settings.describe(self._settings)
+        settings = self._setup | self.order.describe() | self._tuning.describe()
         settings["PyTorch's seed"] = "none" if chosen_seed is None else str(chosen_seed)
         return self.storage.begin_run(settings, self._data, default_seed)
 
@@ -216,7 +217,7 @@ class TrainingState:
 
     def _take_over(self, state: dict[str, Any]) -> None:
         """Carries on from another training's state, with this script's data and settings."""
-        own, settings = state[RESERVED_NAME], self._settings
+        own = state[RESERVED_NAME]
         lanes = own.get("order", {}).get("lanes", 0)
         if lanes != self.order.lanes or (lanes and _fingerprint.differ(own["data"], self._data)):
             # A place in one stream means nothing in another.
@@ -224,8 +225,8 @@ class TrainingState:
         for entry in ("order", "finished"):
             own.pop(entry, None)
         self._load(state)
-        _settings.change(self.tracked, self._settings, settings, self._schedules)
-        self._settings = settings
+        self._tuning.take_over(self._settings)
+        self._settings = self._tuning.settings
         if self.order.steps_left_in_epoch(self.position) == 0:
             self.position = self.order.next_epoch(self.position)
 

@@ -23,7 +23,7 @@ class Storage:
         self.checkpoints = checkpoints
         self.owner = Owner(checkpoints.root, launch, _checkpoints.any_in)
         self.run = 0
-        self._resume_from = launch.resume_from
+        self.resume_from = launch.resume_from
         self._is_claimed = False
 
     def begin_run(
@@ -31,18 +31,18 @@ class Storage:
     ) -> Origin | None:
         """For the worker that starts from the disk. The others `follow` it."""
         if not self._is_claimed:
-            strict = self._resume_from is None
-            if self._resume_from:
+            strict = self.resume_from is None
+            if self.resume_from:
                 settings = settings | {
-                    "the checkpoint to begin from": str(self._resume_from.resolve())
+                    "the checkpoint to begin from": str(self.resume_from.resolve())
                 }
             self.checkpoints.folder = self.owner.claim(settings, data, default_seed, strict=strict)
             self._is_claimed = True
         self.run = self.checkpoints.next_run()
         if path := self.checkpoints.newest():
             return Origin(path, is_named=False)
-        if self._resume_from:
-            return Origin(_checkpoints.named_by(self._resume_from), is_named=True)
+        if self.resume_from:
+            return Origin(_checkpoints.named_by(self.resume_from), is_named=True)
         return None
 
     def place(self) -> tuple[str, int]:
