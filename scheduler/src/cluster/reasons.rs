@@ -137,6 +137,7 @@ impl Cluster {
             Why::AwaitingRoom
         } else {
             let (reason, unit) = self.planner.explain(view, &view.snapshot(), id);
+            let first_node = self.provisioner.first_node_for(view, job);
             let lacks_gpus = matches!(
                 reason,
                 Reason::HeldBack {
@@ -149,7 +150,7 @@ impl Cluster {
                     | Reason::AwaitingBetterGpus { .. }
                     | Reason::CannotFinish { running: false }
                     | Reason::NoDevices
-            ) || self.provisioner.first_node_for(view, job).is_some();
+            ) || first_node.is_some();
             match lease {
                 _ if lacks_gpus && let Some(until) = self.provisioner.shut_out_until(view, job) => {
                     let changes_in = (until < Instant::NEVER).then(|| until - now);
@@ -161,6 +162,7 @@ impl Cluster {
                 Some((status, is_its_own)) if lacks_gpus || is_its_own && !running => {
                     Why::AwaitingLease { status, running }
                 }
+                _ if first_node == Some(Instant::NEVER) => Why::Planned(Reason::NoDevices, unit),
                 _ => Why::Planned(reason, unit),
             }
         })

@@ -479,6 +479,23 @@ fn a_job_without_a_gpu_is_planned_and_promised_for_when_a_node_can_take_it() {
 }
 
 #[test]
+fn nothing_is_promised_to_a_job_without_a_gpu_while_the_only_node_is_drained() {
+    let mut rig = Rig::new(&[2]);
+    let node = rig.cluster.nodes()[0].name.clone();
+    rig.send(Event::Drain { node: node.clone(), drained: true });
+    let demand = Demand { gpu: GpuNeed::None, ..Demand::default() };
+    let spec = JobSpec { demand, ..rigid(1, Span::from_mins(1)) };
+    let due = JobSpec { deadline: Some(rig.now + Span::from_hours(1)), ..spec.clone() };
+    assert!(matches!(rig.try_submit(due), Ok(Admission::Declined(_))));
+
+    let id = rig.submit(spec);
+    assert_eq!(rig.cluster.expected_start(rig.now, rig.cluster.job(id).unwrap()), None);
+    assert_eq!(why(&mut rig, id), "the cluster has no devices that it can run on");
+    rig.send(Event::Drain { node, drained: false });
+    assert_eq!(rig.cluster.job(id).unwrap().state(), JobState::Running);
+}
+
+#[test]
 fn nothing_is_promised_on_nodes_that_would_have_to_be_leased_while_no_manager_runs() {
     let mut rig = Rig::new(&[]);
     let handover = Some((rig.now + WAIT, rig.now + Span::from_hours(10)));

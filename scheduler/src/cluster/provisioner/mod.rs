@@ -101,17 +101,18 @@ impl Provisioner {
     /// they would start it at once.
     pub fn first_node_for(&self, view: View, job: &Job) -> Option<Instant> {
         let demand = &job.spec.demand;
-        let fits = |node: &Node| {
+        let fits = |node: &&Node| {
             let Inventory { cpus, memory, .. } = node.inventory;
-            // A silent node of the manager's own is waited for, and not replaced by a lease.
-            let is_open = if node.is_leased { node.takes_work() } else { !node.drained };
-            is_open && demand.cpus <= cpus && demand.memory <= memory
+            demand.cpus <= cpus && demand.memory <= memory
         };
-        if demand.gpu != GpuNeed::None || job.run().is_some() || view.nodes.iter().any(fits) {
+        let fitting = || view.nodes.iter().filter(fits);
+        // A silent node of the manager's own is waited for, and not replaced by a lease.
+        let is_open = |node: &Node| if node.is_leased { node.takes_work() } else { !node.drained };
+        if demand.gpu != GpuNeed::None || job.run().is_some() || fitting().any(is_open) {
             return None;
         }
-        let expected = self.expected_from(view).into_iter();
-        expected.filter(|(gpu_type, _)| demand.allows(gpu_type)).map(|(_, from)| from).min()
+        let expected = self.expected_from(view).into_iter().filter(|(it, _)| demand.allows(it));
+        expected.map(|(_, from)| from).min().or(fitting().next().map(|_| Instant::NEVER))
     }
 
     /// When a job can start whose own lease waits for its length or its size, or that may ask for
