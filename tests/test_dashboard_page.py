@@ -148,6 +148,15 @@ def test_a_dead_nodes_last_watts_are_not_shown_as_measured(local):
     assert overview(local)["timeline"]["measured_watts"][-2][1] == pytest.approx(both / 2)
 
 
+def test_the_power_is_zero_and_not_unknown_while_no_node_is_held(local, browser):
+    local.start("manager")
+    wait_for("the manager", lambda: local.ebbtide("dashboard", check=False).returncode == 0)
+    browser.get(link(local)[0])
+    tiles = browser.find_element("id", "tiles")
+    wait_for("the tiles", lambda: "Jobs" in tiles.text.title())
+    assert "power 0 w" in " ".join(tiles.text.lower().split())
+
+
 def test_all_jobs_are_searched_and_a_reload_keeps_the_choices(local, browser):
     start(local, "v100:1")
     long = local.submit("--name=long", "--", "sleep", "9999")

@@ -50,3 +50,17 @@ pub fn json(lease: &Lease) -> Value {
 fn billed_s(lease: &Lease) -> i64 {
     lease.billed.unwrap_or_default().seconds
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_running_lease_without_a_start_says_why_its_row_is_empty() {
+        let is_explained = |started_at| {
+            let lease = Lease { state: "RUNNING".into(), started_at, ..Lease::default() };
+            table([&lease]).to_string().contains("yet to list")
+        };
+        assert_eq!([None, Some(<_>::default())].map(is_explained), [true, false]);
+    }
+}

@@ -95,4 +95,9 @@ fn a_history_is_compared_with_what_really_happened_and_says_when_there_is_little
     assert!(!text.contains("little to gain"), "{text}");
     // So do the cheap ones after the history's end, to which it was moved.
     assert!(results["what_if"]["price_deciles"][0].as_f64() < Some(100.0), "{results}");
+
+    let flat = (0..24).map(|hour| format!("2026-03-02T{hour:02}:00:00Z,80\n"));
+    ebbtide.write("prices.csv", &format!("start,EUR/MWh\n{}", flat.collect::<String>()));
+    let (_, text) = what_if(0, 2);
+    assert!(text.contains("a MWh cost 80."), "{text}");
 }
