@@ -158,9 +158,11 @@ class EbbtideCallback(TrainerCallback):
         settings["the model"] = _tracked.describe(self._trainer.model)
         if (origin := self._training.claim(settings)) is None:
             return None if asked == self._offered else asked
-        if not (origin.path / _OWN_STATE).exists():
+        # The user may have named the Trainer's own part of it.
+        files = (folder / _OWN_STATE for folder in (origin.path, origin.path.parent))
+        if (file := next(filter(Path.exists, files), None)) is None:
             raise MismatchError(f"the checkpoint {origin.path} was not made with the Trainer")
-        own = json.loads((origin.path / _OWN_STATE).read_bytes())
+        own = json.loads(file.read_bytes())
         self._training.restore(own["state"])
         if not origin.is_named:
             self._best = own["best"]

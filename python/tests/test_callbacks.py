@@ -98,7 +98,9 @@ def test_a_training_that_carries_on_from_another_follows_its_own_rate_and_schedu
     expected = rates()
     start(train, "first", max_steps=8, stop_at=[] if is_finished else [4], **options)
     done = len(rates())
-    os.environ["EBBTIDE_RESUME_FROM"] = str(next(Path.cwd().rglob("training.json")).parent)
+    folder = next(Path.cwd().rglob("training.json")).parent
+    # The Trainer's own part of a checkpoint names it too.
+    os.environ["EBBTIDE_RESUME_FROM"] = str(next(folder.glob("*/checkpoint-8"), folder))
     start(train, "later", stop_at=[10], **longer)
     start(train, "later", **longer)
     assert rates() == pytest.approx(expected[done:])

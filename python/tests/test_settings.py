@@ -77,3 +77,38 @@ def test_going_back_to_the_other_trainings_checkpoint_gives_the_same_rate_again(
     rates(two, 8, 5, checkpoint_dir=tmp_path / "first")
     settings = {"checkpoint_dir": tmp_path / "later", "resume_from": tmp_path / "first"}
     assert rates(two, 16, 16, back_at=9, **settings) == pytest.approx(rates(two, 16, 16)[5])
+
+
+def test_a_warm_up_that_has_ended_does_not_undo_a_later_decay(tmp_path):
+    def train(steps, **settings):
+        job = ebbtide.torch.init(**settings)
+        optimizer = SGD(job.ddp(nn.Linear(1, 1)).parameters(), lr=0.1)
+        decay = schedule.StepLR(optimizer, 2)
+        warm_up = schedule.LambdaLR(optimizer, lambda step: min(1, (step + 1) / 4))
+        job.track(optimizer)
+        for _ in job.batches(torch.ones(4, 1), global_batch=4, steps=steps):
+            rate = optimizer.param_groups[0]["lr"]
+            optimizer.step()
+            (warm_up if job.step < 3 else decay).step()
+        return rate
+
+    train(6, checkpoint_dir=tmp_path / "first")
+    later = train(7, checkpoint_dir=tmp_path / "later", resume_from=tmp_path / "first")
+    assert later == pytest.approx(0.01)
+
+
+@pytest.mark.parametrize("is_scheduled", [True, False])
+def test_a_checkpoint_that_records_no_settings_takes_a_new_schedule_or_names_its_rate(
+    is_scheduled, tmp_path, logged
+):
+    def make(optimizer, steps):
+        optimizer.param_groups[0]["lr"] = steps / 100
+        return [schedule.CosineAnnealingLR(optimizer, steps)] if is_scheduled else []
+
+    rates(make, 8, 8, checkpoint_dir=tmp_path / "first")
+    state = torch.load(next(tmp_path.glob("first/*.pt")))
+    del state["ebbtide"]["settings"]
+    torch.save(state, tmp_path / "bare.pt")
+    later = rates(make, 16, 16, checkpoint_dir=tmp_path / "later", resume_from=tmp_path / "bare.pt")
+    assert later == pytest.approx(rates(make, 16, 16)[8:] if is_scheduled else [0.08] * 8)
+    assert ("learning rate of 0.08 and not 0.16" in logged()) != is_scheduled

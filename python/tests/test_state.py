@@ -18,6 +18,7 @@ from torch.optim import SGD, Adam, lr_scheduler, swa_utils
 
 import ebbtide.torch
 from ebbtide import EbbtideError
+from ebbtide.torch._undo import Undo
 
 DATA = torch.linspace(-1, 1, 48).reshape(24, 2)
 
@@ -227,12 +228,35 @@ def names_that_move_on_together(job, pause):
 
 def best_weights_that_begin_as_the_models_own(job, pause):
     model, optimizer = set_up(job)
-    best_weights = model.state_dict()
+    best_weights, best_uncopied = model.state_dict(), model.state_dict()
     for x in steps(job, pause):
         descend(optimizer, model(x))
-        if job.step == 1:
-            best_weights = copy.deepcopy(model.state_dict())
-    return model.state_dict(), best_weights
+        if job.step < 3:
+            best_weights, best_uncopied = copy.deepcopy(model.state_dict()), model.state_dict()
+    return model.state_dict(), best_weights, best_uncopied
+
+
+def holders_that_are_built_anew(job, pause):
+    model, _ = set_up(job)
+    h, c, mask = torch.zeros(2), torch.zeros(2), torch.ones(2)
+    state, extras, model.module.mask = (h, c), {"h": h, "name": "lstm"}, mask
+    for x in steps(job, pause):
+        h, c = 0.9 * state[0] + x[0] * model.module.mask, state[1] + extras["h"]
+        state, extras = (h, c), {"h": h, "name": "lstm"}
+        if job.step == 2:
+            mask = model.module.mask = torch.tensor([1.0, 0.0])
+    return h, c
+
+
+def a_name_that_moves_between_objects(job, pause):
+    set_up(job)
+    early, late = torch.zeros(2), torch.zeros(2)
+    current = scratch = early
+    for _ in steps(job, pause):
+        current = late if job.step == 2 else current
+        current += 1
+        scratch = torch.distributions.Normal(current, 1.0)
+    return early, late, scratch.mean
 
 
 def named_tuples_within(job, pause):
@@ -243,6 +267,7 @@ def named_tuples_within(job, pause):
         history.append(Row(job.step))
         if job.step == 1:
             best = {"test": Row(loss=0.5), Row(1): {Row(2)}}
+    assert {type(row) for row in history} == {Row}
     return best["test"].loss, [row.loss for row in history], best[Row(1)] == {Row(2)}
 
 
@@ -271,6 +296,8 @@ def generators(job, pause):
         names_that_begin_with_one_object,
         names_that_move_on_together,
         best_weights_that_begin_as_the_models_own,
+        holders_that_are_built_anew,
+        a_name_that_moves_between_objects,
         named_tuples_within,
         generators,
     ],
@@ -284,7 +311,12 @@ def test_a_frozen_teacher_and_the_data_stay_out_of_the_checkpoint(pausing, tmp_p
     def train(job, pause):
         model, optimizer = set_up(job)
         teacher, validation = nn.Linear(2, 1 << 19).eval(), torch.ones(1 << 20)
+        test = torch.zeros(1 << 20)
+        for split in (test, validation):
+            split.sum()
         for x in steps(job, pause):
+            for split in (validation, test):
+                split.sum()
             descend(optimizer, model(x) - teacher(x).detach().mean() * validation[0])
 
     pausing(train, at=[4])
@@ -301,6 +333,20 @@ def test_an_object_with_two_names_is_saved_once(pausing, tmp_path):
 
     assert pausing(train, at=[4]).unique().tolist() == [12]
     assert 1 < max(path.stat().st_size for path in tmp_path.glob("*.pt")) / (1 << 20) < 1.5
+
+
+def test_a_step_is_taken_back_without_harm_to_what_a_name_has_moved_on_to():
+    job = ebbtide.torch.init()
+    set_up(job)
+    validation, test = torch.zeros(2), torch.ones(2)
+    split = validation
+    for _ in job.batches(DATA, global_batch=8, steps=1):
+        undo = Undo(job._loop.state.tracked)
+        undo.begin_step(may_fail=True, gradients_pending=False)
+        undo.fail_step()
+        split = test
+        assert undo.undo_step()
+    assert (split is validation, test.tolist()) == (True, [1, 1])
 
 
 def test_a_number_that_is_not_tracked_is_named_in_the_log(tmp_path, logged):

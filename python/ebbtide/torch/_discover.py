@@ -19,7 +19,7 @@ from torch.utils.data import Dataset
 from ebbtide._log import log
 from ebbtide.errors import EbbtideError
 from ebbtide.torch import _guards, _plain, _script, _seeds, _tallies, _values
-from ebbtide.torch._restore import attributes
+from ebbtide.torch._restore import attributes, is_changeable
 from ebbtide.torch._script import Slot
 from ebbtide.torch._tracked import Stateful, Tracked
 
@@ -61,27 +61,30 @@ class Discovery:
                     "track it in the function that loops over job.batches"
                 )
             self._taken.add(id(slot.get()))
-        others, left = {}, {}
+        others, repeated = {}, []
         for path, slot, value, is_first in _script.places(roots, self._enters):
             if value in self._tracked or any(
                 slot.holder is other.holder and slot.key == other.key for other in named
             ):
                 continue
-            is_variable = path in roots
-            is_new = is_first and id(value) not in self._taken
-            if is_new or type(value) in (int, float, type(None)):
-                thing = self._as_stateful(slot, value, is_variable=is_variable)
-                if thing is None and is_variable and path != "_":
-                    others[path] = slot
+            is_known = not is_first or id(value) in self._taken
+            if is_known and type(value) not in (int, float, type(None)):
+                repeated.append((path, slot, value))
+            elif (thing := self._as_stateful(slot, value, is_variable=path in roots)) is not None:
+                self._add(path, slot, thing)
+            elif path in roots and path != "_":
+                others[path] = slot
+        # After all others, which a second name may refer to when it is restored.
+        owners, bystanders = self._tracked.values(), list(others.values())
+        for path, slot, value in repeated:
+            # A loop often builds a container anew, as in `state = (h, c)`, and its entries with it.
+            if path.endswith("]") and is_changeable(value):
+                continue
+            if thing := self._as_second_name(slot, value, owners, is_variable=path in roots):
+                self._add(path, slot, thing)
             else:
-                thing = self._as_second_name(slot, value, is_variable=is_variable)
-            if thing is not None:
-                self._tracked.add_found(path, thing)
-                self._taken.add(id(value))
-                self._carried.add((id(slot.holder), slot.key))
-            else:
-                left[path] = slot
-        self._tracked.note_identities(left)
+                bystanders.append(slot)
+        self._tracked.note_firsts(bystanders)
         for path, slot in others.items():
             if (mark := self._mark(slot.get())) is not None:
                 self._watched[path] = slot, mark
@@ -97,6 +100,11 @@ class Discovery:
             )
             for name in changed:
                 del self._watched[name]
+
+    def _add(self, path: str, slot: Slot, thing: Stateful) -> None:
+        self._tracked.add_found(path, thing)
+        self._taken.add(id(slot.get()))
+        self._carried.add((id(slot.holder), slot.key))
 
     def _mark(self, value: Any) -> object:
         if type(value) in (int, float):
@@ -139,14 +147,20 @@ class Discovery:
             return _values.Tally(slot)
         return _values.Value(slot) if self._is_tensors_of_its_own(value) else None
 
-    def _as_second_name(self, slot: Slot, value: Any, *, is_variable: bool) -> Stateful | None:
+    def _as_second_name(
+        self, slot: Slot, value: Any, owners: dict[str, _values.Value], *, is_variable: bool
+    ) -> _values.Value | None:
         """After `a = b = ...` the loop may give each its own."""
-        is_tensors = id(value) in self._taken and all(map(_plain.is_dense, _items(value)))
-        is_state = is_tensors or _is_lasting(slot, value, is_variable=is_variable)
+        items = _items(value)
         # Shards are moved under their first name.
-        if not is_state or id(value) in self._data or any(map(_plain.is_sharded, _items(value))):
+        if id(value) in self._data or any(map(_plain.is_sharded, items)):
             return None
-        return _values.Value(slot, self._tracked.models)
+        is_sure = _is_lasting(slot, value, is_variable=is_variable)
+        if id(value) not in self._taken or not is_changeable(value):
+            return _values.Value(slot, self._tracked.models) if is_sure else None
+        if not (is_sure or all(map(_plain.is_dense, items))):
+            return None
+        return _values.SecondName(slot, self._tracked.models, owners, is_sure=is_sure)
 
     def _has_state_of_its_own(self, value: Any) -> bool:
         kind = type(value)

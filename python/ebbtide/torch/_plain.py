@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections import Counter, OrderedDict, namedtuple
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
@@ -44,11 +45,11 @@ def simplify(value: Any, each: Callable[[torch.Tensor], torch.Tensor], path: str
     if isinstance(value, set):
         return {_as_key(item, path) for item in value}
     if is_named_tuple(value):
-        items = simplify(list(value), each, path)
-        return {_NAMED_TUPLE: [type(value).__name__, " ".join(value._fields), items]}
-    for kind in (list, tuple):
-        if isinstance(value, kind):
-            return kind(simplify(item, each, path) for item in value)
+        kind, items = type(value), simplify(list(value), each, path)
+        return {_NAMED_TUPLE: [kind.__module__, kind.__name__, " ".join(kind._fields), items]}
+    if isinstance(value, list | tuple):
+        items = [simplify(item, each, path) for item in value]
+        return items if isinstance(value, list) else tuple(items)
     raise TypeError(
         f"the state of {path} holds a {type(value).__name__}, which only pickle could send; keep "
         "only dense tensors, arrays, numbers and text there, in dicts, lists and tuples"
@@ -96,8 +97,8 @@ def revive(value: Any) -> Any:
         if value.keys() == {_PATH}:
             return Path(value[_PATH])
         if value.keys() == {_NAMED_TUPLE}:
-            name, fields, items = value[_NAMED_TUPLE]
-            return _tuple_class(name, fields)._make(map(revive, items))
+            *description, items = value[_NAMED_TUPLE]
+            return _tuple_class(*description)._make(map(revive, items))
         entries = {key: revive(item) for key, item in value.items()}
         return keep_metadata(value, type(value)(entries))
     if type(value) in (list, tuple):
@@ -106,8 +107,12 @@ def revive(value: Any) -> Any:
 
 
 @cache
-def _tuple_class(name: str, fields: str) -> Any:
-    """It has the fields of the script's class, which is not imported, but not its methods."""
+def _tuple_class(module: str, name: str, fields: str) -> Any:
+    """Nothing is imported for it. A function's own class cannot be reached, so one stands in."""
+    own = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    is_tuple = isinstance(own, type) and issubclass(own, tuple)
+    if is_tuple and getattr(own, "_fields", None) == tuple(fields.split()):
+        return own
     return namedtuple(name, fields, rename=True)
 
 

@@ -61,6 +61,10 @@ class RestartedTraining:
         self._device = torch.device("cpu")
         self._first_step = self._saved_step = 0
 
+    @property
+    def _takes_over(self) -> bool:
+        return self.origin is not None and self.origin.is_named
+
     def claim(self, settings: dict[str, str]) -> Origin | None:
         """Finds this training's folder, and the checkpoint that it begins from."""
         if (storage := self._storage) is None:
@@ -77,7 +81,7 @@ class RestartedTraining:
 
     def restore(self, text: str) -> None:
         """Takes what `save` gave to be kept in the checkpoint."""
-        if self.origin and self.origin.is_named:
+        if self._takes_over:
             self._other_settings = json.loads(text).get("settings")
         else:
             self.saved = json.loads(text)
@@ -87,7 +91,7 @@ class RestartedTraining:
         if self._tuning is None:
             kinds = ("optimizer", optimizers), ("scheduler", schedulers)
             named = [(f"{kind} {n}", each) for kind, all_ in kinds for n, each in enumerate(all_)]
-            self._tuning = Tuning(named, takes_over=self._other_settings is not None)
+            self._tuning = Tuning(named, takes_over=self._takes_over)
         return self._tuning
 
     @contextmanager
@@ -96,8 +100,9 @@ class RestartedTraining:
         tuning = self.note_settings(optimizers, schedulers)
         yield
         try:
-            if self._other_settings:
-                tuning.take_over(_plain.from_text(self._other_settings))
+            if self._takes_over:
+                old = self._other_settings
+                tuning.take_over(_plain.from_text(old) if old else None)
         except ValueError as error:
             path = self._launch.resume_from
             raise MismatchError(

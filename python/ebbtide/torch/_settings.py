@@ -5,17 +5,25 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable
 from copy import deepcopy
+from functools import partial
+from inspect import signature
+from itertools import repeat
+from types import FunctionType
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
+from ebbtide._log import log
 from ebbtide.torch import _plain
 from ebbtide.torch._tracked import to_host
 
 Settings = dict[str, list[dict[str, Any]]]
 
 _PROGRESS = {"last_epoch", "params", "param_names"}
+# Beside the arguments that an optimizer or a scheduler keeps under their own names.
+_STEADY = {"initial_lr", "base_lrs", "max_lr", "min_lr", "weight_decay", "_schedule_phases"}
+_SCHEDULED = {"lr", "momentum", "betas"}
 
 
 class Tuning:
@@ -41,18 +49,43 @@ class Tuning:
             for key in parts[0]
         }
 
-    def take_over(self, old: Settings) -> None:
+    def take_over(self, old: Settings | None) -> None:
         """Applies what differs from `old`, to the state of the training that had those settings."""
-        old, new = _plain.revive(old), _plain.revive(deepcopy(self.settings))
+        new = _plain.revive(deepcopy(self.settings))
+        old = self._guess(new) if old is None else _plain.revive(old)
+        functions = [each for each in self._schedulers.values() if _rules_by_function(each)]
         for name, thing in self._things.items():
             for part, before, after in zip(
                 _parts(thing), old.get(name, ()), new[name], strict=False
             ):
                 _change(part, before, after)
+        # No checkpoint holds a function, so it may be another.
+        for scheduler in functions:
+            pairs = zip(scheduler.base_lrs, vars(scheduler)["lr_lambdas"], strict=True)
+            rates = vars(scheduler)["_last_lr"] = [a * f(scheduler.last_epoch) for a, f in pairs]
+            for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate
         changed = {n for n in self._schedulers if _shape(old.get(n, new[n])) != _shape(new[n])}
         for name, thing in self._things.items():
             if isinstance(thing, Optimizer):
                 self._reschedule(thing.param_groups, new[name], changed)
+
+    def _guess(self, new: Settings) -> Settings:
+        """For a checkpoint that does not record them: those in its state that no step changes."""
+        old = deepcopy(new)
+        for name, thing in self._things.items():
+            owners = repeat(thing) if isinstance(thing, Optimizer) else _with_inner(thing)
+            for owner, part, guess in zip(owners, _parts(thing), old[name], strict=False):
+                steady = {*signature(type(owner)).parameters, *_STEADY} - _SCHEDULED
+                guess |= {key: deepcopy(part[key]) for key in steady & guess.keys() & part.keys()}
+                if "lr" in guess and "initial_lr" not in guess and part["lr"] != guess["lr"]:
+                    log.warning(
+                        "keeping the checkpoint's learning rate of %s and not %s, since it does "
+                        "not say which it began with",
+                        part["lr"],
+                        guess["lr"],
+                    )
+        return old
 
     def _reschedule(
         self, groups: list[dict[str, Any]], at_first: list[dict[str, Any]], changed: set[str]
@@ -60,19 +93,26 @@ class Tuning:
         # By its groups, since a framework may wrap the optimizer.
         own = {n: t for n, t in self._schedulers.items() if t.optimizer.param_groups is groups}
         timed = {n: t for n, t in own.items() if not isinstance(t, ReduceLROnPlateau)}
-        can_replay = timed == own and len(groups) == len(at_first)
-        # No checkpoint holds a function, so it may be another.
-        has_function = any(isinstance(s, LambdaLR) for t in own.values() for s in _with_inner(t))
-        if changed.isdisjoint(timed) and not (has_function and can_replay):
+        if changed.isdisjoint(timed):
             return
-        if not can_replay:
+        counts_whole = all(isinstance(_steps_taken(each), int) for each in timed.values())
+        if timed != own or len(groups) != len(at_first) or not counts_whole:
             raise ValueError(
-                "its learning rate cannot be put on a new schedule, since a plateau or an added "
-                "group has a part in it; keep the scheduler's settings"
+                "its learning rate cannot be put on a new schedule, since a plateau, an added "
+                "group or a fraction of an epoch has a part in it; keep the scheduler's settings"
             )
         for group, first in zip(groups, at_first, strict=True):
             group["lr"] = deepcopy(first["lr"])
         _replay([(each, deepcopy(self._beginnings[name])) for name, each in timed.items()])
+
+
+def _rules_by_function(scheduler: LRScheduler) -> bool:
+    """Whether the present rates are those of its functions. An object could count its calls."""
+    return (
+        type(scheduler) is LambdaLR
+        and all(isinstance(each, FunctionType | partial) for each in scheduler.lr_lambdas)
+        and scheduler.get_last_lr() == [group["lr"] for group in scheduler.optimizer.param_groups]
+    )
 
 
 def _change(part: dict[str, Any], before: dict[str, Any], after: dict[str, Any]) -> None:

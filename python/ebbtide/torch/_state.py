@@ -225,7 +225,7 @@ class TrainingState:
         for entry in ("order", "finished"):
             own.pop(entry, None)
         self._load(state)
-        self._tuning.take_over(self._settings)
+        self._tuning.take_over(own.get("settings"))
         self._settings = self._tuning.settings
         if self.order.steps_left_in_epoch(self.position) == 0:
             self.position = self.order.next_epoch(self.position)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import zlib
 from collections.abc import Iterable
+from functools import partial
 from itertools import count
 from typing import Any, Protocol, runtime_checkable
 
@@ -15,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_map_only
 
 from ebbtide.torch import _plain, _seeds, _values
-from ebbtide.torch._restore import Restorer, identities
+from ebbtide.torch._restore import Restorer
 from ebbtide.torch._script import Slot
 from ebbtide.torch._values import Signature, Value, Weights, trained_by
 
@@ -51,8 +52,8 @@ class Tracked:
         self._objects: dict[str, Stateful] = {}
         self._found: dict[str, Stateful] = {}
         self._unchanged: dict[str, Signature] = {}
-        # Places that are not carried, but began with an object that is.
-        self._followers: dict[str, Slot] = {}
+        # Places that are not carried, but began with a container that is, each with its id.
+        self._bystanders: list[tuple[Slot, int]] = []
         # Small found objects as they began: an older checkpoint does not hold them.
         self.first_states: dict[str, Any] = {}
         # Of the found modules and generators, as the top of the script left them.
@@ -86,7 +87,7 @@ class Tracked:
             self.origins[name] = zlib.crc32(signature.values.encode())
         is_small = _values.size_of(state) < _SMALL_BYTES
         is_always_carried = (
-            isinstance(thing, LRScheduler | torch.amp.GradScaler)
+            isinstance(thing, LRScheduler | torch.amp.GradScaler | _values.SecondName)
             or (is_small and isinstance(thing, Weights))
             or any(map(_plain.is_sharded, _plain.leaves(state)))
         )
@@ -95,14 +96,14 @@ class Tracked:
             if is_small and self.is_sharded:
                 self.first_states[name] = _plain.simplify(state, torch.clone)
 
-    def note_identities(self, others: dict[str, Slot]) -> None:
+    def note_firsts(self, others: Iterable[Slot]) -> None:
         """Call it before the first step. `others` are the script's places that are not carried."""
-        held: set[int] = set()
-        for _, thing in self.items():
-            if isinstance(thing, Value):
-                thing.first_identities = identities(thing.slot.get())
-                held.update(thing.first_identities.values())
-        self._followers = {path: slot for path, slot in others.items() if id(slot.get()) in held}
+        firsts = {each for value in self.values().values() for each in value.note_firsts()}
+        held = ((slot, id(slot.get())) for slot in others if not _plain.is_dense(slot.get()))
+        self._bystanders = [(slot, first) for slot, first in held if first in firsts]
+
+    def values(self) -> dict[str, Value]:
+        return {name: thing for name, thing in self.items() if isinstance(thing, Value)}
 
     def compare_origins(self, others: list[dict[str, int]]) -> None:
         """A module that workers began differently is made alike, and a generator is kept apart."""
@@ -158,13 +159,11 @@ class Tracked:
         if "groups" in unnamed:
             self._load_layout(unnamed)
         entries = {name: state[name] for name in self._objects} | unnamed.get("found", {})
-        for name, first in unnamed.get("same", {}).items():
-            entries[name] = entries[first] if first in entries else state[first]
         self.load_some(entries, unnamed)
 
     def load_some(self, entries: dict[str, Any], notes: dict[str, Any]) -> None:
         """`notes` are those of the worker that the entries come from."""
-        made: dict[int, Any] = {}
+        restorer = Restorer()
         for name, thing in self.items():
             if name in entries:
                 state = _plain.revive(entries[name])
@@ -178,49 +177,39 @@ class Tracked:
                     )
                 elif isinstance(thing, Value):
                     replaced = notes.get("replaced", {}).get(name, {})
-                    thing.load_state_dict(state, Restorer(replaced, made))
+                    thing.restore(state, partial(restorer.restore, replaced=replaced))
                 else:
                     thing.load_state_dict(state)
                 self._unchanged.pop(name, None)
-        for path, identity in notes.get("followers", {}).items():
-            if path in self._followers and identity in made:
-                self._followers[path].set(made[identity])
 
     def notes(self) -> dict[str, Any]:
-        """What the variables' states do not say about how to restore them."""
-        values = {name: thing for name, thing in self.items() if isinstance(thing, Value)}
-        return {
-            # A new worker has no other tensors to place these by.
-            "on_device": [
-                name
-                for name, value in values.items()
-                if any(getattr(t, "is_cuda", False) for t in _plain.leaves(value.state_dict()))
-            ],
-            "replaced": {n: paths for n, value in values.items() if (paths := value.replaced())},
-            "followers": {path: id(slot.get()) for path, slot in self._followers.items()},
+        """What the variables' states do not say about how another worker restores them."""
+        pairs = {name: value.pairs() for name, value in self.values().items()}
+        held = {first.id for own in pairs.values() for _, first, now in own if first.is_still(now)}
+        held |= {first for slot, first in self._bystanders if id(slot.get()) == first}
+        replaced = {
+            name: {
+                path: (id(now), first.is_in_use(held))
+                for path, first, now in own
+                if not first.is_still(now)
+            }
+            for name, own in pairs.items()
         }
+        return {"on_device": self.on_device(), "replaced": replaced}
 
-    def _view_found(self) -> dict[str, Any]:
-        """An object that has several names is kept under the first."""
-        firsts: dict[int, str] = {}
-        found: dict[str, Any] = {}
-        same: dict[str, str] = {}
-        for name, thing in self.items():
-            if not self.is_carried(name):
-                continue
-            held = thing.slot.get() if isinstance(thing, Value) else None
-            is_large = isinstance(held, dict | list) or _plain.is_dense(held)
-            first = firsts.setdefault(id(held), name) if is_large else name
-            if name in self._found:
-                found[name] = state_of(name, thing) if first == name else None
-                same |= {name: first} if first != name else {}
-        return {"found": found, "same": same}
+    def on_device(self) -> list[str]:
+        """The variables whose tensors a new worker has no others to place by."""
+        return [
+            name
+            for name, value in self.values().items()
+            if any(getattr(leaf, "is_cuda", False) for leaf in _plain.leaves(value.state_dict()))
+        ]
 
     def _view_unnamed(self) -> dict[str, Any]:
         modules, parameters = self.of_kind(nn.Module), self.parameters()
         numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
         return {
-            **self._view_found(),
+            "found": {n: state_of(n, t) for n, t in self._found.items() if self.is_carried(n)},
             **self.notes(),
             "loose": [parameter.detach() for parameter in self.trained_outside(modules)],
             "frozen": [number for number, p in enumerate(parameters) if not p.requires_grad],

@@ -105,8 +105,7 @@ class Undo:
         self.step_failed = False
         if not self._has_copy:
             return False
-        # These are the worker's own objects, which the states came from.
-        self._tracked.load_some(self._states, {"on_device": self._tracked.notes()["on_device"]})
+        self._tracked.load_some(self._states, {"on_device": self._tracked.on_device()})
         for group, settings in zip(self._groups(), self._settings, strict=False):
             group.update({key: v for key, v in settings.items() if not torch.is_tensor(v)})
         for (buffers, name), before in zip(self._buffers, self._statistics, strict=True):

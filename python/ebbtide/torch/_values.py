@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,11 +16,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ebbtide.torch import _plain
-from ebbtide.torch._restore import Restorer, attributes, identities, is_record
+from ebbtide.torch._restore import First, Restorer, attributes, is_changeable, is_record, parts
 from ebbtide.torch._script import Slot
 
 _SCALARS = (int, float, str, bytes, np.generic, Path)
 _COPY = "a copy of model"
+_SAME = "the same object as"
 _MAX_LEAVES = 8192
 _LIST_TAIL = 256
 _VALUES_SAMPLED = 128
@@ -33,13 +35,17 @@ class Value:
         self.slot = slot
         self._models = models
         self._first_kind = type(slot.get())
-        self.first_identities: dict[str, int] = {}
+        self._firsts: dict[str, First] = {}
 
-    def replaced(self) -> dict[str, int]:
-        """The paths at which the loop has put another object, each with that object's id."""
-        # An id comes round again only if nothing holds the first object, so no name can suffer.
-        now = identities(self.slot.get()).items()
-        return {path: own for path, own in now if self.first_identities.get(path, own) != own}
+    def note_firsts(self) -> set[int]:
+        """Call it before the first step. Returns the ids of its objects."""
+        self._firsts = {path: First(part) for path, part in parts(self.slot.get()).items()}
+        return {first.id for first in self._firsts.values()}
+
+    def pairs(self) -> list[tuple[str, First, Any]]:
+        """Each path with what it began with, and what it has now."""
+        now = parts(self.slot.get(), self._firsts)
+        return [(path, self._firsts[path], part) for path, part in now.items()]
 
     def state_dict(self) -> Any:
         value = self.slot.get()
@@ -56,13 +62,49 @@ class Value:
             return attributes(value)
         return list(value) if isinstance(value, deque) else value
 
-    def load_state_dict(self, state: Any, restorer: Restorer | None = None) -> None:
+    def load_state_dict(self, state: Any) -> None:
+        self.restore(state, partial(Restorer().restore, replaced={}))
+
+    def restore(self, state: Any, restore: Callable[..., Any]) -> None:
+        """`restore` is a `Restorer`'s, which knows what the script had replaced."""
         if isinstance(state, dict) and _COPY in state:
             model = copy.deepcopy(self._models[state[_COPY]])
             model.load_state_dict(state["weights"])
             self.slot.set(model.train(state["training"]))
         else:
-            self.slot.set((restorer or Restorer({}, {})).restore(self.slot.get(), state))
+            self.slot.set(restore(self.slot.get(), state))
+
+
+class SecondName(Value):
+    """A variable that began with another's object. While it has one, it only says whose."""
+
+    def __init__(
+        self, slot: Slot, models: Sequence[nn.Module], others: dict[str, Value], *, is_sure: bool
+    ) -> None:
+        """Unless it `is_sure` to be state, it may be used for what cannot be carried."""
+        super().__init__(slot, models)
+        self._others = others
+        self._is_sure = is_sure
+        self._last_owner: str | None = None
+
+    def state_dict(self) -> Any:
+        if owner := self._owner():
+            return {_SAME: owner}
+        is_carried = self._is_sure or _plain.is_plain(self.slot.get())
+        return super().state_dict() if is_carried else {_SAME: None}
+
+    def restore(self, state: Any, restore: Callable[..., Any]) -> None:
+        if not (isinstance(state, dict) and _SAME in state):
+            super().restore(state, partial(restore, spare=self._owner() is not None))
+        elif state[_SAME] in self._others:
+            self.slot.set(self._others[state[_SAME]].slot.get())
+
+    def _owner(self) -> str | None:
+        # This runs at every step, and the owner seldom changes.
+        held, last = self.slot.get(), [self._last_owner] if self._last_owner else []
+        names = chain(last, self._others) if is_changeable(held) else ()
+        self._last_owner = next((n for n in names if self._others[n].slot.get() is held), None)
+        return self._last_owner
 
 
 class Tally(Value):
