@@ -19,11 +19,11 @@ def two(optimizer, steps):
     return [schedule.ExponentialLR(optimizer, 0.9), schedule.StepLR(optimizer, steps // 4)]
 
 
-def rates(make, length, steps, back_at=None, **settings):
+def rates(make, length, steps, back_at=None, rate=0.1, **settings):
     job = ebbtide.torch.init(**settings)
-    optimizer = SGD(job.ddp(nn.Linear(1, 1)).parameters(), lr=0.1)
+    optimizer = SGD(job.ddp(nn.Linear(1, 1)).parameters(), lr=rate)
     schedulers = make(optimizer, length)
-    job.track(optimizer, *schedulers)
+    job.track(optimizer)
     # A script's variables hold the parts of a schedule too.
     _parts = [part for each in schedulers for part in getattr(each, "_schedulers", ())]
     taken = []
@@ -112,3 +112,27 @@ def test_a_checkpoint_that_records_no_settings_takes_a_new_schedule_or_names_its
     later = rates(make, 16, 16, checkpoint_dir=tmp_path / "later", resume_from=tmp_path / "bare.pt")
     assert later == pytest.approx(rates(make, 16, 16)[8:] if is_scheduled else [0.08] * 8)
     assert ("learning rate of 0.08 and not 0.16" in logged()) != is_scheduled
+
+
+KINDS = {
+    "none": lambda optimizer, steps: [],
+    "plateau": lambda optimizer, steps: [schedule.ReduceLROnPlateau(optimizer, patience=4)],
+    "linear": lambda optimizer, steps: [schedule.LambdaLR(optimizer, lambda it: 1 - it / steps)],
+    "floored": lambda optimizer, steps: [schedule.CosineAnnealingLR(optimizer, 20, eta_min=0.01)],
+    "cycle": lambda optimizer, steps: [schedule.OneCycleLR(optimizer, 0.5, steps)],
+    "warmed": warmed_up,
+}
+
+
+@pytest.mark.parametrize("new", KINDS)
+@pytest.mark.parametrize("old", KINDS)
+def test_a_new_rate_and_any_kind_of_schedule_follow_any_other(old, new, tmp_path, logged):
+    rates(KINDS[old], 8, 8, checkpoint_dir=tmp_path / "first")
+    settings = {"checkpoint_dir": tmp_path / "later", "resume_from": tmp_path / "first"}
+    later = rates(KINDS[new], 16, 16, rate=0.03, **settings)
+    whole = rates(KINDS[new], 16, 16, rate=0.03)
+    # Neither says how far a schedule would have come, and a plateau has seen no loss yet.
+    has_no_count = old in ("none", "plateau") and new not in ("none", "plateau")
+    begins_now = has_no_count or (new == "plateau" and old != new)
+    assert later == pytest.approx(whole[:8] if begins_now else whole[8:])
+    assert ("its schedule begins now" in logged()) == has_no_count

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import closing
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
@@ -276,6 +277,30 @@ def test_a_model_cannot_be_used_before_its_workers_have_met(newcomer):
         newcomer(moved).module(torch.ones(3))
     with pytest.raises(EbbtideError, match="use it in or after the loop"):
         newcomer(moved).module.weight.full_tensor()
+
+
+def test_a_process_group_of_the_scripts_own_is_refused(newcomer):
+    with closing(newcomer(moved)), pytest.raises(EbbtideError, match="--resize restart"):
+        torch.distributed.new_group()
+
+
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_an_average_that_begins_with_the_models_own_shards_is_refused(is_tracked, tmp_path):
+    def train(decay):
+        job = ebbtide.torch.init(checkpoint_dir=tmp_path / str(decay))
+        model, _ = job.sharded(moved)
+        model(torch.ones(3))
+        kept = model.state_dict()
+        if is_tracked and decay:
+            job.track(kept=kept)
+        for _ in job.batches(torch.ones(4, 3), global_batch=2, steps=20):
+            now = model.state_dict()
+            kept = {name: decay * kept[name] + now[name] for name in now} if decay else now
+        return job.step
+
+    assert train(decay=0) == 20
+    with pytest.raises(TypeError, match="kept began with the sharded model's own weights"):
+        train(decay=0.9)
 
 
 def test_a_long_wait_is_explained_once(newcomer, logged):

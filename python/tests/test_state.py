@@ -236,6 +236,26 @@ def best_weights_that_begin_as_the_models_own(job, pause):
     return model.state_dict(), best_weights, best_uncopied
 
 
+def weights_that_begin_as_the_models_or_as_none(job, pause):
+    model, optimizer = set_up(job)
+    best_model, kept = model.module, model
+    teacher = target = copy.deepcopy(model.module)
+    mean, means = model.module.state_dict(), [p.detach() for p in model.parameters()]
+    ema, stopping = None, SimpleNamespace(best=None, weights=None, log=print)
+    for x in steps(job, pause):
+        descend(optimizer, model(x))
+        now = model.module.state_dict()
+        for name in list(now)[:2]:
+            mean[name] = 0.5 * (mean[name] + now[name])
+        means = [0.5 * (old + new) for old, new in zip(means, now.values(), strict=True)]
+        ema = {name: 0.5 * (ema or now)[name] + 0.5 * now[name] for name in now}
+        if job.step == 2:
+            best_model, target = copy.deepcopy(model.module), copy.deepcopy(model.module)
+            kept, stopping.weights = copy.deepcopy(model), copy.deepcopy(now)
+    modules = [each.state_dict() for each in (model, best_model, kept, teacher, target)]
+    return modules, mean, means, ema, stopping.weights
+
+
 def holders_that_are_built_anew(job, pause):
     model, _ = set_up(job)
     h, c, mask = torch.zeros(2), torch.zeros(2), torch.ones(2)
@@ -296,6 +316,7 @@ def generators(job, pause):
         names_that_begin_with_one_object,
         names_that_move_on_together,
         best_weights_that_begin_as_the_models_own,
+        weights_that_begin_as_the_models_or_as_none,
         holders_that_are_built_anew,
         a_name_that_moves_between_objects,
         named_tuples_within,
@@ -357,6 +378,17 @@ def test_a_number_that_is_not_tracked_is_named_in_the_log(tmp_path, logged):
         seen = len(x) + unchanged
     assert seen
     assert logged().count("call job.track(seen=seen)") == 1
+
+
+def test_weights_that_the_loop_puts_in_an_empty_variable_are_named(tmp_path, logged):
+    job = ebbtide.torch.init(checkpoint_dir=tmp_path)
+    model, _ = set_up(job)
+    snapshot = loss = None
+    for x in job.batches(DATA, global_batch=8):
+        snapshot, loss = copy.deepcopy(model.state_dict()), x.sum()
+    assert snapshot
+    assert loss is not None
+    assert logged().count("call job.track(snapshot=snapshot)") == 1
 
 
 def test_what_cannot_be_carried_is_refused_in_the_first_steps(tmp_path):

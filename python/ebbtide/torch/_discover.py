@@ -19,9 +19,11 @@ from torch.utils.data import Dataset
 from ebbtide._log import log
 from ebbtide.errors import EbbtideError
 from ebbtide.torch import _guards, _plain, _script, _seeds, _tallies, _values
+from ebbtide.torch._latent import Latent, SecondName, Views, shared_shards
 from ebbtide.torch._restore import attributes, is_changeable
 from ebbtide.torch._script import Slot
 from ebbtide.torch._tracked import Stateful, Tracked
+from ebbtide.torch._values import MAX_TENSORS, address, items_of
 
 # A number may as well belong to the process, like a timer. These names leave no doubt.
 _LASTING = re.compile(
@@ -30,7 +32,9 @@ _LASTING = re.compile(
     r"|^((global|train|cur|current)_)?(step|iter|iteration)(_num)?$",
     re.IGNORECASE,
 )
-_MAX_TENSORS = 4096
+# An average of the weights often begins as None.
+_AVERAGE = re.compile(r"(^|_)(ema|swa|shadow)(_|$)", re.IGNORECASE)
+_UNSET = object()
 
 
 class Discovery:
@@ -40,7 +44,9 @@ class Discovery:
         modules = tracked.of_kind(nn.Module)
         tensors = [*tracked.parameters(), *(b for module in modules for b in module.buffers())]
         self._tensors = {id(tensor) for tensor in tensors}
-        self._memory = {_address(tensor): tensor for tensor in tensors}
+        self._memory = {address(tensor): tensor for tensor in tensors}
+        self._weights = tensors
+        self._modules: list[Slot] = []
         self._data = {id(each) for each in data if each is not None}
         self._taken = set(self._data)
         self._tallies: set[str] = set()
@@ -61,13 +67,14 @@ class Discovery:
                     "track it in the function that loops over job.batches"
                 )
             self._taken.add(id(slot.get()))
+            shards = filter(_plain.is_sharded, items_of(slot.get()))
+            if any(id(t) not in self._tensors and address(t) in self._memory for t in shards):
+                raise shared_shards(slot)
         others, repeated = {}, []
         for path, slot, value, is_first in _script.places(roots, self._enters):
-            if value in self._tracked or any(
-                slot.holder is other.holder and slot.key == other.key for other in named
-            ):
+            if any(slot.holder is other.holder and slot.key == other.key for other in named):
                 continue
-            is_known = not is_first or id(value) in self._taken
+            is_known = not is_first or id(value) in self._taken or value in self._tracked
             if is_known and type(value) not in (int, float, type(None)):
                 repeated.append((path, slot, value))
             elif (thing := self._as_stateful(slot, value, is_variable=path in roots)) is not None:
@@ -78,7 +85,7 @@ class Discovery:
         owners, bystanders = self._tracked.values(), list(others.values())
         for path, slot, value in repeated:
             # A loop often builds a container anew, as in `state = (h, c)`, and its entries with it.
-            if path.endswith("]") and is_changeable(value):
+            if path.endswith("]") and (is_changeable(value) or isinstance(value, nn.Module)):
                 continue
             if thing := self._as_second_name(slot, value, owners, is_variable=path in roots):
                 self._add(path, slot, thing)
@@ -91,7 +98,7 @@ class Discovery:
 
     def warn_of_changes(self) -> None:
         watched = self._watched.items()
-        if changed := [name for name, (slot, mark) in watched if self._mark(slot.get()) != mark]:
+        if changed := [name for name, (slot, mark) in watched if self._differs(slot.get(), mark)]:
             log.warning(
                 "the loop changes %s, which a pause or a new worker sets back. If the result "
                 "depends on that, call job.track(%s)",
@@ -106,10 +113,19 @@ class Discovery:
         self._taken.add(id(slot.get()))
         self._carried.add((id(slot.holder), slot.key))
 
+    def _differs(self, value: Any, mark: object) -> bool:
+        if mark is not _UNSET:
+            return self._mark(value) != mark
+        # None is also how a script declares its loss or its batch.
+        is_module = isinstance(value, nn.Module) and not self._is_known(value)
+        return is_module or (isinstance(value, dict) and all(map(torch.is_tensor, items_of(value))))
+
     def _mark(self, value: Any) -> object:
         if type(value) in (int, float):
             return repr(value)
-        if type(value) is dict and len(value) <= _MAX_TENSORS:
+        if value is None:
+            return _UNSET
+        if type(value) is dict and len(value) <= MAX_TENSORS:
             items = (item for key, item in value.items() if (id(value), key) not in self._carried)
             return repr([item if type(item) in (int, float) else None for item in items])
         return len(value) if type(value) in (dict, list, set) else None
@@ -130,8 +146,10 @@ class Discovery:
         if issubclass(kind, nn.Module):
             if any(_plain.is_sharded(p) and id(p) not in self._tensors for p in value.parameters()):
                 _guards.refuse_sharded(value)
-            weights = _values.Weights(slot, self._tensors)
-            return weights if weights.state_dict() else None
+            if not (weights := _values.Weights(slot, self._tensors)).state_dict():
+                return self._as_name_of_module(slot, value) if self._wraps_model(value) else None
+            self._modules.append(slot)
+            return weights
         if issubclass(kind, Optimizer):
             # One that trains a tracked model is refused at its first step.
             is_apart = self._tensors.isdisjoint(map(id, _values.trained_by(value)))
@@ -145,13 +163,39 @@ class Discovery:
             return _values.Value(slot, self._tracked.models)
         if kind in (int, float) and slot.key in self._tallies:
             return _values.Tally(slot)
-        return _values.Value(slot) if self._is_tensors_of_its_own(value) else None
+        if value is None:
+            is_beside = not is_variable and _is_beside_lasting(slot)
+            may_get_weights = is_beside or _AVERAGE.search(str(slot.key))
+            return Latent(slot, self._tracked.models, self._is_known) if may_get_weights else None
+        if self._is_tensors_of_its_own(value):
+            return _values.Value(slot)
+        items, views = items_of(value), Views(self._weights)
+        is_detached = items[0] is not value and not isinstance(items[0], nn.Parameter)
+        return Latent(slot, (), views) if is_detached and views(value) else None
+
+    def _as_name_of_module(self, slot: Slot, module: nn.Module) -> Latent | None:
+        """As in `best_model = model`, where the loop goes on to put a copy."""
+        is_sharded = any(map(_plain.is_sharded, module.parameters()))
+        return None if is_sharded else Latent(slot, [module, *self._tracked.models], self._is_known)
+
+    def _wraps_model(self, module: nn.Module) -> bool:
+        return any(child is model for child in module.children() for model in self._tracked.models)
+
+    def _is_known(self, value: Any) -> bool:
+        """Whether it is a module that is carried under another name, or a part of the model."""
+        return isinstance(value, nn.Module) and (
+            id(next(value.parameters(), None)) in self._tensors
+            or any(value is slot.get() for slot in self._modules)
+        )
 
     def _as_second_name(
         self, slot: Slot, value: Any, owners: dict[str, _values.Value], *, is_variable: bool
     ) -> _values.Value | None:
         """After `a = b = ...` the loop may give each its own."""
-        items = _items(value)
+        if isinstance(value, nn.Module):
+            is_whole = value in self._tracked or id(value) in self._taken
+            return self._as_name_of_module(slot, value) if is_whole else None
+        items = items_of(value)
         # Shards are moved under their first name.
         if id(value) in self._data or any(map(_plain.is_sharded, items)):
             return None
@@ -160,7 +204,7 @@ class Discovery:
             return _values.Value(slot, self._tracked.models) if is_sure else None
         if not (is_sure or all(map(_plain.is_dense, items))):
             return None
-        return _values.SecondName(slot, self._tracked.models, owners, is_sure=is_sure)
+        return SecondName(slot, self._tracked.models, owners, is_sure=is_sure)
 
     def _has_state_of_its_own(self, value: Any) -> bool:
         kind = type(value)
@@ -173,21 +217,26 @@ class Discovery:
             # The script never asked for this call, so it must not fail by it.
             return False
         return self._memory.keys().isdisjoint(
-            map(_address, filter(torch.is_tensor, _plain.leaves(state)))
+            map(address, filter(torch.is_tensor, _plain.leaves(state)))
         )
 
     def _is_tensors_of_its_own(self, value: Any) -> bool:
-        items = _items(value)
+        items = items_of(value)
         for item in filter(_plain.is_sharded, items):
-            owner = self._memory.get(_address(item))
+            owner = self._memory.get(address(item))
             if owner is not None and owner is not item:
                 if item.shape != owner.shape:
                     _guards.refuse_sharded(item)
                 self._tracked.views.append((item, owner))
         are_tensors = all(_plain.is_dense(item) or _plain.is_sharded(item) for item in items)
         return are_tensors and not all(
-            torch.is_tensor(item) and _address(item) in self._memory for item in items
+            torch.is_tensor(item) and address(item) in self._memory for item in items
         )
+
+
+def _is_beside_lasting(slot: Slot) -> bool:
+    names = list(slot.holder) if isinstance(slot.holder, dict) else []
+    return any(_LASTING.search(name) for name in names if isinstance(name, str))
 
 
 def _is_lasting(slot: Slot, value: Any, *, is_variable: bool) -> bool:
@@ -195,23 +244,9 @@ def _is_lasting(slot: Slot, value: Any, *, is_variable: bool) -> bool:
     if kind is float and math.isinf(value):
         return True
     # An object that knows the best score also counts the epochs since.
-    is_beside = kind in (int, float) and not is_variable and isinstance(slot.holder, dict)
-    names = list(slot.holder) if is_beside else [slot.key]
-    if not any(_LASTING.search(name) for name in names if isinstance(name, str)):
+    is_beside = kind in (int, float) and not is_variable and _is_beside_lasting(slot)
+    if not (is_beside or (isinstance(slot.key, str) and _LASTING.search(slot.key))):
         return False
     # It is carried as a whole, since the loop may put another in the variable.
     is_whole = (is_dataclass(kind) or kind is SimpleNamespace) and not callable(value)
     return _plain.is_plain(attributes(value) if is_whole else value)
-
-
-def _items(value: Any) -> list[Any]:
-    if issubclass(type(value), dict | list) and 0 < len(value) <= _MAX_TENSORS:
-        return list(value.values() if isinstance(value, dict) else value)
-    return [value]
-
-
-def _address(tensor: Any) -> int:
-    if _plain.is_sharded(tensor):
-        # Not of the data, which an empty shard lacks.
-        return int(tensor._local_tensor.untyped_storage()._cdata)
-    return tensor.untyped_storage().data_ptr() if _plain.is_dense(tensor) else id(tensor)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from ebbtide._launch import Launch
 from ebbtide._log import log
 from ebbtide.errors import MismatchError
-from ebbtide.torch import _fingerprint, _plain, _seeds, _transfer
+from ebbtide.torch import _fingerprint, _plain, _seeds, _settings, _transfer
 from ebbtide.torch._checkpoints import Checkpoints, Stamp
 from ebbtide.torch._device import cap_memory
 from ebbtide.torch._fingerprint import SAME_DATA, Fingerprint
@@ -23,8 +23,8 @@ from ebbtide.torch._lanes import Bookmark
 from ebbtide.torch._order import Position
 from ebbtide.torch._process import Process, seed_script
 from ebbtide.torch._redealt import Layout, Part, Redealt
-from ebbtide.torch._settings import Tuning
 from ebbtide.torch._storage import Origin, Storage
+from ebbtide.torch._takeover import Takeover
 from ebbtide.worker import Worker
 
 
@@ -54,7 +54,7 @@ class RestartedTraining:
             self._peers = dist.new_group(backend="gloo")
         self.saved: dict[str, Any] = {}
         self.origin: Origin | None = None
-        self._tuning: Tuning | None = None
+        self._settings: str | None = None
         # Those of the training that this one carries on from.
         self._other_settings: str | None = None
         self._data: Fingerprint | None = None
@@ -86,23 +86,22 @@ class RestartedTraining:
         else:
             self.saved = json.loads(text)
 
-    def note_settings(self, optimizers: Sequence[object], schedulers: Sequence[object]) -> Tuning:
+    def note_settings(self, optimizers: Sequence[object], schedulers: Sequence[object]) -> None:
         """The first call counts. It comes before their states are loaded."""
-        if self._tuning is None:
-            kinds = ("optimizer", optimizers), ("scheduler", schedulers)
-            named = [(f"{kind} {n}", each) for kind, all_ in kinds for n, each in enumerate(all_)]
-            self._tuning = Tuning(named, takes_over=self._takes_over)
-        return self._tuning
+        if self._settings is None:
+            self._settings = _plain.to_text(_settings.read(_named(optimizers, schedulers)))
 
     @contextmanager
     def loading(self, optimizers: Sequence[object], schedulers: Sequence[object]) -> Iterator[None]:
         """The framework loads their states within it, and with them any other training's rate."""
-        tuning = self.note_settings(optimizers, schedulers)
-        yield
+        self.note_settings(optimizers, schedulers)
+        if not self._takes_over:
+            yield
+            return
+        old = _plain.from_text(self._other_settings) if self._other_settings else None
         try:
-            if self._takes_over:
-                old = self._other_settings
-                tuning.take_over(_plain.from_text(old) if old else None)
+            with Takeover(_named(optimizers, schedulers)).loading(old):
+                yield
         except ValueError as error:
             path = self._launch.resume_from
             raise MismatchError(
@@ -223,7 +222,7 @@ class RestartedTraining:
             "at": asdict(before.at if before else self.loader.resume_at or Position()),
             "bookmarks": list((before or self.loader.feed).bookmarks.items()),
             "finished": before is None,
-            "settings": self._tuning and _plain.to_text(self._tuning.settings),
+            "settings": self._settings,
         }
         stamp = Stamp(storage.run, self._launch.generation, step)
         write(storage.checkpoints.partial(stamp), json.dumps(state))
@@ -234,6 +233,11 @@ class RestartedTraining:
         self.exchange(None)
         storage.checkpoints.restart_clock()
         self._saved_step = step
+
+
+def _named(optimizers: Sequence[object], schedulers: Sequence[object]) -> list[tuple[str, object]]:
+    kinds = {"optimizer": optimizers, "scheduler": schedulers}
+    return [(f"{kind} {n}", each) for kind in kinds for n, each in enumerate(kinds[kind])]
 
 
 def _differ(one: dict[str, Any], other: dict[str, Any]) -> bool:

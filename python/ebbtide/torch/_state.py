@@ -12,7 +12,7 @@ import torch
 
 from ebbtide._log import log
 from ebbtide.errors import CheckpointError, EbbtideError, MismatchError
-from ebbtide.torch import _checkpoints, _fingerprint, _plain, _transfer, _values
+from ebbtide.torch import _checkpoints, _fingerprint, _plain, _settings, _transfer, _values
 from ebbtide.torch._checkpoints import Stamp
 from ebbtide.torch._feed import Feed
 from ebbtide.torch._fingerprint import SAME_DATA, Fingerprint
@@ -20,8 +20,8 @@ from ebbtide.torch._group import Group
 from ebbtide.torch._lanes import Bookmark
 from ebbtide.torch._mirror import Mirror
 from ebbtide.torch._order import Order, Position
-from ebbtide.torch._settings import Tuning
 from ebbtide.torch._storage import Origin, Storage
+from ebbtide.torch._takeover import Takeover
 from ebbtide.torch._tracked import RESERVED_NAME, Tracked, shown, to_host
 
 # Later releases only add entries.
@@ -57,8 +57,8 @@ class TrainingState:
         self._seeds = chosen_seed, default_seed
         # As the script set it up: a step may go on to freeze a layer, or to lower a rate.
         self._setup = {**tracked.describe(), "the dataset's length": str(feed.length)}
-        self._tuning = Tuning(tracked.items(), takes_over=bool(storage and storage.resume_from))
-        self._settings = self._tuning.settings
+        self._settings = _settings.read(tracked.items())
+        self._takeover = Takeover(tracked.items()) if storage and storage.resume_from else None
 
     @property
     def is_held(self) -> bool:
@@ -178,7 +178,7 @@ class TrainingState:
         if not self.storage:
             return None
         chosen_seed, default_seed = self._seeds
-        settings = self._setup | self.order.describe() | self._tuning.describe()
+        settings = self._setup | self.order.describe() | _settings.describe(self._settings)
         settings["PyTorch's seed"] = "none" if chosen_seed is None else str(chosen_seed)
         return self.storage.begin_run(settings, self._data, default_seed)
 
@@ -206,8 +206,8 @@ class TrainingState:
         own = state.get(RESERVED_NAME, {})
         if own.get("format") != _FORMAT:
             raise ValueError("this release of Ebbtide did not write it")
-        if origin.is_named:
-            self._take_over(state)
+        if origin.is_named and self._takeover:
+            self._take_over(state, self._takeover)
             return
         if own["samples"] != self._feed.length:
             raise ValueError(f"its dataset had {own['samples']} samples, not {self._feed.length}")
@@ -215,7 +215,7 @@ class TrainingState:
             raise ValueError(f"its dataset had other samples at the same indices. {SAME_DATA}")
         self._load(state)
 
-    def _take_over(self, state: dict[str, Any]) -> None:
+    def _take_over(self, state: dict[str, Any], takeover: Takeover) -> None:
         """Carries on from another training's state, with this script's data and settings."""
         own = state[RESERVED_NAME]
         lanes = own.get("order", {}).get("lanes", 0)
@@ -224,9 +224,8 @@ class TrainingState:
             own |= {"offset": 0, "lengths": (), "bookmarks": {}}
         for entry in ("order", "finished"):
             own.pop(entry, None)
-        self._load(state)
-        self._tuning.take_over(own.get("settings"))
-        self._settings = self._tuning.settings
+        with takeover.loading(own.pop("settings", None)):
+            self._load(state)
         if self.order.steps_left_in_epoch(self.position) == 0:
             self.position = self.order.next_epoch(self.position)
 

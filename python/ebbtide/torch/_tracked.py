@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import zlib
 from collections.abc import Iterable
-from functools import partial
 from itertools import count
 from typing import Any, Protocol, runtime_checkable
 
@@ -16,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_map_only
 
 from ebbtide.torch import _plain, _seeds, _values
+from ebbtide.torch._latent import SecondName
 from ebbtide.torch._restore import Restorer
 from ebbtide.torch._script import Slot
 from ebbtide.torch._values import Signature, Value, Weights, trained_by
@@ -87,7 +87,7 @@ class Tracked:
             self.origins[name] = zlib.crc32(signature.values.encode())
         is_small = _values.size_of(state) < _SMALL_BYTES
         is_always_carried = (
-            isinstance(thing, LRScheduler | torch.amp.GradScaler | _values.SecondName)
+            isinstance(thing, LRScheduler | torch.amp.GradScaler | SecondName)
             or (is_small and isinstance(thing, Weights))
             or any(map(_plain.is_sharded, _plain.leaves(state)))
         )
@@ -177,7 +177,7 @@ class Tracked:
                     )
                 elif isinstance(thing, Value):
                     replaced = notes.get("replaced", {}).get(name, {})
-                    thing.restore(state, partial(restorer.restore, replaced=replaced))
+                    thing.restore(state, restorer, replaced)
                 else:
                     thing.load_state_dict(state)
                 self._unchanged.pop(name, None)

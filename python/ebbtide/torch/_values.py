@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import partial
-from itertools import chain, islice
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,12 +15,19 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ebbtide.torch import _plain
-from ebbtide.torch._restore import First, Restorer, attributes, is_changeable, is_record, parts
+from ebbtide.torch._restore import (
+    First,
+    Replacement,
+    Restorer,
+    attributes,
+    is_record,
+    parts,
+)
 from ebbtide.torch._script import Slot
 
 _SCALARS = (int, float, str, bytes, np.generic, Path)
 _COPY = "a copy of model"
-_SAME = "the same object as"
+MAX_TENSORS = 4096
 _MAX_LEAVES = 8192
 _LIST_TAIL = 256
 _VALUES_SAMPLED = 128
@@ -63,48 +69,20 @@ class Value:
         return list(value) if isinstance(value, deque) else value
 
     def load_state_dict(self, state: Any) -> None:
-        self.restore(state, partial(Restorer().restore, replaced={}))
+        self.restore(state, Restorer(), {})
 
-    def restore(self, state: Any, restore: Callable[..., Any]) -> None:
-        """`restore` is a `Restorer`'s, which knows what the script had replaced."""
+    def restore(self, state: Any, restorer: Restorer, replaced: Mapping[str, Replacement]) -> None:
+        self._fill(state, restorer, replaced, spare=False)
+
+    def _fill(
+        self, state: Any, restorer: Restorer, replaced: Mapping[str, Replacement], *, spare: bool
+    ) -> None:
         if isinstance(state, dict) and _COPY in state:
             model = copy.deepcopy(self._models[state[_COPY]])
             model.load_state_dict(state["weights"])
             self.slot.set(model.train(state["training"]))
         else:
-            self.slot.set(restore(self.slot.get(), state))
-
-
-class SecondName(Value):
-    """A variable that began with another's object. While it has one, it only says whose."""
-
-    def __init__(
-        self, slot: Slot, models: Sequence[nn.Module], others: dict[str, Value], *, is_sure: bool
-    ) -> None:
-        """Unless it `is_sure` to be state, it may be used for what cannot be carried."""
-        super().__init__(slot, models)
-        self._others = others
-        self._is_sure = is_sure
-        self._last_owner: str | None = None
-
-    def state_dict(self) -> Any:
-        if owner := self._owner():
-            return {_SAME: owner}
-        is_carried = self._is_sure or _plain.is_plain(self.slot.get())
-        return super().state_dict() if is_carried else {_SAME: None}
-
-    def restore(self, state: Any, restore: Callable[..., Any]) -> None:
-        if not (isinstance(state, dict) and _SAME in state):
-            super().restore(state, partial(restore, spare=self._owner() is not None))
-        elif state[_SAME] in self._others:
-            self.slot.set(self._others[state[_SAME]].slot.get())
-
-    def _owner(self) -> str | None:
-        # This runs at every step, and the owner seldom changes.
-        held, last = self.slot.get(), [self._last_owner] if self._last_owner else []
-        names = chain(last, self._others) if is_changeable(held) else ()
-        self._last_owner = next((n for n in names if self._others[n].slot.get() is held), None)
-        return self._last_owner
+            self.slot.set(restorer.restore(self.slot.get(), state, replaced, spare=spare))
 
 
 class Tally(Value):
@@ -167,6 +145,19 @@ def sample(array: Any) -> Any:
         array = array[len(array) // 2]
     flat = array.reshape(-1)
     return flat[:: len(flat) // _VALUES_SAMPLED | 1]
+
+
+def items_of(value: Any) -> list[Any]:
+    if issubclass(type(value), dict | list) and 0 < len(value) <= MAX_TENSORS:
+        return list(value.values() if isinstance(value, dict) else value)
+    return [value]
+
+
+def address(tensor: Any) -> int:
+    if _plain.is_sharded(tensor):
+        # Not of the data, which an empty shard lacks.
+        return int(tensor._local_tensor.untyped_storage()._cdata)
+    return tensor.untyped_storage().data_ptr() if _plain.is_dense(tensor) else id(tensor)
 
 
 def size_of(state: Any) -> int:

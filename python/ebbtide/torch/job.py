@@ -375,6 +375,9 @@ class Job:
         with ExitStack() as cleanup:
             cleanup.callback(feed.close)
             data = feed.start()
+            if self._sharded:
+                # A pass before the loop leaves the root's parameters whole.
+                self._sharded.reshard()
             discovery = Discovery(tracked, owned)
             discovery.run()
             _guards.warn_of_untracked_scheduler(tracked)

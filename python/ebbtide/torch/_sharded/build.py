@@ -175,7 +175,7 @@ class _Weights(TorchDispatchMode):
                 "`build` may not communicate, since a new worker runs it while the others train. "
                 "Have each rank load its own weights: dcp.load with no_dist=True, "
                 "distribute_tensor with src_data_rank=None, or set_model_state_dict without "
-                "broadcast_from_rank0"
+                "broadcast_from_rank0. Tensor parallelism needs --resize restart"
             )
         is_shard = bool(args) and isinstance(args[0], DTensor)
         if not self._drawn and (func in _DRAWS or (is_shard and _is_in_place(func))):

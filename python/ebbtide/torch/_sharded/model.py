@@ -22,7 +22,7 @@ from ebbtide.torch._group import Group, PeerLostError
 from ebbtide.torch._patches import Patches
 from ebbtide.torch._sharded import build
 from ebbtide.torch._sharded.gradients import ShardedGradients
-from ebbtide.torch._sharded.shards import Slice
+from ebbtide.torch._sharded.shards import Slice, uncovered
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _HOOK_FLAGS = (
@@ -63,6 +63,7 @@ class ShardedModel:
                 # Now, so that a `build` that works only once does not fail at the first resize.
                 self._rehearse()
                 build.load_alone(self._until_joined)
+                self._until_joined.set(dist, "new_group", _refuse_group)
         self._first_weights = self._signature()
 
     @property
@@ -82,6 +83,7 @@ class ShardedModel:
         self._group = None
 
     def close(self) -> None:
+        self._until_joined.undo()
         self._patches.undo()
 
     def reshard(self) -> None:
@@ -220,6 +222,10 @@ class _Collective:
 
 def _ignore(*_: object, **__: object) -> None:
     pass
+
+
+def _refuse_group(*_: object, **__: object) -> NoReturn:
+    raise uncovered("the script makes a process group of its own")
 
 
 def _refuse_divide_factor(*_: object, **__: object) -> NoReturn:
