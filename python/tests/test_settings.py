@@ -136,3 +136,21 @@ def test_a_new_rate_and_any_kind_of_schedule_follow_any_other(old, new, tmp_path
     begins_now = has_no_count or (new == "plateau" and old != new)
     assert later == pytest.approx(whole[:8] if begins_now else whole[8:])
     assert ("its schedule begins now" in logged()) == has_no_count
+
+
+def test_a_plateau_keeps_its_cuts_under_another_name_and_a_new_rate(tmp_path):
+    def cut(name, rate, steps, **settings):
+        job = ebbtide.torch.init(**settings)
+        optimizer = SGD(job.ddp(nn.Linear(1, 1)).parameters(), lr=rate)
+        cosine = schedule.CosineAnnealingLR(optimizer, 10_000, eta_min=1e-6)
+        named = {name: schedule.ReduceLROnPlateau(optimizer, patience=2)}
+        job.track(optimizer)
+        for _ in job.batches(torch.ones(4, 1), global_batch=4, steps=steps):
+            optimizer.step()
+            cosine.step()
+            named[name].step(1.0)
+        return optimizer.param_groups[0]["lr"]
+
+    cut("sched", 0.1, 5, checkpoint_dir=tmp_path / "first")
+    settings = {"checkpoint_dir": tmp_path / "later", "resume_from": tmp_path / "first"}
+    assert cut("scheduler", 0.2, 7, **settings) == pytest.approx(0.002, rel=1e-3)

@@ -290,15 +290,16 @@ def test_an_average_that_begins_with_the_models_own_shards_is_refused(is_tracked
         job = ebbtide.torch.init(checkpoint_dir=tmp_path / str(decay))
         model, _ = job.sharded(moved)
         model(torch.ones(3))
-        kept = model.state_dict()
+        kept, saved = model.state_dict(), model.state_dict()
         if is_tracked and decay:
             job.track(kept=kept)
         for _ in job.batches(torch.ones(4, 3), global_batch=2, steps=20):
             now = model.state_dict()
             kept = {name: decay * kept[name] + now[name] for name in now} if decay else now
-        return job.step
+            saved = {"model": now, "step": job.step}
+        return saved["step"]
 
-    assert train(decay=0) == 20
+    assert train(decay=0) == 19
     with pytest.raises(TypeError, match="kept began with the sharded model's own weights"):
         train(decay=0.9)
 

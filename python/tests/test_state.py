@@ -256,6 +256,31 @@ def weights_that_begin_as_the_models_or_as_none(job, pause):
     return modules, mean, means, ema, stopping.weights
 
 
+def best_weights_of_a_model_that_moves_to_other_memory(job, pause):
+    model, optimizer = set_up(job)
+    best_weights = model.state_dict()
+    for x in steps(job, pause):
+        descend(optimizer, model(x))
+        for parameter in model.parameters():
+            parameter.data = parameter.data.clamp(-1, 1)
+        if job.step == 1:
+            best_weights = copy.deepcopy(model.state_dict())
+    return model.state_dict(), best_weights
+
+
+def copies_of_one_of_two_models(job, pause):
+    set_up(job)
+    generator = job.ddp(nn.Sequential(nn.Linear(5, 2)))
+    generator_ema = loss_ema = None
+    trainer = SimpleNamespace(best=math.inf, probe=None)
+    for _ in steps(job, pause):
+        loss_ema = job.step if loss_ema is None else 0.5 * (loss_ema + job.step)
+        trainer.probe = nn.Sequential(nn.Linear(7, 7))
+        if job.step == 1:
+            generator_ema = copy.deepcopy(generator.module)
+    return generator_ema.state_dict(), loss_ema
+
+
 def holders_that_are_built_anew(job, pause):
     model, _ = set_up(job)
     h, c, mask = torch.zeros(2), torch.zeros(2), torch.ones(2)
@@ -317,6 +342,8 @@ def generators(job, pause):
         names_that_move_on_together,
         best_weights_that_begin_as_the_models_own,
         weights_that_begin_as_the_models_or_as_none,
+        best_weights_of_a_model_that_moves_to_other_memory,
+        copies_of_one_of_two_models,
         holders_that_are_built_anew,
         a_name_that_moves_between_objects,
         named_tuples_within,
@@ -332,10 +359,11 @@ def test_a_frozen_teacher_and_the_data_stay_out_of_the_checkpoint(pausing, tmp_p
     def train(job, pause):
         model, optimizer = set_up(job)
         teacher, validation = nn.Linear(2, 1 << 19).eval(), torch.ones(1 << 20)
-        test = torch.zeros(1 << 20)
+        test, trainer = torch.zeros(1 << 20), SimpleNamespace(best=math.inf, cache=None)
         for split in (test, validation):
             split.sum()
         for x in steps(job, pause):
+            trainer.cache = {"features": validation + 1}
             for split in (validation, test):
                 split.sum()
             descend(optimizer, model(x) - teacher(x).detach().mean() * validation[0])
@@ -385,7 +413,7 @@ def test_weights_that_the_loop_puts_in_an_empty_variable_are_named(tmp_path, log
     model, _ = set_up(job)
     snapshot = loss = None
     for x in job.batches(DATA, global_batch=8):
-        snapshot, loss = copy.deepcopy(model.state_dict()), x.sum()
+        snapshot, loss = copy.deepcopy(model.state_dict()), {"sum": x.sum()}
     assert snapshot
     assert loss is not None
     assert logged().count("call job.track(snapshot=snapshot)") == 1

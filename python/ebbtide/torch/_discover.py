@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from argparse import Namespace
 from collections.abc import Iterable
 from dataclasses import is_dataclass
 from types import FrameType, SimpleNamespace
@@ -19,7 +20,7 @@ from torch.utils.data import Dataset
 from ebbtide._log import log
 from ebbtide.errors import EbbtideError
 from ebbtide.torch import _guards, _plain, _script, _seeds, _tallies, _values
-from ebbtide.torch._latent import Latent, SecondName, Views, shared_shards
+from ebbtide.torch._latent import Latent, Layout, SecondName, Views, shared_shards
 from ebbtide.torch._restore import attributes, is_changeable
 from ebbtide.torch._script import Slot
 from ebbtide.torch._tracked import Stateful, Tracked
@@ -46,7 +47,10 @@ class Discovery:
         self._tensors = {id(tensor) for tensor in tensors}
         self._memory = {address(tensor): tensor for tensor in tensors}
         self._weights = tensors
+        self._layout = Layout(modules)
         self._modules: list[Slot] = []
+        # The attributes of argparse's Namespaces, whose many empty options never get weights.
+        self._options: set[int] = set()
         self._data = {id(each) for each in data if each is not None}
         self._taken = set(self._data)
         self._tallies: set[str] = set()
@@ -91,7 +95,7 @@ class Discovery:
                 self._add(path, slot, thing)
             else:
                 bystanders.append(slot)
-        self._tracked.note_firsts(bystanders)
+        self._tracked.note_firsts(bystanders, self._memory)
         for path, slot in others.items():
             if (mark := self._mark(slot.get())) is not None:
                 self._watched[path] = slot, mark
@@ -116,9 +120,9 @@ class Discovery:
     def _differs(self, value: Any, mark: object) -> bool:
         if mark is not _UNSET:
             return self._mark(value) != mark
-        # None is also how a script declares its loss or its batch.
+        # None is also how a script declares its loss or its batch, and those are no state.
         is_module = isinstance(value, nn.Module) and not self._is_known(value)
-        return is_module or (isinstance(value, dict) and all(map(torch.is_tensor, items_of(value))))
+        return is_module or self._layout.fits(value)
 
     def _mark(self, value: Any) -> object:
         if type(value) in (int, float):
@@ -134,6 +138,8 @@ class Discovery:
         kind = type(value)
         if id(value) in self._taken or value in self._tracked:
             return False
+        if kind is Namespace:
+            self._options.add(id(vars(value)))
         if _script.is_container(kind):
             return True
         if not _script.is_own(kind) or issubclass(kind, Dataset | nn.Module):
@@ -164,19 +170,27 @@ class Discovery:
         if kind in (int, float) and slot.key in self._tallies:
             return _values.Tally(slot)
         if value is None:
-            is_beside = not is_variable and _is_beside_lasting(slot)
-            may_get_weights = is_beside or _AVERAGE.search(str(slot.key))
-            return Latent(slot, self._tracked.models, self._is_known) if may_get_weights else None
+            return self._as_empty(slot, is_variable=is_variable)
         if self._is_tensors_of_its_own(value):
             return _values.Value(slot)
         items, views = items_of(value), Views(self._weights)
         is_detached = items[0] is not value and not isinstance(items[0], nn.Parameter)
-        return Latent(slot, (), views) if is_detached and views(value) else None
+        return Latent(slot, (), views, self._layout.fits) if is_detached and views(value) else None
+
+    def _as_empty(self, slot: Slot, *, is_variable: bool) -> Latent | None:
+        if id(slot.holder) in self._options:
+            return None
+        if _AVERAGE.search(str(slot.key)):
+            return Latent(slot, self._tracked.models, self._is_known, _plain.is_plain)
+        if not is_variable and _is_beside_lasting(slot):
+            return Latent(slot, self._tracked.models, self._is_known, self._layout.fits)
+        return None
 
     def _as_name_of_module(self, slot: Slot, module: nn.Module) -> Latent | None:
         """As in `best_model = model`, where the loop goes on to put a copy."""
         is_sharded = any(map(_plain.is_sharded, module.parameters()))
-        return None if is_sharded else Latent(slot, [module, *self._tracked.models], self._is_known)
+        models = [module, *self._tracked.models]
+        return None if is_sharded else Latent(slot, models, self._is_known, self._layout.fits)
 
     def _wraps_model(self, module: nn.Module) -> bool:
         return any(child is model for child in module.children() for model in self._tracked.models)

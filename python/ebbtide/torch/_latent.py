@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import torch
@@ -17,7 +18,6 @@ from ebbtide.torch._values import Value, address, items_of
 
 # The one key of a state that names the variable whose object this one has, or else holds None.
 _SAME = "the same object as"
-_LEAVES_SEEN = 64
 
 
 class SecondName(Value):
@@ -56,10 +56,17 @@ class Latent(Value):
     """It began with None or with a model's own weights, and is carried once it has others."""
 
     def __init__(
-        self, slot: Slot, models: Sequence[nn.Module], is_borrowed: Callable[[Any], bool]
+        self,
+        slot: Slot,
+        models: Sequence[nn.Module],
+        is_borrowed: Callable[[Any], bool],
+        is_state: Callable[[Any], bool],
     ) -> None:
+        """A copy of one of `models` is state too."""
         super().__init__(slot, models)
         self._is_borrowed = is_borrowed
+        self._is_state = is_state
+        self._began_empty = slot.get() is None
         self._began_sharded = any(map(_plain.is_sharded, items_of(slot.get())))
 
     def state_dict(self) -> Any:
@@ -67,20 +74,38 @@ class Latent(Value):
             return None
         if self._is_borrowed(value):
             return {_SAME: None}
-        try:
-            state = super().state_dict()
-        except TypeError:
+        if isinstance(value, nn.Module):
+            return self._as_copy(value) or {_SAME: None}
+        if not self._is_state(value):
             return {_SAME: None}
-        leaves = list(islice(_plain.leaves(state), _LEAVES_SEEN))
-        if self._began_sharded and any(map(_plain.is_sharded, leaves)):
+        if self._began_sharded and any(map(_plain.is_sharded, items_of(value))):
             raise shared_shards(self.slot)
-        is_weights = any(map(torch.is_tensor, leaves)) and _plain.is_plain(state)
-        return state if is_weights else {_SAME: None}
+        return value
 
     def restore(self, state: Any, restorer: Restorer, replaced: Mapping[str, Replacement]) -> None:
         if not _is_reference(state):
-            spare = not replaced and self._is_borrowed(self.slot.get())
+            # What it holds now may be another's.
+            spare = self._began_empty or (not replaced and self._is_borrowed(self.slot.get()))
             self._fill(state, restorer, replaced, spare=spare)
+
+
+class Layout:
+    """Tells weights from other tensors: a dict by its names, and a list by its shapes."""
+
+    def __init__(self, models: Sequence[nn.Module]) -> None:
+        named = [each for m in models for each in chain(m.named_parameters(), m.named_buffers())]
+        self._names = {_unwrapped(name) for name, _ in named}
+        self._shapes = {tensor.shape for _, tensor in named if tensor.ndim}
+
+    def fits(self, value: Any) -> bool:
+        if type(value) not in (dict, OrderedDict, list):
+            return False
+        if not all(map(torch.is_tensor, items := items_of(value))):
+            return False
+        if isinstance(value, dict):
+            return any(_unwrapped(str(name)) in self._names for name in value)
+        shapes = {item.shape for item in items if item.ndim}
+        return bool(shapes) and shapes <= self._shapes
 
 
 class Views:
@@ -107,6 +132,10 @@ def shared_shards(slot: Slot) -> TypeError:
         f"{slot.key} began with the sharded model's own weights, so it cannot keep others through "
         "a resize; begin it with {name: t.clone() for name, t in model.state_dict().items()}"
     )
+
+
+def _unwrapped(name: str) -> str:
+    return name.removeprefix("module.").replace("_orig_mod.", "")
 
 
 def _is_reference(state: Any) -> bool:

@@ -55,8 +55,10 @@ def parts(value: Any, among: Container[str] | None = None, path: str = "") -> di
 class First:
     """Knows the object that a place began with, and does not keep it alive."""
 
-    def __init__(self, thing: Any) -> None:
+    def __init__(self, thing: Any, *, is_models: bool) -> None:
         self.id = id(thing)
+        # The model may move to other memory, as by `p.data = ...`, but a new worker's has not.
+        self._is_models = is_models
         # By its memory, which a `state_dict` shares with the model.
         self._memory = _memory_of(thing)
         self._array = weakref.ref(thing) if isinstance(thing, np.ndarray) else None
@@ -70,7 +72,7 @@ class First:
     def is_in_use(self, held: Container[int]) -> bool:
         """A container cannot be watched, so `held` has the ids of those that a place still has."""
         if self._memory is not None:
-            return not self._memory.expired()
+            return self._is_models or not self._memory.expired()
         return self._array() is not None if self._array else self.id in held
 
 

@@ -224,7 +224,11 @@ class TrainingState:
             own |= {"offset": 0, "lengths": (), "bookmarks": {}}
         for entry in ("order", "finished"):
             own.pop(entry, None)
-        with takeover.loading(own.pop("settings", None)):
+        old = own.pop("settings", None)
+        for before, now in takeover.renamed(old).items() if old else ():
+            old[now] = old.pop(before)
+            state[now] = own["found"][now] = own["found"].get(before, state.get(before))
+        with takeover.loading(old):
             self._load(state)
         if self.order.steps_left_in_epoch(self.position) == 0:
             self.position = self.order.next_epoch(self.position)

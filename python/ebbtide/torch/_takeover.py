@@ -41,6 +41,12 @@ class Takeover:
         self._loaded: set[str] = set()
         self._steps: dict[str, float] = {}
 
+    def renamed(self, old: Settings) -> dict[str, str]:
+        """The schedulers' old names and new ones, where the script has as many as before."""
+        gone = [name for name, own in old.items() if name not in self._new and "lr" not in own[0]]
+        come = [name for name in self._schedulers if name not in old]
+        return dict(zip(gone, come, strict=True)) if len(gone) == len(come) else {}
+
     @contextmanager
     def loading(self, old: Settings | None) -> Iterator[None]:
         """Within it, load the state of the training that had the settings `old`."""
@@ -99,12 +105,21 @@ class Takeover:
         has_lost_one = ("initial_lr" in before and "initial_lr" not in after) or (
             is_only and any(n not in self._new and "lr" not in own[0] for n, own in old.items())
         )
+        shape = partial(_shape, is_exact=self._can_replay(optimizer))
         return has_lost_one or any(
             name not in self._loaded
             or (
                 not isinstance(scheduler, ReduceLROnPlateau)
-                and _shape(old.get(name, self._new[name])) != _shape(self._new[name])
+                and shape(old.get(name, self._new[name])) != shape(self._new[name])
             )
+            for name, scheduler in self._schedulers_of(optimizer).items()
+        )
+
+    def _can_replay(self, optimizer: str) -> bool:
+        return len(parts(self._things[optimizer])) == len(self._new[optimizer]) and all(
+            name not in self._loaded
+            if isinstance(scheduler, ReduceLROnPlateau)
+            else isinstance(self._steps.get(name, 0), int)
             for name, scheduler in self._schedulers_of(optimizer).items()
         )
 
@@ -113,8 +128,7 @@ class Takeover:
         own = self._schedulers_of(optimizer)
         plateaus = {name for name, each in own.items() if isinstance(each, ReduceLROnPlateau)}
         counted = {name: self._steps[name] for name in own.keys() - plateaus if name in self._steps}
-        is_whole = all(isinstance(steps, int) for steps in counted.values())
-        if plateaus & self._loaded or len(groups) != len(at_first) or not is_whole:
+        if not self._can_replay(optimizer):
             raise ValueError(
                 "its learning rate cannot be put on a new schedule, since a plateau, an added "
                 "group or a fraction of an epoch has a part in it; keep the scheduler's settings"
@@ -170,13 +184,13 @@ def _apply_functions(scheduler: Any) -> None:
         group["lr"] = rate
 
 
-def _shape(settings: list[dict[str, Any]]) -> list[dict[str, str]]:
-    """Without the first rate where all others are in proportion to it."""
+def _shape(settings: list[dict[str, Any]], *, is_exact: bool) -> list[dict[str, str]]:
+    """Without the first rate, unless it `is_exact` and a floor keeps the others from scaling."""
     return [
         {
             key: str(value)
             for key, value in part.items()
-            if key != "base_lrs" or part.get("eta_min") or "max_lrs" in part
+            if key != "base_lrs" or (is_exact and (part.get("eta_min") or "max_lrs" in part))
         }
         for part in settings
     ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import zlib
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from itertools import count
 from typing import Any, Protocol, runtime_checkable
 
@@ -96,9 +96,10 @@ class Tracked:
             if is_small and self.is_sharded:
                 self.first_states[name] = _plain.simplify(state, torch.clone)
 
-    def note_firsts(self, others: Iterable[Slot]) -> None:
+    def note_firsts(self, others: Iterable[Slot], models_memory: Container[int]) -> None:
         """Call it before the first step. `others` are the script's places that are not carried."""
-        firsts = {each for value in self.values().values() for each in value.note_firsts()}
+        values = self.values().values()
+        firsts = {each for value in values for each in value.note_firsts(models_memory)}
         held = ((slot, id(slot.get())) for slot in others if not _plain.is_dense(slot.get()))
         self._bystanders = [(slot, first) for slot, first in held if first in firsts]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,9 +43,12 @@ class Value:
         self._first_kind = type(slot.get())
         self._firsts: dict[str, First] = {}
 
-    def note_firsts(self) -> set[int]:
+    def note_firsts(self, models_memory: Container[int]) -> set[int]:
         """Call it before the first step. Returns the ids of its objects."""
-        self._firsts = {path: First(part) for path, part in parts(self.slot.get()).items()}
+        self._firsts = {
+            path: First(part, is_models=torch.is_tensor(part) and address(part) in models_memory)
+            for path, part in parts(self.slot.get()).items()
+        }
         return {first.id for first in self._firsts.values()}
 
     def pairs(self) -> list[tuple[str, First, Any]]:
@@ -55,9 +58,8 @@ class Value:
 
     def state_dict(self) -> Any:
         value = self.slot.get()
-        for number, model in enumerate(self._models):
-            if type(value) is type(model) and not any(map(_plain.is_sharded, model.parameters())):
-                return {_COPY: number, "weights": value.state_dict(), "training": value.training}
+        if isinstance(value, nn.Module) and (state := self._as_copy(value)):
+            return state
         has_class = is_record(value) or _plain.is_named_tuple(value) or isinstance(value, deque)
         if has_class and (kind := type(value)) is not self._first_kind:
             raise TypeError(
@@ -73,6 +75,15 @@ class Value:
 
     def restore(self, state: Any, restorer: Restorer, replaced: Mapping[str, Replacement]) -> None:
         self._fill(state, restorer, replaced, spare=False)
+
+    def _as_copy(self, module: nn.Module) -> dict[str, Any] | None:
+        weights = module.state_dict()
+        for number, model in enumerate(self._models):
+            if type(module) is not type(model) or any(map(_plain.is_sharded, model.parameters())):
+                continue
+            if _shapes(weights) == _shapes(model.state_dict()):
+                return {_COPY: number, "weights": weights, "training": module.training}
+        return None
 
     def _fill(
         self, state: Any, restorer: Restorer, replaced: Mapping[str, Replacement], *, spare: bool
@@ -166,6 +177,10 @@ def size_of(state: Any) -> int:
 
 def trained_by(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _shapes(weights: dict[str, Any]) -> dict[str, object]:
+    return {name: getattr(tensor, "shape", None) for name, tensor in weights.items()}
 
 
 def _leaves(value: Any) -> Iterator[Any]:
