@@ -17,14 +17,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset
 
-from ebbtide._log import log
 from ebbtide.errors import EbbtideError
 from ebbtide.torch import _guards, _plain, _script, _seeds, _tallies, _values
 from ebbtide.torch._latent import Latent, Layout, SecondName, Views, shared_shards
 from ebbtide.torch._restore import attributes, is_changeable
 from ebbtide.torch._script import Slot
 from ebbtide.torch._tracked import Stateful, Tracked
-from ebbtide.torch._values import MAX_TENSORS, address, items_of
+from ebbtide.torch._untracked import Untracked
+from ebbtide.torch._values import address, items_of
 
 # A number may as well belong to the process, like a timer. These names leave no doubt.
 _LASTING = re.compile(
@@ -35,7 +35,6 @@ _LASTING = re.compile(
 )
 # An average of the weights often begins as None.
 _AVERAGE = re.compile(r"(^|_)(ema|swa|shadow)(_|$)", re.IGNORECASE)
-_UNSET = object()
 
 
 class Discovery:
@@ -56,10 +55,8 @@ class Discovery:
         self._tallies: set[str] = set()
         # The places of what was found, each as its holder's id and its key.
         self._carried: set[tuple[int, object]] = set()
-        # Variables that are not carried, and what they were before the first step.
-        self._watched: dict[str, tuple[Slot, object]] = {}
 
-    def run(self) -> None:
+    def run(self) -> Untracked:
         roots = _script.variables(_script.frames())
         self._tallies.update(*map(_tallies.in_frame, _script.frames()))
         named = self._tracked.variables()
@@ -96,43 +93,16 @@ class Discovery:
             else:
                 bystanders.append(slot)
         self._tracked.note_firsts(bystanders, self._memory)
-        for path, slot in others.items():
-            if (mark := self._mark(slot.get())) is not None:
-                self._watched[path] = slot, mark
-
-    def warn_of_changes(self) -> None:
-        watched = self._watched.items()
-        if changed := [name for name, (slot, mark) in watched if self._differs(slot.get(), mark)]:
-            log.warning(
-                "the loop changes %s, which a pause or a new worker sets back. If the result "
-                "depends on that, call job.track(%s)",
-                ", ".join(changed),
-                ", ".join(f"{name}={name}" for name in changed),
-            )
-            for name in changed:
-                del self._watched[name]
+        return Untracked(others, self._carried, self._is_weights)
 
     def _add(self, path: str, slot: Slot, thing: Stateful) -> None:
         self._tracked.add_found(path, thing)
         self._taken.add(id(slot.get()))
         self._carried.add((id(slot.holder), slot.key))
 
-    def _differs(self, value: Any, mark: object) -> bool:
-        if mark is not _UNSET:
-            return self._mark(value) != mark
-        # None is also how a script declares its loss or its batch, and those are no state.
+    def _is_weights(self, value: Any) -> bool:
         is_module = isinstance(value, nn.Module) and not self._is_known(value)
         return is_module or self._layout.fits(value)
-
-    def _mark(self, value: Any) -> object:
-        if type(value) in (int, float):
-            return repr(value)
-        if value is None:
-            return _UNSET
-        if type(value) is dict and len(value) <= MAX_TENSORS:
-            items = (item for key, item in value.items() if (id(value), key) not in self._carried)
-            return repr([item if type(item) in (int, float) else None for item in items])
-        return len(value) if type(value) in (dict, list, set) else None
 
     def _enters(self, value: Any) -> bool:
         kind = type(value)

@@ -20,7 +20,6 @@ from ebbtide._reporter import Reporter
 from ebbtide._stop import StopNotice
 from ebbtide.errors import MismatchError
 from ebbtide.torch import _guards, _seeds, _transfer
-from ebbtide.torch._discover import Discovery
 from ebbtide.torch._feed import Feed
 from ebbtide.torch._gradients import Gradients
 from ebbtide.torch._group import Group, PeerLostError
@@ -28,6 +27,7 @@ from ebbtide.torch._loader import Aim
 from ebbtide.torch._order import Shard
 from ebbtide.torch._state import TrainingState
 from ebbtide.torch._undo import Undo
+from ebbtide.torch._untracked import Untracked
 from ebbtide.torch._vote import Verdict, vote
 from ebbtide.torch._workers import ElasticWorkerGroup, FixedWorkerGroup
 from ebbtide.torch.model import Replica
@@ -57,7 +57,7 @@ class Loop:
         state: TrainingState,
         training: Training,
         feed: Feed,
-        discovery: Discovery,
+        untracked: Untracked,
         stop: StopNotice,
         reporter: Reporter | None,
     ) -> None:
@@ -70,7 +70,7 @@ class Loop:
         self.left_by_break = False
         self._training = training
         self._feed = feed
-        self._discovery = discovery
+        self._untracked = untracked
         self._stop = stop
         self._reporter = reporter
         self._next_vote = self._votes = self._updates = 0
@@ -212,7 +212,7 @@ class Loop:
         self._votes += 1
         # Ever more seldom, since most variables change early or never.
         if state.storage and group.rank == 0 and self._votes.bit_count() == 1:
-            self._discovery.warn_of_changes()
+            self._untracked.warn_of_changes()
         try:
             verdict = vote(
                 group,

@@ -378,8 +378,7 @@ class Job:
             if self._sharded:
                 # A pass before the loop leaves the root's parameters whole.
                 self._sharded.reshard()
-            discovery = Discovery(tracked, owned)
-            discovery.run()
+            untracked = Discovery(tracked, owned).run()
             _guards.warn_of_untracked_scheduler(tracked)
             storage = Storage(process.checkpoints, process.launch) if process.checkpoints else None
             state = self._make_state(feed, data, storage, seed, process.default_seed)
@@ -390,7 +389,7 @@ class Job:
                 state,
                 self._training,
                 feed,
-                discovery,
+                untracked,
                 process.stop,
                 process.reporter,
             )
