@@ -19,11 +19,11 @@ def two(optimizer, steps):
     return [schedule.ExponentialLR(optimizer, 0.9), schedule.StepLR(optimizer, steps // 4)]
 
 
-def rates(make, length, steps, back_at=None, rate=0.1, **settings):
+def rates(make, length, steps, back_at=None, rate=0.1, is_tracked=True, **settings):
     job = ebbtide.torch.init(**settings)
     optimizer = SGD(job.ddp(nn.Linear(1, 1)).parameters(), lr=rate)
     schedulers = make(optimizer, length)
-    job.track(optimizer)
+    job.track(optimizer, *(schedulers if is_tracked else ()))
     # A script's variables hold the parts of a schedule too.
     _parts = [part for each in schedulers for part in getattr(each, "_schedulers", ())]
     taken = []
@@ -127,9 +127,10 @@ KINDS = {
 @pytest.mark.parametrize("new", KINDS)
 @pytest.mark.parametrize("old", KINDS)
 def test_a_new_rate_and_any_kind_of_schedule_follow_any_other(old, new, tmp_path, logged):
-    rates(KINDS[old], 8, 8, checkpoint_dir=tmp_path / "first")
+    # A tracked scheduler that the checkpoint lacks is refused.
+    rates(KINDS[old], 8, 8, is_tracked=False, checkpoint_dir=tmp_path / "first")
     settings = {"checkpoint_dir": tmp_path / "later", "resume_from": tmp_path / "first"}
-    later = rates(KINDS[new], 16, 16, rate=0.03, **settings)
+    later = rates(KINDS[new], 16, 16, rate=0.03, is_tracked=False, **settings)
     whole = rates(KINDS[new], 16, 16, rate=0.03)
     # Neither says how far a schedule would have come, and a plateau has seen no loss yet.
     has_no_count = old in ("none", "plateau") and new not in ("none", "plateau")

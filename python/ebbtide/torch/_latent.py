@@ -66,7 +66,6 @@ class Latent(Value):
         super().__init__(slot, models)
         self._is_borrowed = is_borrowed
         self._is_state = is_state
-        self._began_empty = slot.get() is None
         self._began_sharded = any(map(_plain.is_sharded, items_of(slot.get())))
 
     def state_dict(self) -> Any:
@@ -85,7 +84,8 @@ class Latent(Value):
     def restore(self, state: Any, restorer: Restorer, replaced: Mapping[str, Replacement]) -> None:
         if not _is_reference(state):
             # What it holds now may be another's.
-            spare = self._began_empty or (not replaced and self._is_borrowed(self.slot.get()))
+            began_empty = self._first_kind is type(None)
+            spare = began_empty or (not replaced and self._is_borrowed(self.slot.get()))
             self._fill(state, restorer, replaced, spare=spare)
 
 

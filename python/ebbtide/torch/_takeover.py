@@ -43,8 +43,7 @@ class Takeover:
 
     def renamed(self, old: Settings) -> dict[str, str]:
         """The schedulers' old names and new ones, where the script has as many as before."""
-        gone = [name for name, own in old.items() if name not in self._new and "lr" not in own[0]]
-        come = [name for name in self._schedulers if name not in old]
+        gone, come = self._gone(old), [name for name in self._schedulers if name not in old]
         return dict(zip(gone, come, strict=True)) if len(gone) == len(come) else {}
 
     @contextmanager
@@ -67,6 +66,10 @@ class Takeover:
         for name, thing in self._things.items():
             if isinstance(thing, Optimizer) and self._has_new_schedule(name, old):
                 self._reschedule(name)
+
+    def _gone(self, old: Settings) -> list[str]:
+        """The other training's schedulers whose names this script lacks."""
+        return [name for name, own in old.items() if name not in self._new and "lr" not in own[0]]
 
     def _load(self, name: str, load: Callable[[Any], None], saved: dict[str, Any]) -> None:
         # A plateau may have counted epochs where its successor counts steps.
@@ -103,7 +106,7 @@ class Takeover:
         before, after = old.get(optimizer, self._new[optimizer])[0], self._new[optimizer][0]
         is_only = len(self._things) == len(self._schedulers) + 1
         has_lost_one = ("initial_lr" in before and "initial_lr" not in after) or (
-            is_only and any(n not in self._new and "lr" not in own[0] for n, own in old.items())
+            is_only and bool(self._gone(old))
         )
         shape = partial(_shape, is_exact=self._can_replay(optimizer))
         return has_lost_one or any(
