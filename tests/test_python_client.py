@@ -32,7 +32,12 @@ def test_a_script_without_pytorch_reports_asks_to_grow_and_is_restarted(client, 
         environment=local.environment,
     )
     changes = client.watch(job.id)
-    grown = next(job for job in changes if job.size == 2 and job.step)
+    next(job for job in changes if job.step)
+    (local.home / "grow").touch()
+    next(job for job in changes if job.size == 2)
+    saved = int((job.checkpoint_dir / "step").read_text())
+    # The step of the old size still shows at first, and only the second new one is timed.
+    grown = next(job for job in changes if job.step > saved + 1)
     assert grown.total_steps == 1_000_000
 
     local.find("manager").signal(signal.SIGKILL)
@@ -40,7 +45,7 @@ def test_a_script_without_pytorch_reports_asks_to_grow_and_is_restarted(client, 
     *_, ended = changes
     assert (ended.state, ended.failures) == ("succeeded", 0)
     logs = client.logs(job.id)
-    (saved,) = re.findall(r"saved (\d+)", logs)
+    assert re.findall(r"saved (\d+)", logs) == [str(saved)]
     assert f"rank 1 of 2 begins at {saved}, given ['2', '1']" in logs
 
     rows = client.measured_speeds("count")
