@@ -1,5 +1,7 @@
 //! Reads the times of a table's rows, with what only a whole column can settle.
 
+use std::collections::HashSet;
+
 use ebbtide_scheduler::Span;
 use itertools::Itertools;
 use jiff::civil::Time;
@@ -37,6 +39,7 @@ pub fn read<'a>(clock: &Clock, rows: &[Row], options: &Options) -> Result<Record
         zone: clock.zone.clone(),
         ..Records::default()
     };
+    extend_last_moments(&mut records.entries);
     let zone = clock.zone.as_ref().or(options.timezone.as_ref().map(Zone::rules));
     let given_edge = options.stamps.filter(|_| !clock.is_providers);
     let edge = clock.edge.or(given_edge);
@@ -206,12 +209,19 @@ fn moments(
             until.wall = until.wall.saturating_add(1.day());
         }
     }
-    // 00:59 and 00:59:59 name the last moment of an interval, not the first one after it.
-    let short_by = match (until.wall.minute() % 15, until.wall.second()) {
-        (_, 59) => 1,
-        (14, 0) if from.wall.minute() % 15 == 0 => 60,
-        _ => 0,
-    };
-    until.wall = until.wall.saturating_add(SignedDuration::from_secs(short_by));
     Ok((from, Some(until)))
+}
+
+/// 00:59 and 00:59:59 name the last moment of an interval, unless another one starts then.
+fn extend_last_moments(entries: &mut [Entry]) {
+    let starts: HashSet<_> = entries.iter().map(|entry| entry.start.wall).collect();
+    for Entry { start, end, .. } in entries {
+        let Some(end) = end.as_mut().filter(|end| !starts.contains(&end.wall)) else { continue };
+        let short_by = match (end.wall.minute() % 15, end.wall.second()) {
+            (_, 59) if start.wall.second() != 59 => 1,
+            (14, 0) if start.wall.minute() % 15 == 0 => 60,
+            _ => 0,
+        };
+        end.wall = end.wall.saturating_add(SignedDuration::from_secs(short_by));
+    }
 }

@@ -55,6 +55,18 @@ fn times_may_be_spread_over_columns_in_any_order() {
 }
 
 #[test]
+fn an_end_at_which_the_next_row_starts_is_no_last_moment() {
+    let read = |times: [&str; 3], expected: &str| {
+        let [a, b, c] = times.map(|time| format!("2026-01-13T{time}Z"));
+        let table = format!("start,end,EUR/MWh|{a},{b},1|{b},{c},2");
+        assert_all_read("", &format!("EUR/MWh {a} {expected}"), &[&table]);
+    };
+    read(["10:00:00", "10:14:00", "10:30:00"], "14m=1 16m=2");
+    read(["10:00:55", "10:00:59", "11:00:59"], "4s=1 1h=2");
+    read(["10:00:00", "11:00:00", "11:59:59"], "1h=1 1h=2");
+}
+
+#[test]
 fn what_surrounds_the_table_is_passed_over() {
     let rows = "2026-01-13 10:00,1234.5|2026-01-13 11:00,-7";
     let tables = [
