@@ -93,7 +93,7 @@ impl Explainer<'_> {
         };
         match (reason, &problem.price_model) {
             (Reason::HeldBack { by, changes_in: Some(lasts), .. }, Some(_))
-                if by > Obstacle::Restriction && now + lasts < next.start =>
+                if !is_limit(by) && now + lasts < next.start =>
             {
                 let empty = Timeline::of(self.snapshot);
                 let alone = JobScheduler::new(problem, &empty, index);
@@ -236,21 +236,24 @@ impl Explainer<'_> {
             needs().all(|other| other.group != need.group || other.milli_gpus >= need.milli_gpus)
         });
         let obstacles = smallest.map(|(&config, _)| self.obstacle(config, self.snapshot.now));
-        obstacles.min_by_key(|&it| (it.is_some_and(|by| by <= Obstacle::Restriction), it))
+        obstacles.min_by_key(|&it| (it.is_some_and(is_limit), it))
     }
 
     /// What prevents taking a configuration at an instant. A limit counts before the other jobs,
     /// since without it they might have finished or be elsewhere.
     fn obstacle(&self, config: usize, at: Instant) -> Option<Obstacle> {
-        let (need, moment) = (self.job.work.need(config), at..at + Span::from_millis(1));
-        let interval = self.free.intervals(&moment).start;
-        let short = self
-            .free
-            .constraints()
-            .iter()
-            .filter(|it| it.binds(UpTo::Ceiling) && it.of(need) > it.free[interval].max(0));
-        let by_count = short.map(obstacle_of).min_by_key(|&it| (it != Obstacle::Restriction, it));
-        by_count.or_else(|| self.obstacle_on_nodes(config, &moment))
+        let by_count =
+            self.shortages(config, at).min_by_key(|&it| (it != Obstacle::Restriction, it));
+        by_count.or_else(|| self.obstacle_on_nodes(config, &moment(at)))
+    }
+
+    /// Each count that leaves too little for a configuration at an instant.
+    fn shortages(&self, config: usize, at: Instant) -> impl Iterator<Item = Obstacle> {
+        let (need, interval) = (self.job.work.need(config), self.free.intervals(&moment(at)).start);
+        let is_short = move |it: &&Constraint| {
+            it.binds(UpTo::Ceiling) && it.of(need) > it.free[interval].max(0)
+        };
+        self.free.constraints().iter().filter(is_short).map(obstacle_of)
     }
 
     fn obstacle_on_nodes(&self, config: usize, time: &Range<Instant>) -> Option<Obstacle> {
@@ -282,8 +285,12 @@ impl Explainer<'_> {
             configs.iter().filter(|&&it| self.obstacle(it, now) == Some(by)).collect();
         let is_gone = |&at: &Instant| {
             stopped.iter().any(|&&config| {
-                self.obstacle(config, at)
-                    .is_none_or(|next| by <= Obstacle::Restriction && next != by)
+                if is_limit(by) {
+                    self.shortages(config, at).all(|it| it != by)
+                } else {
+                    self.shortages(config, at).all(is_limit)
+                        && self.obstacle_on_nodes(config, &moment(at)).is_none()
+                }
             })
         };
         self.changes().into_iter().find(is_gone).map(|at| at - now)
@@ -339,6 +346,14 @@ impl Explainer<'_> {
         let end = self.job.task.deadline.max(self.schedule.finish);
         end.is_some_and(|end| end > self.snapshot.rate_known_until)
     }
+}
+
+fn moment(at: Instant) -> Range<Instant> {
+    at..at + Span::from_millis(1)
+}
+
+fn is_limit(obstacle: Obstacle) -> bool {
+    obstacle <= Obstacle::Restriction
 }
 
 fn is_lower(rate: f64, than: f64) -> bool {

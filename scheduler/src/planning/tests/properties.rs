@@ -108,6 +108,10 @@ fn disturbed_history(seed: u64) {
         let (task, old_plan) = (generator.task(snapshot.now), snapshot.plan.clone());
         submit(&mut snapshot, task);
         snapshot = snapshot.planned();
+        // The dispatcher carries a plan out before anybody can ask about it.
+        for task in &mut snapshot.tasks {
+            task.running.take_if(|_| snapshot.plan.allotment_at(task.id, snapshot.now).is_none());
+        }
         for task in &snapshot.tasks {
             let reason = reason(&snapshot, &Settings::default(), task.id);
             assert!(is_true(&snapshot, task, reason), "seed {seed}: job {} {reason:?}", task.id);

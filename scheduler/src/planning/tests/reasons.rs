@@ -119,3 +119,10 @@ fn a_restriction_that_leaves_room_for_a_smaller_size_is_not_blamed() {
     let snapshot = Snapshot { restrictions: gpu_limit(3, 0.0, 600.0), ..cluster(2, tasks) };
     assert_eq!(why(snapshot), "the GPUs that it could use are taken for another 1m 30s");
 }
+
+#[test]
+fn a_limit_that_follows_is_not_counted_as_time_that_the_gpus_are_taken() {
+    let tasks = [malleable(1, 1000.0, &[1, 2]), rigid(2, 90.0, 2).running_on(2)];
+    let snapshot = Snapshot { restrictions: gpu_limit(0, 90.0, 600.0), ..cluster(2, tasks) };
+    assert_eq!(why(snapshot), "the GPUs that it could use are taken for another 1m 30s");
+}
