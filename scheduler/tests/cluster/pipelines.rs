@@ -193,6 +193,19 @@ fn a_rigid_job_that_runs_is_not_held() {
 }
 
 #[test]
+fn a_release_is_searched_for_at_once_though_the_last_search_was_slow() {
+    let mut rig = Rig::new(&[1]);
+    rig.search_takes = Span::from_secs(1);
+    let other = rig.submit(stage(&[]));
+    let id = rig.submit(JobSpec { held: true, ..stage(&[]) });
+    let searches = rig.scopes.len();
+    hold(&mut rig, other, true).unwrap();
+    assert_eq!(rig.scopes.len(), searches);
+    hold(&mut rig, id, false).unwrap();
+    assert_eq!(rig.scopes.len(), searches + 1);
+}
+
+#[test]
 fn a_new_deadline_is_judged_and_a_declined_one_changes_nothing() {
     let mut rig = Rig::new(&[1]);
     let [first, second] = [14, 40].map(|hours| rig.submit(due_in(&rig, hours, stage(&[]))));

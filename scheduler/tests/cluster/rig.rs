@@ -23,6 +23,7 @@ pub struct Rig {
     pub unplugged: BTreeSet<NodeName>,
     /// That of each search so far.
     pub scopes: Vec<Scope>,
+    pub search_takes: Span,
     policy: Arc<dyn Policy>,
     retired: BTreeMap<JobId, Job>,
     last_id: u64,
@@ -53,8 +54,18 @@ impl Rig {
         let policy: Arc<dyn Policy> = Arc::new(CostSearch::new(planning::Settings::default()));
         let now = Instant::from_secs(1_800_000_000);
         let cluster = Cluster::new(now, settings(), policy.clone(), Saved::default());
-        let (agents, unplugged, scopes, retired) = Default::default();
-        let mut rig = Self { cluster, now, agents, unplugged, scopes, policy, retired, last_id: 0 };
+        let (agents, unplugged, scopes, search_takes, retired, last_id) = Default::default();
+        let mut rig = Self {
+            cluster,
+            now,
+            agents,
+            unplugged,
+            scopes,
+            search_takes,
+            policy,
+            retired,
+            last_id,
+        };
         gpus.iter().for_each(|&gpus| rig.add_node(gpus));
         rig
     }
@@ -110,6 +121,7 @@ impl Rig {
         self.retired.extend(effects.retired.into_iter().map(|job| (job.id, job)));
         if let Some(snapshot) = effects.search {
             self.scopes.push(snapshot.scope);
+            self.now = self.now + self.search_takes;
             self.handle(Event::Planned(self.policy.search(&snapshot)))?;
         }
         Ok(effects.admission)

@@ -154,6 +154,11 @@ impl Planner {
         }
     }
 
+    /// For a change whose author waits to hear when the job will start.
+    pub fn end_rest(&mut self) {
+        self.search.rest_until = None;
+    }
+
     pub fn next_timeout(&self) -> Instant {
         let timeouts = self
             .search
