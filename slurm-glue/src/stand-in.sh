@@ -55,9 +55,10 @@ export SLURM_NTASKS="$all_tasks" SLURM_NPROCS="$all_tasks" SLURM_STEP_NUM_TASKS=
 export SLURM_STEP_ID=0 SLURM_STEP_NODELIST="$SLURM_JOB_NODELIST"
 [ "$tasks" -eq 1 ] && exec "$@"
 
-pids='' task=0
+# A signal that comes while the tasks start must reach the later ones too.
+pids='' task=0 pending=''
 for signal in TERM USR1 USR2; do
-  trap "kill -s $signal \$pids 2>/dev/null; interrupted=true" $signal
+  trap "pending=$signal" $signal
 done
 while [ $task -lt "$tasks" ]; do
   (
@@ -70,6 +71,10 @@ while [ $task -lt "$tasks" ]; do
   ) &
   pids="$pids $!" task=$((task + 1))
 done
+for signal in TERM USR1 USR2; do
+  trap "kill -s $signal \$pids 2>/dev/null; interrupted=true" $signal
+done
+[ -z "$pending" ] || kill -s "$pending" $pids 2>/dev/null
 
 # As srun does, it exits with the highest code.
 highest=0
