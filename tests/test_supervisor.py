@@ -42,6 +42,15 @@ def test_a_signal_lets_jobs_save_and_the_next_start_resumes_them(local, number):
     assert local.job(job)["failures"] == 0
 
 
+def test_a_worker_does_not_inherit_the_signals_that_nohup_ignores(local):
+    local.command_line = lambda argv: ["nohup", *argv]
+    local.start("up")
+    local.wait_for_nodes(1)
+    job = local.submit("--", "sh", "-c", "trap 'echo heard' HUP; kill -HUP $$")
+    local.wait_for_success(job)
+    assert local.logs(job).split() == ["heard"]
+
+
 def test_down_ends_the_supervisor(local):
     up, _ = up_with_a_job(local)
     local.ebbtide("down")

@@ -9,7 +9,7 @@ use ebbtide_proto::v1::{self, WorkerExit};
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::prctl;
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::{SigHandler, Signal, kill, signal};
 use nix::unistd::Pid;
 use tokio::time::sleep;
 
@@ -36,9 +36,15 @@ impl ProcessTree {
             // So that a script's `kill 0` spares the shim.
             .process_group(0);
         #[allow(unsafe_code)]
-        // SAFETY: between fork and exec the closure only makes a system call, and allocates nothing.
+        // SAFETY: between fork and exec the closure only makes system calls, and allocates nothing.
         unsafe {
-            root.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?));
+            root.pre_exec(|| {
+                // A shell cannot trap what it inherits as ignored, as it would under `nohup`.
+                for each in Signal::iterator() {
+                    signal(each, SigHandler::SigDfl).ok();
+                }
+                Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)
+            });
         }
         let root = root.spawn();
         let root =
