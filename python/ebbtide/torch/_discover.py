@@ -19,7 +19,7 @@ from torch.utils.data import Dataset
 
 from ebbtide.errors import EbbtideError
 from ebbtide.torch import _guards, _plain, _script, _seeds, _tallies, _values
-from ebbtide.torch._latent import Latent, Layout, SecondName, Views, shared_shards
+from ebbtide.torch._latent import Latent, SecondName, Views, WeightPattern, shared_shards
 from ebbtide.torch._restore import attributes, is_changeable
 from ebbtide.torch._script import Slot
 from ebbtide.torch._tracked import Stateful, Tracked
@@ -46,7 +46,7 @@ class Discovery:
         self._tensors = {id(tensor) for tensor in tensors}
         self._memory = {address(tensor): tensor for tensor in tensors}
         self._weights = tensors
-        self._layout = Layout(modules)
+        self._pattern = WeightPattern(modules)
         self._modules: list[Slot] = []
         # The attributes of argparse's Namespaces, whose many empty options never get weights.
         self._options: set[int] = set()
@@ -102,7 +102,7 @@ class Discovery:
 
     def _is_weights(self, value: Any) -> bool:
         is_module = isinstance(value, nn.Module) and not self._is_known(value)
-        return is_module or self._layout.fits(value)
+        return is_module or self._pattern.fits(value)
 
     def _enters(self, value: Any) -> bool:
         kind = type(value)
@@ -145,7 +145,7 @@ class Discovery:
             return _values.Value(slot)
         items, views = items_of(value), Views(self._weights)
         is_detached = items[0] is not value and not isinstance(items[0], nn.Parameter)
-        return Latent(slot, (), views, self._layout.fits) if is_detached and views(value) else None
+        return Latent(slot, (), views, self._pattern.fits) if is_detached and views(value) else None
 
     def _as_empty(self, slot: Slot, *, is_variable: bool) -> Latent | None:
         if id(slot.holder) in self._options:
@@ -153,14 +153,14 @@ class Discovery:
         if _AVERAGE.search(str(slot.key)):
             return Latent(slot, self._tracked.models, self._is_known, _plain.is_plain)
         if not is_variable and _is_beside_lasting(slot):
-            return Latent(slot, self._tracked.models, self._is_known, self._layout.fits)
+            return Latent(slot, self._tracked.models, self._is_known, self._pattern.fits)
         return None
 
     def _as_name_of_module(self, slot: Slot, module: nn.Module) -> Latent | None:
         """As in `best_model = model`, where the loop goes on to put a copy."""
         is_sharded = any(map(_plain.is_sharded, module.parameters()))
         models = [module, *self._tracked.models]
-        return None if is_sharded else Latent(slot, models, self._is_known, self._layout.fits)
+        return None if is_sharded else Latent(slot, models, self._is_known, self._pattern.fits)
 
     def _wraps_model(self, module: nn.Module) -> bool:
         return any(child is model for child in module.children() for model in self._tracked.models)

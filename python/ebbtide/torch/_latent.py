@@ -89,7 +89,7 @@ class Latent(Value):
             self._fill(state, restorer, replaced, spare=spare)
 
 
-class Layout:
+class WeightPattern:
     """Tells weights from other tensors: a dict by its names, and a list by its shapes."""
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
