@@ -22,7 +22,7 @@ def test_init_writes_a_script_that_runs_and_doctor_reaches_each_of_its_nodes(sit
     assert "NVML" in findings["GPUs"]["found"]
 
     site.ebbtide("down")
-    assert site.wait_for_allocation_to_end() == "COMPLETED"
+    assert site.wait_for_allocation_to_end(lasting=("RUNNING", "COMPLETING")) == "COMPLETED"
 
 
 def test_init_leases_from_the_ordinary_partition_and_doctor_finds_the_route_back(centre):

@@ -15,10 +15,16 @@ from harness.site import BUSY_WATTS, IDLE_WATTS, Account, Site, never_more_than,
 from harness.waiting import wait_for
 
 
+def month_in(minutes):
+    return (datetime.now(UTC) + timedelta(minutes=minutes)).month
+
+
 @pytest.fixture
 def make_accounts(programs):
     """Returns a site whose service runs, and that many accounts that have yet to join."""
     require(os.geteuid() == 0, "acting as several users needs root")
+    # A site's report covers one month.
+    wait_for("a month with time left", lambda: month_in(0) == month_in(5), timeout_s=360)
     with ExitStack() as stack:
         parent = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
         parent.chmod(0o1777)

@@ -49,13 +49,17 @@ class Training:
         self.await_size(size)
 
     def disturb(self, rank, order, *, size_after):
+        self.await_size_after(lambda: self.remote.order(rank, order), size_after)
+
+    def await_size_after(self, act, size):
+        """For a size that lasts only until a newcomer has joined."""
         before = len(self.remote.steps())
-        self.remote.order(rank, order)
+        act()
 
         def holds(_):
-            return size_after in [size for _, size in self.remote.steps()[before:]]
+            return size in [each for _, each in self.remote.steps()[before:]]
 
-        self.cluster.wait_for_job(self.id, f"it went on at size {size_after}", holds)
+        self.cluster.wait_for_job(self.id, f"it went on at size {size}", holds)
 
     def finish(self):
         self.remote.hurry()
@@ -141,12 +145,10 @@ def test_rank_0_hands_over_when_its_node_is_drained(local):
     cluster = start(local, slots=1)
     training = Training(cluster, "--gpus=1..1")
     training.await_size(1)
-    cluster.start("agent", "--node=second", "--host=127.0.0.1", "--cpu-slots=1")
+    cluster.start("agent", "--node=second", "--host=127.0.0.1", "--cpu-slots=2")
     (first,) = (node["name"] for node in cluster.wait_for_nodes(2) if node["name"] != "second")
     training.resize(2)
-    cluster.ebbtide("resize", training.id, "--gpus=1..2")
-    cluster.ebbtide("nodes", "drain", first)
-    training.await_size(1)
+    training.await_size_after(lambda: cluster.ebbtide("nodes", "drain", first), 1)
     job = training.finish()
     assert "resuming" not in cluster.logs(training.id)
     assert (job["failures"], training.remote.steps_repeated()) == (0, 0)

@@ -154,6 +154,8 @@ def start_small_cluster(instance):
     instance.configure("[agent]\ncpu_slots = 2\n[budget]\nplanned = false\n")
     instance.start("up")
     instance.wait_for_nodes(1)
+    # The recorded one holds on weekdays, and `plan` must have a limit to show on any day.
+    instance.ebbtide("restrict", "--gpus=9", "--for=1h")
 
 
 def keys_in(value, path=""):

@@ -187,12 +187,12 @@ class SlurmInstance(Instance):
         self.allocation = self.run("sbatch", "--parsable", *held, *options, script).stdout.strip()
         return self.wait_for_nodes(nodes)
 
-    def wait_for_allocation_to_end(self):
+    def wait_for_allocation_to_end(self, lasting=("PENDING", "RUNNING")):
         """Returns Slurm's word for how it ended."""
 
         def probe():
             job = ["--noheader", "--states=all", "--format=%T", f"--jobs={self.allocation}"]
             state = self.run("squeue", *job).stdout.strip()
-            return state not in ("PENDING", "RUNNING") and state
+            return state not in lasting and state
 
         return wait_for("the allocation to end", probe, interval_s=0.5)

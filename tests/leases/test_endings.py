@@ -109,7 +109,8 @@ def test_scancel_of_a_held_allocation_lets_jobs_save(site):
 
 
 def test_a_rigid_job_and_a_place_in_the_queue_outlast_a_long_handover(centre):
-    start_manager(centre, SHORT_GRACE + pool() + successor())
+    # The handover lasts twice as long, and a slow successor still comes up in time.
+    start_manager(centre, SHORT_GRACE.replace("3s", "10s") + pool() + successor())
     [other] = occupy(centre, "n2")
     first = centre.submit("--gpus=2", "--duration=20m", "--", *UNTIL_TOLD)
     second = centre.submit("--gpus=2", "--duration=20m", "--", *UNTIL_TOLD)

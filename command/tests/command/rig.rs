@@ -2,11 +2,15 @@
 
 use std::fs;
 use std::path::PathBuf;
-use std::process::{Command, Output};
+use std::process::{Command, Output, Stdio};
+use std::sync::RwLock;
 
 use ebbtide_command::{Prepared, Start, prepare};
 use ebbtide_proto::v1::{self, JobSpec, Launch};
 use tempfile::TempDir;
+
+/// A test that forks while another writes `srun` inherits the open file, which then cannot be run.
+static WRITING: RwLock<()> = RwLock::new(());
 
 pub struct Rig {
     folder: TempDir,
@@ -48,6 +52,7 @@ impl Rig {
     }
 
     pub fn save(&self, prepared: &Prepared) -> PathBuf {
+        let _alone = WRITING.write();
         prepared.bundle.save(self.state.path()).unwrap();
         self.state.path().join(prepared.setup.bundle.as_ref().unwrap())
     }
@@ -84,15 +89,22 @@ impl Rig {
         };
         prepared.setup.apply(&mut launch, &start);
         let command = launch.command.unwrap();
-        Command::new(&command.argv[0])
-            .args(&command.argv[1..])
+        let bundle = self.save(prepared);
+        let forking = WRITING.read();
+        let child = Command::new("env")
+            .arg("--default-signal")
+            .args(&command.argv)
             .current_dir(command.directory)
             .env_clear()
             .envs(command.environment)
             .envs(launch.variables)
-            .env("EBBTIDE_BUNDLE", self.save(prepared))
-            .output()
-            .unwrap()
+            .env("EBBTIDE_BUNDLE", bundle)
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn();
+        drop(forking);
+        child.unwrap().wait_with_output().unwrap()
     }
 
     /// The sorted lines of a run that must succeed.
