@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use ebbtide_scheduler::energy::PERIOD;
 use ebbtide_scheduler::{Instant, Span};
-use ebbtide_signals::{Moment, Row, open_grids, plain_number};
+use ebbtide_signals::{Edge, Moment, Row, edge_named, open_grids, plain_number};
 use itertools::Itertools;
 use jiff::tz::TimeZone;
 
@@ -27,7 +27,8 @@ pub struct Reading {
     pub watts: f64,
 }
 
-/// A table with times in its first column. Each row has the mean power since the row before.
+/// A table with times in its first column. Each row has the mean power since the row before, unless
+/// the header says that rows have a start or an end.
 pub fn read(bytes: &[u8], zone: Option<&TimeZone>) -> Result<Vec<Reading>, String> {
     let grids = open_grids(bytes).map_err(|error| error.to_string())?;
     let grid = grids.first().ok_or("it is empty")?;
@@ -37,13 +38,22 @@ pub fn read(bytes: &[u8], zone: Option<&TimeZone>) -> Result<Vec<Reading>, Strin
     let [(column, factor)] = power_columns(header)[..] else {
         return Err("several columns hold a power; keep only that of the whole centre".into());
     };
+    let named = |edge| {
+        (0..header.width()).find(|&it| it != column && edge_named(header.cell(it)) == Some(edge))
+    };
+    let ends = named(Edge::End);
+    let starts = named(Edge::Start).or(ends.filter(|&it| it > 0 && column > 0).map(|_| 0));
     let (mark, mut values) = (grid.decimal_mark(), BTreeMap::new());
     for row in rows {
         let at_line = |cause: String| format!("line {}: {cause}", row.line);
-        let times = instants(row.cell(0), zone).map_err(at_line)?;
+        let times = instants(row.cell(starts.or(ends).unwrap_or(0)), zone).map_err(at_line)?;
         let time = times.into_iter().find(|time| !values.contains_key(time));
-        let time =
-            time.ok_or_else(|| at_line("its time, in the first column, is repeated".into()))?;
+        let time = time.ok_or_else(|| at_line("its time is repeated".into()))?;
+        let end = starts.and(ends).map(|ends| {
+            let later = instants(row.cell(ends), zone)?.into_iter().find(|&end| end > time);
+            later.ok_or_else(|| "it does not end after its start".to_owned())
+        });
+        let end = end.transpose().map_err(at_line)?;
         let cell = row.cell(column);
         let value = plain_number(cell, mark).map_err(|cause| at_line(cause.to_string()))?;
         let watts = value.map(|value| value * factor).filter(|it| it.abs() <= MAX_AMOUNT as f64);
@@ -52,15 +62,25 @@ pub fn read(bytes: &[u8], zone: Option<&TimeZone>) -> Result<Vec<Reading>, Strin
         } else if row.cells().skip(header.width()).any(|cell| !cell.is_empty()) {
             return Err(at_line("it has more cells than the header".into()));
         }
-        values.insert(time, watts);
+        values.insert(time, (end, watts));
     }
     let gaps = values.keys().tuple_windows().map(|(&a, &b)| b - a).sorted().collect_vec();
     // A longer gap is a hole in the readings.
     let usual = gaps.get(gaps.len().saturating_sub(1) / 2).copied().unwrap_or(Span::from_mins(1));
-    let before = [None].into_iter().chain(values.keys().map(Some));
-    let readings = values.iter().zip(before).filter_map(|((&end, &watts), before)| {
-        let start = before.copied().filter(|&before| end - before < usual * 1.5);
-        Some(Reading { start: start.unwrap_or(end - usual), end, watts: watts? })
+    let readings = values.iter().filter_map(|(&time, &(end, watts))| {
+        let is_near = |other: &Instant| time.max(*other) - time.min(*other) < usual * 1.5;
+        let before = values.range(..time).next_back().map(|it| *it.0);
+        let after = values.range(time..).nth(1).map(|it| *it.0);
+        let (start, end) = match (starts, end) {
+            (None, _) => (before.filter(is_near).unwrap_or(time - usual), time),
+            (_, None) => (time, after.filter(is_near).unwrap_or(time + usual)),
+            // 10:14 may name the last minute of a quarter of an hour.
+            (_, Some(end)) => {
+                let slack = Span::from_mins(1).min(usual * 0.5);
+                (time, after.filter(|&after| after <= end + slack).unwrap_or(end))
+            }
+        };
+        Some(Reading { start, end, watts: watts? })
     });
     Some(readings.collect_vec()).filter(|it| !it.is_empty()).ok_or("it holds no reading".into())
 }
@@ -182,6 +202,26 @@ mod tests {
     }
 
     #[test]
+    fn a_header_may_say_that_rows_have_a_start_or_an_end() {
+        let spans = |table: &str| {
+            let text = table.replace('@', "2026-10-25T").replace('|', "\n");
+            let readings = read(text.as_bytes(), Some(&TimeZone::UTC)).unwrap();
+            readings.iter().map(|it| (it.start, it.end, it.watts)).collect_vec()
+        };
+        let expected =
+            |last| vec![(time("10:00"), time("10:15"), 1.0), (time("10:15"), time(last), 2.0)];
+        for table in [
+            "start,end,W|@10:00,@10:15,1|@10:15,@11:00,2",
+            "time,until,W|@10:00,@10:14,1|@10:15,@11:00,2",
+            "W,Bis,Von|2,@11:00,@10:15|1,@10:15,@10:00",
+        ] {
+            assert_eq!(spans(table), expected("11:00"), "{table}");
+        }
+        assert_eq!(spans("from,W|@10:00,1|@10:15,2"), expected("10:30"));
+        assert_eq!(spans("interval end,W|@10:15,1|@10:30,2"), expected("10:30"));
+    }
+
+    #[test]
     fn a_table_that_could_mean_something_else_is_refused() {
         for (text, cause) in [
             ("time,kWh\n2026-10-25T00:45Z,1\n", "no column is headed"),
@@ -189,6 +229,7 @@ mod tests {
             ("time,kW\n2026-10-25 00:45,1\n", "line 2: `2026-10-25 00:45` has no offset"),
             ("time,kW\n2026-10-25T00:45Z,1\n2026-10-25T00:45Z,2\n", "line 3: its time"),
             ("time,kW\n2026-10-25T00:45Z,#REF!\n", "is not a power"),
+            ("from,to,kW\n2026-10-25T00:45Z,2026-10-25T00:30Z,1\n", "does not end after"),
         ] {
             let refusal = read(text.as_bytes(), None).unwrap_err();
             assert!(refusal.contains(cause), "{refusal}");

@@ -26,6 +26,14 @@ const MINUTE_WORDS: &str = "minute minuto";
 /// Times that are about the record and not about the electricity.
 const BOOKKEEPING: &str = "updat creat publi generat modif record export retriev issued";
 
+/// Whether a column's name says that its times start or end their intervals.
+pub fn edge_named(name: &str) -> Option<Edge> {
+    let names_end = words::has_word(name, END_WORDS)
+        || words::has_part(name, END_PARTS)
+        || matches!(headers::meaning(name), Some(Meaning::End(_)));
+    words::has_word(name, START_WORDS).then_some(Edge::Start).or(names_end.then_some(Edge::End))
+}
+
 #[derive(Clone)]
 pub struct Clock {
     pub start: When,
@@ -278,14 +286,10 @@ impl<'a> TimeColumn<'a> {
 
     fn with_role(column: &'a Column<'a>, role: Role) -> Self {
         let first = column.sample.first().and_then(|cell| stamp(cell));
-        let has_word = |words| words::has_word(column.name, words);
-        let names_end = has_word(END_WORDS)
-            || words::has_part(column.name, END_PARTS)
-            || matches!(headers::meaning(column.name), Some(Meaning::End(_)));
         Self {
             column,
             role,
-            edge: has_word(START_WORDS).then_some(Edge::Start).or(names_end.then_some(Edge::End)),
+            edge: edge_named(column.name),
             zone: zones::find(&column.heading()),
             suffix: first.and_then(|start| start.zone),
             is_bookkeeping: is_bookkeeping(column.name),
