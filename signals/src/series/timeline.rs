@@ -1,5 +1,6 @@
 //! Puts entries on the UTC timeline: resolves wall clocks, finds lengths, refuses overlaps.
 
+use std::cell::LazyCell;
 use std::collections::HashSet;
 
 use ebbtide_scheduler::{Instant, Interval, Span};
@@ -111,6 +112,10 @@ fn place(
     let ends = records.entries.iter().take_while(|_| records.times_are_ends);
     let repeated_ends: HashSet<_> = ends.map(|entry| entry.start.wall).duplicates().collect();
     let mut seen_once = HashSet::new();
+    // A time that is there only once belongs to the second pass if the rows have turned back.
+    let walls = || records.entries.iter().map(|entry| entry.start.wall);
+    let repeated = LazyCell::new(|| walls().duplicates().collect::<HashSet<_>>());
+    let (mut previous, mut turned_back_on) = (None, None);
     let mut skipped = Tally::default();
     let mut option_differs = false;
     let mut points = Vec::with_capacity(entries.len());
@@ -125,9 +130,19 @@ fn place(
             option_differs |=
                 start.offset.is_none() && self::offsets(given, start) != self::offsets(own, start);
         }
+        let stepped_back = previous.replace(start.wall).map(|it| it.duration_since(start.wall));
+        if matches!(offsets, AmbiguousOffset::Fold { .. })
+            && stepped_back.is_some_and(|it| it.is_positive() && it < SignedDuration::from_hours(1))
+        {
+            turned_back_on = Some(start.wall.date());
+        }
+        let is_second =
+            || turned_back_on == Some(start.wall.date()) && !repeated.contains(&start.wall);
         let start = match offsets {
             AmbiguousOffset::Unambiguous { offset } => start.at(offset),
-            AmbiguousOffset::Fold { before, .. } if seen_once.insert(start.wall) => {
+            AmbiguousOffset::Fold { before, .. }
+                if seen_once.insert(start.wall) && !is_second() =>
+            {
                 start.at(before)
             }
             AmbiguousOffset::Fold { after, .. } => start.at(after),

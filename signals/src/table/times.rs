@@ -1,11 +1,11 @@
 //! Reads the times of a table's rows, with what only a whole column can settle.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 
 use ebbtide_scheduler::Span;
 use itertools::Itertools;
 use jiff::civil::Time;
-use jiff::tz::{AmbiguousOffset, TimeZone};
+use jiff::tz::{AmbiguousOffset, Offset, TimeZone};
 use jiff::{SignedDuration, ToSpan};
 
 use super::clock::{Clock, When};
@@ -122,15 +122,16 @@ fn move_closing_midnights(stamps: &mut [RowStamps]) {
 /// On a day when the clocks change, ranges such as `02-03` count elapsed time if they run to
 /// `24-25`, or if they include the skipped hour and stop at `22-23`.
 fn place_elapsed_ranges(records: &mut Records, stamps: &[RowStamps], zone: &TimeZone) {
-    let seconds = |&(start, end): &RowStamps| {
-        let end = end.filter(|end| end.day.is_none() && start.zone.is_none())?;
-        Some((start.seconds?, end.seconds?))
+    let seconds = |entry: &Entry, &(start, end): &RowStamps| {
+        end.filter(|end| end.day.is_none() && start.zone.is_none())?.seconds?;
+        let length = entry.end?.wall.duration_since(entry.start.wall).as_secs();
+        Some((start.seconds?, start.seconds? + i32::try_from(length).ok()?))
     };
     let date = |entry: &Entry, start: i32| {
         entry.start.wall.saturating_sub(SignedDuration::from_secs(start.into())).date()
     };
     let ranges = records.entries.iter_mut().zip(stamps);
-    let ranges = ranges.filter_map(|(entry, stamps)| Some((entry, seconds(stamps)?)));
+    let ranges = ranges.filter_map(|(entry, stamps)| seconds(entry, stamps).map(|it| (entry, it)));
     for (date, ranges) in ranges.into_group_map_by(|(entry, (start, _))| date(entry, *start)) {
         let day = LocalDay::new(date, zone);
         let last_end =
@@ -212,16 +213,24 @@ fn moments(
     Ok((from, Some(until)))
 }
 
-/// 00:59 and 00:59:59 name the last moment of an interval, unless another one starts then.
+/// 00:59 and 00:59:59 name the last moment of an interval, unless another one starts before the
+/// whole hour. 00:04 does so only if the next one starts at 00:05.
 fn extend_last_moments(entries: &mut [Entry]) {
-    let starts: HashSet<_> = entries.iter().map(|entry| entry.start.wall).collect();
+    let utc = |moment: Moment| moment.at(moment.offset.unwrap_or(Offset::UTC));
+    let starts: BTreeSet<_> = entries.iter().map(|entry| utc(entry.start)).collect();
     for Entry { start, end, .. } in entries {
-        let Some(end) = end.as_mut().filter(|end| !starts.contains(&end.wall)) else { continue };
-        let short_by = match (end.wall.minute() % 15, end.wall.second()) {
-            (_, 59) if start.wall.second() != 59 => 1,
-            (14, 0) if start.wall.minute() % 15 == 0 => 60,
-            _ => 0,
+        let Some(end) = end else { continue };
+        let (from, minute) = (start.wall, end.wall.minute());
+        let (short_by, is_evident) = match (minute % 5, end.wall.second()) {
+            (_, 59) => (1, from.second() != 59),
+            (4, 0) => (60, minute % 15 == 14 && from.minute() % 15 == 0),
+            _ => continue,
         };
-        end.wall = end.wall.saturating_add(SignedDuration::from_secs(short_by));
+        let room =
+            starts.range(utc(*end)..).next().map_or(Span::from_hours(1), |&it| it - utc(*end));
+        let needed = Span::from_secs(short_by);
+        if room == needed || is_evident && room > needed {
+            end.wall = end.wall.saturating_add(SignedDuration::from_secs(short_by));
+        }
     }
 }

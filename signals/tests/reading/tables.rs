@@ -67,6 +67,30 @@ fn an_end_at_which_the_next_row_starts_is_no_last_moment() {
 }
 
 #[test]
+fn an_end_just_before_the_next_start_is_a_last_moment() {
+    let read = |rows: &str, expected: &str| {
+        let table = format!("start,end,EUR/MWh|{rows}").replace('@', "2026-01-13T");
+        assert_all_read("", &format!("EUR/MWh 2026-01-13T{expected}"), &[&table]);
+    };
+    read("@10:00Z,@10:04Z,1|@10:05Z,@10:09Z,2|@10:10Z,@10:15Z,3", "10:00:00Z 5m=1 5m=2 5m=3");
+    read("@10:00:59Z,@10:59:59Z,1|@11:00Z,@11:59:59Z,2", "10:00:59Z 59m 1s=1 1h=2");
+    read("@11:00+01:00,@11:14+01:00,1|@10:14Z,@10:30Z,2", "10:00:00Z 14m=1 16m=2");
+
+    let spring = |end: fn(u8) -> String| {
+        let rows = (0..23).map(|hour| format!("2026-03-29,{hour:02}:00-{},{hour}\n", end(hour)));
+        outline(&accepted(format!("date,time,EUR/MWh\n{}", rows.collect::<String>()), BERLIN))
+    };
+    assert_eq!(spring(|it| format!("{it:02}:59")), spring(|it| format!("{:02}:00", it + 1)));
+}
+
+#[test]
+fn a_table_may_begin_within_the_repeated_hour() {
+    let table = "time,EUR/MWh|@02:30,1|@02:45,2|@02:00,3|@02:15,4|@02:30,5|@02:45,6|@03:00,7";
+    let expected = "EUR/MWh 2026-10-25T00:30:00Z 15m=1 15m=2 15m=3 15m=4 15m=5 15m=6 15m=7";
+    assert_all_read(BERLIN, expected, &[&table.replace('@', "2026-10-25 ")]);
+}
+
+#[test]
 fn what_surrounds_the_table_is_passed_over() {
     let rows = "2026-01-13 10:00,1234.5|2026-01-13 11:00,-7";
     let tables = [
