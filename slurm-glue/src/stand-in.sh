@@ -71,6 +71,10 @@ while [ $task -lt "$tasks" ]; do
   ) &
   pids="$pids $!" task=$((task + 1))
 done
+# Until it has become its command, a task may have this shell's traps, and swallow the signal.
+for pid in $pids; do
+  while cmp -s /proc/$$/cmdline "/proc/$pid/cmdline"; do :; done
+done
 for signal in TERM USR1 USR2; do
   trap "kill -s $signal \$pids 2>/dev/null; interrupted=true" $signal
 done

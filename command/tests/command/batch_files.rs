@@ -110,6 +110,15 @@ fn srun_exits_with_its_tasks_highest_code_and_passes_a_stop_signal_on() {
 }
 
 #[test]
+fn a_signal_that_comes_while_the_tasks_start_reaches_them_all() {
+    let task = "[ $SLURM_LOCALID = 0 ] && kill -USR1 $PPID; sleep 20 >&- 2>&-; echo survived";
+    let rig = with_file("-n16", "srun sh task");
+    rig.write("task", task);
+    let output = rig.run(&rig.prepare(None, "job"), &[1], 0);
+    assert!(output.status.code() == Some(138) && output.stdout.is_empty(), "{output:?}");
+}
+
+#[test]
 fn an_srun_that_cannot_be_honoured_fails_the_job_whatever_the_file_does_next() {
     for option in ["--gres=gpu:1", "--multi-prog", "-n many"] {
         let rig = with_file("--gres=gpu:2", &format!("srun {option} echo ran || true"));
