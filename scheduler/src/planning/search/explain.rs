@@ -27,7 +27,9 @@ pub fn reason(snapshot: &Snapshot, settings: &Settings, job: JobId) -> Reason {
     };
     let problem = Problem::new(snapshot, settings);
     let mut candidate = Candidate::as_planned(&problem);
-    let schedule = candidate.take(index);
+    // A repair would let a running job carry on, but a plan that gives it nothing stops it.
+    let is_planned = !snapshot.plan.segments(job).is_empty();
+    let schedule = Some(candidate.take(index)).filter(|_| is_planned).unwrap_or_default();
     let (job, hosts) = (&problem.jobs[index], hosts_without(snapshot, job));
     let explainer = Explainer { snapshot, job, schedule, free: &candidate.timeline, hosts };
     match job.pinned.first().or(explainer.schedule.segments.first()).copied() {

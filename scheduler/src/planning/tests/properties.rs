@@ -108,10 +108,6 @@ fn disturbed_history(seed: u64) {
         let (task, old_plan) = (generator.task(snapshot.now), snapshot.plan.clone());
         submit(&mut snapshot, task);
         snapshot = snapshot.planned();
-        // The dispatcher carries a plan out before anybody can ask about it.
-        for task in &mut snapshot.tasks {
-            task.running.take_if(|_| snapshot.plan.allotment_at(task.id, snapshot.now).is_none());
-        }
         for task in &snapshot.tasks {
             let reason = reason(&snapshot, &Settings::default(), task.id);
             assert!(is_true(&snapshot, task, reason), "seed {seed}: job {} {reason:?}", task.id);
@@ -142,6 +138,11 @@ fn with_exact_profiles_no_promise_is_broken() {
 #[test]
 fn whatever_happens_no_plan_exceeds_capacity_or_a_restriction() {
     (0..SEEDS).for_each(disturbed_history);
+}
+
+#[test]
+fn the_reasons_hold_where_a_limit_follows_other_jobs_or_a_running_job_is_to_stop() {
+    [332, 492, 1028, 1303, 1389].into_iter().for_each(disturbed_history);
 }
 
 #[test]
