@@ -101,7 +101,7 @@ impl Cluster {
         let ids = revived.iter().map(|job| job.id).collect_vec();
         revived.into_iter().for_each(|job| self.jobs.replace(job));
         self.jobs.reopen_promises(&ids);
-        self.planner.end_rest();
+        self.planner.hurry();
         self.invalidate(now, Staleness::Upset);
         Ok(())
     }
@@ -143,7 +143,7 @@ impl Cluster {
         }
         self.jobs.reopen_promises(&turned);
         if held != Some(true) {
-            self.planner.end_rest();
+            self.planner.hurry();
         }
         self.invalidate(now, Staleness::Upset);
         Ok(())

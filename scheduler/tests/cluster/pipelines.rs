@@ -206,6 +206,35 @@ fn a_release_is_searched_for_at_once_though_the_last_search_was_slow() {
 }
 
 #[test]
+fn a_search_that_began_before_a_release_does_not_settle_it() {
+    let mut rig = Rig::new(&[1]);
+    rig.submit(stage(&[]));
+    let id = rig.submit(JobSpec { held: true, ..stage(&[]) });
+    let mut hold = |held| {
+        let amendment = Amendment { held: Some(held), ..Amendment::default() };
+        rig.cluster.handle(rig.now, Event::Amend { job: id, amendment }).unwrap();
+        rig.cluster.handle(rig.now, Event::Tick).unwrap().search
+    };
+    assert!(hold(true).is_some() && hold(false).is_none());
+    rig.now = rig.now + Span::from_millis(500);
+    let answer = Event::Planned(rig.cluster.plan().clone());
+    rig.cluster.handle(rig.now, answer).unwrap();
+    assert!(!rig.cluster.plan_is_settled());
+    assert!(rig.cluster.handle(rig.now, Event::Tick).unwrap().search.is_some());
+}
+
+#[test]
+fn the_time_that_planning_takes_leaves_no_hole_in_a_queue_and_keeps_its_order() {
+    let mut rig = Rig::new(&[2]);
+    rig.search_takes = Span::from_millis(5);
+    rig.submit_array("0-5", job("1", Resize::Never)).unwrap();
+    rig.wait(Span::from_secs(1));
+    let finishes = rig.cluster.jobs().map(|job| rig.cluster.plan().finish(job.id).unwrap());
+    let rounds: Vec<_> = finishes.map(|end| ((end - rig.now).hours() / 12.5).round()).collect();
+    assert_eq!(rounds, [1.0, 1.0, 2.0, 2.0, 3.0, 3.0]);
+}
+
+#[test]
 fn a_new_deadline_is_judged_and_a_declined_one_changes_nothing() {
     let mut rig = Rig::new(&[1]);
     let [first, second] = [14, 40].map(|hours| rig.submit(due_in(&rig, hours, stage(&[]))));

@@ -22,6 +22,8 @@ const SEARCH_TIMEOUT: Span = Span::from_millis(250);
 /// search without a break, and move jobs for gains that the next search undoes.
 const REST_PER_SEARCH: f64 = 5.0;
 const MAX_REST: Span = Span::from_secs(10);
+/// A command that changes many jobs would take too long if it waited for a longer search at each.
+const MAX_AWAITED_SEARCH: Span = Span::from_secs(1);
 /// New estimates wait for a search by this share of their job's time left, which bounds the loss.
 const SEARCH_DELAY_PER_TIME_LEFT: f64 = 0.02;
 const MAX_SEARCH_DELAY: Span = Span::from_mins(10);
@@ -70,13 +72,16 @@ struct Search {
     /// Nothing is dispatched before this.
     awaited_until: Option<Instant>,
     rest_until: Option<Instant>,
+    last_took: Span,
+    /// The next one goes out without a rest.
+    is_hurried: bool,
     /// One has just answered, so waiting for the next one could go on for ever.
     just_answered: bool,
 }
 
 impl Search {
     fn is_due(&self) -> bool {
-        self.is_wanted && self.out_since.is_none() && self.rest_until.is_none()
+        self.is_wanted && self.out_since.is_none() && (self.rest_until.is_none() || self.is_hurried)
     }
 }
 
@@ -143,7 +148,7 @@ impl Planner {
 
     /// No repair or search is under way that may change the plan.
     pub fn is_settled(&self) -> bool {
-        !self.is_stale() && self.search.out_since.is_none()
+        !self.is_stale() && self.search.out_since.is_none() && !self.search.is_hurried
     }
 
     pub fn invalidate(&mut self, staleness: Staleness) {
@@ -155,8 +160,8 @@ impl Planner {
     }
 
     /// For a change whose author waits to hear when the job will start.
-    pub fn end_rest(&mut self) {
-        self.search.rest_until = None;
+    pub fn hurry(&mut self) {
+        self.search.is_hurried = self.search.last_took <= MAX_AWAITED_SEARCH;
     }
 
     pub fn next_timeout(&self) -> Instant {
@@ -205,7 +210,7 @@ impl Planner {
             }
         }
         let search = Some(&mut self.search).filter(|search| search.is_due())?;
-        (search.is_wanted, search.wanted_at) = (false, None);
+        (search.is_wanted, search.is_hurried, search.wanted_at) = (false, false, None);
         let scope = search.changes.take_scope(&snapshot);
         snapshot.tasks.first()?;
         search.gpu_groups.clone_from(&snapshot.gpu_groups);
@@ -249,6 +254,7 @@ impl Planner {
     pub fn take_search_result(&mut self, snapshot: Snapshot, plan: Plan, jobs: &mut Jobs) {
         let (now, search) = (snapshot.now, &mut self.search);
         let took = search.out_since.take().map(|since| now - since);
+        search.last_took = took.unwrap_or_default();
         let was_long = took.filter(|&took| took > SEARCH_TIMEOUT);
         search.rest_until = was_long.map(|took| now + (took * REST_PER_SEARCH).min(MAX_REST));
         (search.awaited_until, search.just_answered) = (None, true);

@@ -19,6 +19,8 @@ use crate::{Instant, Span};
 /// The work that a repair may spend on jobs that already could not be finished. The search does
 /// more.
 const RETRY_WORK: f64 = 2e6;
+/// Jobs start this much later than planned just because planning takes time.
+const MOMENT: Span = Span::from_secs(1);
 
 impl<'a> Candidate<'a> {
     /// The plan in force, valid and with a schedule for every job.
@@ -42,6 +44,7 @@ impl<'a> Candidate<'a> {
     /// The plan in force without its conflicts. Jobs that it does not know stay unplanned.
     pub fn inherited(problem: &'a Problem<'a>) -> Self {
         let mut candidate = Self::as_planned(problem);
+        candidate = candidate.put_off_a_moment().unwrap_or(candidate);
         if problem.restricted && candidate.holds_too_much() {
             candidate.shrink_running_jobs();
         }
@@ -49,6 +52,21 @@ impl<'a> Candidate<'a> {
         candidate.reinsert(evicted);
         candidate.yield_to_ceiling();
         candidate
+    }
+
+    /// A job that ends a moment late would send the next in line to the back of the queue, and
+    /// leave a hole. `None` unless putting everything off ends all conflicts at no cost in promises.
+    fn put_off_a_moment(&self) -> Option<Self> {
+        self.timeline.overbooked(UpTo::Limits)?;
+        let (problem, plan) = (self.problem, &self.problem.snapshot.plan);
+        let slips = problem.jobs.iter().zip(self.schedules());
+        let slips = slips.filter_map(|(job, it)| Some(it.finish? - plan.finish(job.task.id)?));
+        let delay = slips.max().filter(|&slip| Span::ZERO < slip && slip <= MOMENT)?;
+        let schedules = problem.jobs.iter().map(|job| inherit(problem, job, delay));
+        Some(Self::of(problem, schedules.collect())).filter(|later| {
+            later.timeline.overbooked(UpTo::Limits).is_none()
+                && later.cost().broken <= self.cost().broken
+        })
     }
 
     /// Right-shift rescheduling: where moving jobs one by one has cost a promise, all promised jobs
