@@ -67,13 +67,14 @@ while [ $task -lt "$tasks" ]; do
       export CUDA_VISIBLE_DEVICES="$(echo "$CUDA_VISIBLE_DEVICES," | cut -d, -f $own)"
     fi
     export SLURM_PROCID=$((SLURM_PROCID + task)) SLURM_LOCALID=$task EBBTIDE_TASK=$task
-    exec "$@"
+    # Bash would run a script without `#!` in this very process, and the wait below would not end.
+    exec /bin/sh -c 'exec "$@"' srun "$@"
   ) &
   pids="$pids $!" task=$((task + 1))
 done
 # Until it has become its command, a task may have this shell's traps, and swallow the signal.
 for pid in $pids; do
-  while cmp -s /proc/$$/cmdline "/proc/$pid/cmdline"; do :; done
+  while cmp -s /proc/$$/cmdline "/proc/$pid/cmdline" 2>/dev/null; do :; done
 done
 for signal in TERM USR1 USR2; do
   trap "kill -s $signal \$pids 2>/dev/null; interrupted=true" $signal
