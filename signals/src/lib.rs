@@ -31,7 +31,7 @@ pub use options::{DateOrder, Edge, IntervalLength, OptionError, Options, Zone, o
 pub use replay::Replay;
 use series::Audience;
 pub use series::Doubt;
-pub use table::edge_named;
+pub use table::names_edge;
 pub use tariff::Tariff;
 pub use time::Moment;
 pub use unit::Unit;

@@ -26,12 +26,16 @@ const MINUTE_WORDS: &str = "minute minuto";
 /// Times that are about the record and not about the electricity.
 const BOOKKEEPING: &str = "updat creat publi generat modif record export retriev issued";
 
-/// Whether a column's name says that its times start or end their intervals.
-pub fn edge_named(name: &str) -> Option<Edge> {
-    let names_end = words::has_word(name, END_WORDS)
-        || words::has_part(name, END_PARTS)
-        || matches!(headers::meaning(name), Some(Meaning::End(_)));
-    words::has_word(name, START_WORDS).then_some(Edge::Start).or(names_end.then_some(Edge::End))
+/// Whether a column's name has a word for that edge of an interval.
+pub fn names_edge(name: &str, edge: Edge) -> bool {
+    match edge {
+        Edge::Start => words::has_word(name, START_WORDS),
+        Edge::End => {
+            words::has_word(name, END_WORDS)
+                || words::has_part(name, END_PARTS)
+                || matches!(headers::meaning(name), Some(Meaning::End(_)))
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -289,7 +293,7 @@ impl<'a> TimeColumn<'a> {
         Self {
             column,
             role,
-            edge: edge_named(column.name),
+            edge: [Edge::Start, Edge::End].into_iter().find(|&edge| names_edge(column.name, edge)),
             zone: zones::find(&column.heading()),
             suffix: first.and_then(|start| start.zone),
             is_bookkeeping: is_bookkeeping(column.name),

@@ -14,7 +14,7 @@ pub mod wide;
 use std::collections::HashMap;
 use std::rc::Rc;
 
-pub use clock::{Clock, When, edge_named};
+pub use clock::{Clock, When, names_edge};
 use itertools::Itertools;
 pub use numbered::Numbering;
 use rows::{data_rows, first_data_row, is_header, is_unit_row};

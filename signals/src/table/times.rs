@@ -223,7 +223,7 @@ fn extend_last_moments(entries: &mut [Entry]) {
         let (from, minute) = (start.wall, end.wall.minute());
         let (short_by, is_evident) = match (minute % 5, end.wall.second()) {
             (_, 59) => (1, from.second() != 59),
-            (4, 0) => (60, minute % 15 == 14 && from.minute() % 15 == 0),
+            (4, 0) => (60, minute % 15 == 14 && from.minute() % 5 == 0),
             _ => continue,
         };
         let room =

@@ -72,7 +72,7 @@ fn an_end_just_before_the_next_start_is_a_last_moment() {
         let table = format!("start,end,EUR/MWh|{rows}").replace('@', "2026-01-13T");
         assert_all_read("", &format!("EUR/MWh 2026-01-13T{expected}"), &[&table]);
     };
-    read("@10:00Z,@10:04Z,1|@10:05Z,@10:09Z,2|@10:10Z,@10:15Z,3", "10:00:00Z 5m=1 5m=2 5m=3");
+    read("@10:00Z,@10:04Z,1|@10:05Z,@10:09Z,2|@10:10Z,@10:14Z,3", "10:00:00Z 5m=1 5m=2 5m=3");
     read("@10:00:59Z,@10:59:59Z,1|@11:00Z,@11:59:59Z,2", "10:00:59Z 59m 1s=1 1h=2");
     read("@11:00+01:00,@11:14+01:00,1|@10:14Z,@10:30Z,2", "10:00:00Z 14m=1 16m=2");
 

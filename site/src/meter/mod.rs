@@ -1,14 +1,14 @@
 //! The centre's own meter.
 
+mod table;
+
 use std::collections::BTreeMap;
 
 use ebbtide_scheduler::energy::PERIOD;
 use ebbtide_scheduler::{Instant, Span};
-use ebbtide_signals::{Edge, Moment, Row, edge_named, open_grids, plain_number};
 use itertools::Itertools;
-use jiff::tz::TimeZone;
 
-use crate::centre::MAX_AMOUNT;
+pub use self::table::read;
 use crate::proof::{Sample, spans};
 
 /// The other load is the highest of this time. A meter that has been silent for [`STALE`] says
@@ -25,90 +25,6 @@ pub struct Reading {
     pub start: Instant,
     pub end: Instant,
     pub watts: f64,
-}
-
-/// A table with times in its first column. Each row has the mean power since the row before, unless
-/// the header says that rows have a start or an end.
-pub fn read(bytes: &[u8], zone: Option<&TimeZone>) -> Result<Vec<Reading>, String> {
-    let grids = open_grids(bytes).map_err(|error| error.to_string())?;
-    let grid = grids.first().ok_or("it is empty")?;
-    let mut rows = grid.rows();
-    let header = rows.find(|&row| !power_columns(row).is_empty());
-    let header = header.ok_or("no column is headed W, kW or MW; begin it like `time,kW`")?;
-    let [(column, factor)] = power_columns(header)[..] else {
-        return Err("several columns hold a power; keep only that of the whole centre".into());
-    };
-    let named = |edge| {
-        (0..header.width()).find(|&it| it != column && edge_named(header.cell(it)) == Some(edge))
-    };
-    let ends = named(Edge::End);
-    let starts = named(Edge::Start).or(ends.filter(|&it| it > 0 && column > 0).map(|_| 0));
-    let (mark, mut values) = (grid.decimal_mark(), BTreeMap::new());
-    for row in rows {
-        let at_line = |cause: String| format!("line {}: {cause}", row.line);
-        let times = instants(row.cell(starts.or(ends).unwrap_or(0)), zone).map_err(at_line)?;
-        let time = times.into_iter().find(|time| !values.contains_key(time));
-        let time = time.ok_or_else(|| at_line("its time is repeated".into()))?;
-        let end = starts.and(ends).map(|ends| {
-            let later = instants(row.cell(ends), zone)?.into_iter().find(|&end| end > time);
-            later.ok_or_else(|| "it does not end after its start".to_owned())
-        });
-        let end = end.transpose().map_err(at_line)?;
-        let cell = row.cell(column);
-        let value = plain_number(cell, mark).map_err(|cause| at_line(cause.to_string()))?;
-        let watts = value.map(|value| value * factor).filter(|it| it.abs() <= MAX_AMOUNT as f64);
-        if watts.is_none() && !cell.is_empty() {
-            return Err(at_line(format!("`{cell}` is not a power")));
-        } else if row.cells().skip(header.width()).any(|cell| !cell.is_empty()) {
-            return Err(at_line("it has more cells than the header".into()));
-        }
-        values.insert(time, (end, watts));
-    }
-    let gaps = values.keys().tuple_windows().map(|(&a, &b)| b - a).sorted().collect_vec();
-    // A longer gap is a hole in the readings.
-    let usual = gaps.get(gaps.len().saturating_sub(1) / 2).copied().unwrap_or(Span::from_mins(1));
-    let readings = values.iter().filter_map(|(&time, &(end, watts))| {
-        let is_near = |other: &Instant| time.max(*other) - time.min(*other) < usual * 1.5;
-        let before = values.range(..time).next_back().map(|it| *it.0);
-        let after = values.range(time..).nth(1).map(|it| *it.0);
-        let (start, end) = match (starts, end) {
-            (None, _) => (before.filter(is_near).unwrap_or(time - usual), time),
-            (_, None) => (time, after.filter(is_near).unwrap_or(time + usual)),
-            // 10:14 may name the last minute of a quarter of an hour.
-            (_, Some(end)) => {
-                let slack = Span::from_mins(1).min(usual * 0.5);
-                (time, after.filter(|&after| after <= end + slack).unwrap_or(end))
-            }
-        };
-        Some(Reading { start, end, watts: watts? })
-    });
-    Some(readings.collect_vec()).filter(|it| !it.is_empty()).ok_or("it holds no reading".into())
-}
-
-/// Each with the watts in its unit.
-fn power_columns(header: Row) -> Vec<(usize, f64)> {
-    let unit = |word: &str| match word {
-        "W" | "w" => Some(1.0),
-        "kW" | "kw" | "KW" => Some(1e3),
-        "MW" | "mw" => Some(1e6),
-        _ => None,
-    };
-    let unit_in = |cell: &str| cell.split(|it: char| !it.is_alphanumeric()).find_map(unit);
-    header.cells().enumerate().filter_map(|(index, cell)| Some((index, unit_in(cell)?))).collect()
-}
-
-/// The two differ in the hour that a change of clocks repeats.
-fn instants(text: &str, zone: Option<&TimeZone>) -> Result<[Instant; 2], String> {
-    let moment = Moment::parse(text).map_err(|_| {
-        format!("`{text}` is not a clear time; write it like 2026-01-15T17:00:00+01:00")
-    })?;
-    if let Some(instant) = moment.instant() {
-        return Ok([instant; 2]);
-    }
-    let zone = zone.ok_or(format!("`{text}` has no offset; set `timezone` in site.toml"))?;
-    let time = zone.to_ambiguous_timestamp(moment.wall);
-    let (earlier, later) = time.earlier().ok().zip(time.later().ok()).ok_or("no such time")?;
-    Ok([earlier.into(), later.into()])
 }
 
 /// Several files' readings in order and without overlap. Of two for one time, the later counts.
@@ -181,59 +97,8 @@ pub fn peak_watts(readings: &[Reading], from: Instant, until: Instant) -> Option
 mod tests {
     use super::*;
 
-    fn time(text: &str) -> Instant {
+    pub(super) fn time(text: &str) -> Instant {
         format!("2026-10-25T{text}:00Z").parse::<jiff::Timestamp>().unwrap().into()
-    }
-
-    #[test]
-    fn a_table_reads_the_same_however_it_was_saved() {
-        let clean = "time,kW\n2026-10-25T00:45Z,1.5\n2026-10-25T01:00Z,2\n2026-10-25T01:15Z,3\n";
-        let typed = "\u{feff}Main meter\r\nZeit;Leistung [W];\r\n25.10.2026 02:45;1500,0;\r\n\
-                     2026-10-25T01:00Z;2000\r\n2026-10-25T02:15+01:00;3000";
-        let readings = read(clean.as_bytes(), None).unwrap();
-        assert_eq!(
-            readings[0],
-            Reading { start: time("00:30"), end: time("00:45"), watts: 1500.0 }
-        );
-        assert_eq!(
-            read(typed.as_bytes(), TimeZone::get("Europe/Berlin").ok().as_ref()),
-            Ok(readings)
-        );
-    }
-
-    #[test]
-    fn a_header_may_say_that_rows_have_a_start_or_an_end() {
-        let spans = |table: &str| {
-            let text = table.replace('@', "2026-10-25T").replace('|', "\n");
-            let readings = read(text.as_bytes(), Some(&TimeZone::UTC)).unwrap();
-            readings.iter().map(|it| (it.start, it.end, it.watts)).collect_vec()
-        };
-        let expected =
-            |last| vec![(time("10:00"), time("10:15"), 1.0), (time("10:15"), time(last), 2.0)];
-        for table in [
-            "start,end,W|@10:00,@10:15,1|@10:15,@11:00,2",
-            "time,until,W|@10:00,@10:14,1|@10:15,@11:00,2",
-            "W,Bis,Von|2,@11:00,@10:15|1,@10:15,@10:00",
-        ] {
-            assert_eq!(spans(table), expected("11:00"), "{table}");
-        }
-        assert_eq!(spans("from,W|@10:00,1|@10:15,2"), expected("10:30"));
-        assert_eq!(spans("interval end,W|@10:15,1|@10:30,2"), expected("10:30"));
-    }
-
-    #[test]
-    fn a_table_that_could_mean_something_else_is_refused() {
-        for (text, cause) in [
-            ("time,kWh\n2026-10-25T00:45Z,1\n", "no column is headed"),
-            ("time,hall kW,cooling kW\n2026-10-25T00:45Z,1,2\n", "several columns"),
-            ("time,kW\n2026-10-25 00:45,1\n", "line 2: `2026-10-25 00:45` has no offset"),
-            ("time,kW\n2026-10-25T00:45Z,1\n2026-10-25T00:45Z,2\n", "line 3: its time"),
-            ("time,kW\n2026-10-25T00:45Z,#REF!\n", "is not a power"),
-            ("from,to,kW\n2026-10-25T00:45Z,2026-10-25T00:30Z,1\n", "does not end after"),
-        ] {
-            let refusal = read(text.as_bytes(), None).unwrap_err();
-            assert!(refusal.contains(cause), "{refusal}");
-        }
     }
 
     #[test]
