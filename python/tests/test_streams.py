@@ -1,5 +1,6 @@
 """Streams give each step the same samples, whoever reads them and from where."""
 
+import gc
 import itertools
 import random
 from collections import deque
@@ -380,3 +381,26 @@ def test_hugging_faces_streaming_datasets(change, expected, tmp_path, monkeypatc
     numbers = {"collate_fn": lambda samples: [sample["n"] for sample in samples]}
     order = {"global_batch": 22, "epochs": 2, "each_epoch": expected}
     assert_alike_at_any_size(make, numbers.copy, seeds=1, **order)
+
+
+def test_closing_a_feed_ends_its_stream_without_the_garbage_collector():
+    under_way = set()
+
+    class Counted(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            under_way.add(token := object())
+            try:
+                yield from itertools.count()
+            finally:
+                under_way.remove(token)
+
+    gc.disable()
+    try:
+        ranks = Ranks(Counted, global_batch=4, steps=3)
+        ranks.resize(1, keep=0)
+        ranks.load()
+        assert under_way
+        ranks.close(1)
+        assert not under_way
+    finally:
+        gc.enable()

@@ -108,11 +108,12 @@ class Feed:
         self._oldest = Position()
         self._is_new_aim = False
         self._keys: tuple[int, Lane] | None = None
+        self._reader: _stream.StreamReader | None = None
         if source and self._is_stream:
             if options.get("num_workers", 0) > 1:
                 log.info("a stream is read by one loader process for each worker")
                 options["num_workers"] = 1
-            reader = _stream.StreamReader(source, self.order.lanes, collate)
+            reader = self._reader = _stream.StreamReader(source, self.order.lanes, collate)
             self._loader = Loader(reader, Probe(()), self._plan_stream, options, shield_from)
         else:
             first: Any = source.probe(1)[0] if source else range(self.length)
@@ -171,6 +172,11 @@ class Feed:
 
     def close(self) -> None:
         self._loader.close()
+        # The garbage collector would end a stream in any thread at any moment. One that then joins
+        # its own threads, as Hugging Face's do, can deadlock Python.
+        self._keys = None
+        if self._reader:
+            self._reader.close()
 
     def _plan_stream(self, aim: Aim) -> Plan:
         spans, shard = _stream.deal(*aim)

@@ -104,6 +104,9 @@ class StreamReader:
             return fingerprint
         return request and self._batch(request)
 
+    def close(self) -> None:
+        self._lanes = {}
+
     def _batch(self, request: StreamRequest) -> tuple[Any, Findings]:
         order, at, oldest = request.order, request.at, request.oldest
         if request.bookmarks is not None:
