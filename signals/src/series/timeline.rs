@@ -108,11 +108,7 @@ fn place(
     if is_newest_first(&records.entries) {
         entries.reverse();
     }
-    // Some markets end both passes of the repeated hour at the time at which the second one ends.
-    let ends = records.entries.iter().take_while(|_| records.times_are_ends);
-    let repeated_ends: HashSet<_> = ends.map(|entry| entry.start.wall).duplicates().collect();
     let mut seen_once = HashSet::new();
-    // A time that is there only once belongs to the second pass if the rows have turned back.
     let walls = || records.entries.iter().map(|entry| entry.start.wall);
     let repeated = LazyCell::new(|| walls().duplicates().collect::<HashSet<_>>());
     let (mut previous, mut turned_back_on) = (None, None);
@@ -123,7 +119,10 @@ fn place(
         let zone = || zone.ok_or(Cause::NoZone.at(line));
         let offsets = match start.offset {
             Some(offset) => AmbiguousOffset::Unambiguous { offset },
-            None if repeated_ends.contains(&start.wall) => offsets_before(zone()?, start),
+            // Some markets end both passes of the repeated hour when the second one ends.
+            None if records.times_are_ends && repeated.contains(&start.wall) => {
+                offsets_before(zone()?, start)
+            }
             None => offsets(zone()?, start),
         };
         if let Some((given, own)) = given.zip(records.zone.as_ref()) {
@@ -136,6 +135,7 @@ fn place(
         {
             turned_back_on = Some(start.wall.date());
         }
+        // A time that is there only once belongs to the second pass if the rows have turned back.
         let is_second =
             || turned_back_on == Some(start.wall.date()) && !repeated.contains(&start.wall);
         let start = match offsets {

@@ -39,7 +39,10 @@ pub fn read<'a>(clock: &Clock, rows: &[Row], options: &Options) -> Result<Record
         zone: clock.zone.clone(),
         ..Records::default()
     };
-    extend_last_moments(&mut records.entries);
+    let has_ends = stamps.iter().any(|(_, end)| end.is_some());
+    if has_ends {
+        extend_last_moments(&mut records.entries);
+    }
     let zone = clock.zone.as_ref().or(options.timezone.as_ref().map(Zone::rules));
     let given_edge = options.stamps.filter(|_| !clock.is_providers);
     let edge = clock.edge.or(given_edge);
@@ -50,7 +53,7 @@ pub fn read<'a>(clock: &Clock, rows: &[Row], options: &Options) -> Result<Record
     if let Some(numbering) = clock.numbering {
         let (zone, given_length) = (zone.ok_or(Cause::NoZone)?, options.interval.map(|i| i.0));
         NumberedRows { numbering, rows, zone, edge, given_length }.place(&mut records)?;
-    } else if stamps.iter().any(|(_, end)| end.is_some()) {
+    } else if has_ends {
         zone.into_iter().for_each(|zone| place_elapsed_ranges(&mut records, &stamps, zone));
     } else if records.entries.iter().all(is_bare_date)
         && !has_time(SECONDS_A_DAY)
@@ -213,8 +216,8 @@ fn moments(
     Ok((from, Some(until)))
 }
 
-/// 00:59 and 00:59:59 name the last moment of an interval, unless another one starts before the
-/// whole hour. 00:04 does so only if the next one starts at 00:05.
+/// 00:59 and 00:59:59 name the last moment of an interval, unless that would reach into the next.
+/// 00:04 does so only if the next one starts at 00:05.
 fn extend_last_moments(entries: &mut [Entry]) {
     let utc = |moment: Moment| moment.at(moment.offset.unwrap_or(Offset::UTC));
     let starts: BTreeSet<_> = entries.iter().map(|entry| utc(entry.start)).collect();

@@ -58,15 +58,21 @@ impl<'a> Candidate<'a> {
     /// leave a hole. `None` unless putting everything off ends all conflicts at no cost in promises.
     fn put_off_a_moment(&self) -> Option<Self> {
         self.timeline.overbooked(UpTo::Limits)?;
-        let (problem, plan) = (self.problem, &self.problem.snapshot.plan);
-        let slips = problem.jobs.iter().zip(self.schedules());
-        let slips = slips.filter_map(|(job, it)| Some(it.finish? - plan.finish(job.task.id)?));
-        let delay = slips.max().filter(|&slip| Span::ZERO < slip && slip <= MOMENT)?;
+        let problem = self.problem;
+        let delay = Some(self.slip()).filter(|&slip| Span::ZERO < slip && slip <= MOMENT)?;
         let schedules = problem.jobs.iter().map(|job| inherit(problem, job, delay));
         Some(Self::of(problem, schedules.collect())).filter(|later| {
             later.timeline.overbooked(UpTo::Limits).is_none()
                 && later.cost().broken <= self.cost().broken
         })
+    }
+
+    /// The most by which a job ends later than in the plan in force.
+    fn slip(&self) -> Span {
+        let (jobs, plan) = (self.problem.jobs.iter(), &self.problem.snapshot.plan);
+        let slips = jobs.zip(self.schedules());
+        let slips = slips.filter_map(|(job, it)| Some(it.finish? - plan.finish(job.task.id)?));
+        slips.fold(Span::ZERO, Span::max)
     }
 
     /// Right-shift rescheduling: where moving jobs one by one has cost a promise, all promised jobs
@@ -88,13 +94,11 @@ impl<'a> Candidate<'a> {
             });
             Self::of(problem, schedules.collect())
         };
-        let (planned, mut delays) = (Self::as_planned(problem), [Span::ZERO; 3]);
-        for (job, schedule) in problem.jobs.iter().zip(planned.schedules()) {
+        let mut delays = [Span::ZERO, Span::ZERO, Self::as_planned(problem).slip()];
+        for job in &problem.jobs {
             let current = plan.segments(job.task.id).iter().rfind(|it| it.start <= problem.now);
             let unstarted = current.filter(|it| it.end > problem.now && job.task.running.is_none());
             delays[1] = unstarted.map_or(delays[1], |it| delays[1].max(job.release - it.start));
-            let ends = schedule.finish.zip(plan.finish(job.task.id));
-            delays[2] = ends.map_or(delays[2], |(end, planned)| delays[2].max(end - planned));
         }
         for delay in delays.into_iter().sorted().dedup() {
             let mut shifted = promised(delay);
